@@ -1,0 +1,57 @@
+// Causal masks, windows and sequence ends, as intervals of visible positions.
+#pragma once
+
+#include "core/problem.h"
+
+namespace flash {
+
+struct Interval {
+  int begin, end;
+
+  FLASH_INLINE bool empty() const { return end <= begin; }
+  FLASH_INLINE bool covers(int first, int count) const {
+    return begin <= first && first + count <= end;
+  }
+};
+
+// Row r of a score matrix sees the columns in [r + lower, r + upper] that exist.
+struct Band {
+  int rows, columns, lower, upper;
+
+  FLASH_INLINE Band transposed() const { return {columns, rows, -upper, -lower}; }
+
+  FLASH_INLINE Interval seen_by(int row) const { return between(row, row); }
+
+  // These two consider only the rows in [first, first + count) that exist.
+  FLASH_INLINE Interval seen_by_any(int first, int count) const {
+    return lower > upper ? Interval{0, 0} : between(first, last_row(first, count));
+  }
+  FLASH_INLINE Interval seen_by_all(int first, int count) const {
+    return between(last_row(first, count), first);
+  }
+
+ private:
+  FLASH_INLINE int last_row(int first, int count) const { return lesser(first + count, rows) - 1; }
+  FLASH_INLINE Interval between(int left_row, int right_row) const {
+    return {greater(left_row + lower, 0), lesser(right_row + upper + 1, columns)};
+  }
+};
+
+// The key that lies on query 0's diagonal.
+FLASH_INLINE int diagonal_shift(const Problem& problem, int query_length, int key_length) {
+  return problem.bottom_right ? key_length - query_length : 0;
+}
+
+// The band of one sequence, with queries as rows.
+FLASH_INLINE Band make_band(const Problem& problem, int query_length, int key_length) {
+  const int shift = diagonal_shift(problem, query_length, key_length);
+  return {query_length, key_length, problem.lower + shift, problem.upper + shift};
+}
+
+// The blocks of `size` positions that an interval touches.
+FLASH_INLINE Interval blocks_of(Interval positions, int size) {
+  if (positions.empty()) return {0, 0};
+  return {positions.begin / size, ceil_div(positions.end, size)};
+}
+
+}  // namespace flash

@@ -1,0 +1,89 @@
+// One attention call as the kernels see it. flash_attn/_problem.py defines the mathematics.
+#pragma once
+
+#include "core/portable.h"
+
+namespace flash {
+
+enum class DType : int32_t { kFloat16, kBFloat16, kFloat32, kBool };
+
+// Positions and diagonal bounds stay within this, so that a sum of three fits an int.
+inline constexpr int kMaxRows = 1 << 29;
+
+// A (batch, row, head, channel) tensor with contiguous channels. Strides count elements and, like
+// the pointer, keep rows 16-byte aligned. A packed tensor has a batch stride of 0.
+struct HeadTensor {
+  void* data = nullptr;
+  int64_t batch_stride = 0, row_stride = 0, head_stride = 0;
+
+  FLASH_INLINE int64_t offset(int batch, int row, int head) const {
+    return batch * batch_stride + row * row_stride + head * head_stride;
+  }
+};
+
+// A (batch, head, query, key) tensor whose broadcast dimensions have a stride of 0.
+struct ScoreTensor {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t batch_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
+};
+
+// The queries or the keys. Pointers are to device memory, and what they hold is unchecked.
+struct Side {
+  int rows = 0;                          // of one batch entry, or of the whole packed tensor
+  const int32_t* starts = nullptr;       // (batch + 1), if packed
+  const int32_t* used = nullptr;         // (batch)
+  const int64_t* segment_ids = nullptr;  // (batch, rows)
+  int offset = 0;                        // of row 0 in a larger call, for dropout and ALiBi
+};
+
+struct Problem {
+  DType dtype = DType::kBFloat16;
+  int batch = 0, heads = 0, kv_heads = 0;
+  int head_dim = 0, value_dim = 0;  // multiples of 8
+  Side queries, keys;
+
+  float scale = 1.f;
+  int lower = -kMaxRows, upper = kMaxRows;
+  bool bottom_right = true;
+
+  float softcap = 0.f;
+  const float* alibi_slopes = nullptr;
+  int64_t alibi_batch_stride = 0, alibi_head_stride = 0;
+  ScoreTensor bias;
+  const float* sink = nullptr;
+
+  const int64_t* rng_state = nullptr;  // (seed, offset), or null without dropout
+  uint32_t dropout_threshold = 0;
+  float keep_scale = 1.f;  // 1 / (1 - p)
+  int batch_offset = 0, head_offset = 0;
+
+  bool deterministic = false;
+
+  FLASH_INLINE bool packed() const { return queries.starts != nullptr; }
+  FLASH_INLINE int group() const { return heads / kv_heads; }
+
+  // Index into the LSE and its like: contiguous (batch, head, row), or (head, row) if packed.
+  FLASH_INLINE int64_t statistic_index(int sequence, int head, int row) const {
+    return (int64_t{packed() ? 0 : sequence} * heads + head) * queries.rows + row;
+  }
+};
+
+struct ForwardArgs {
+  Problem problem;
+  HeadTensor q, k, v, out;
+  float* lse = nullptr;
+};
+
+struct BackwardArgs {
+  Problem problem;
+  HeadTensor q, k, v, out, dout, dq, dk, dv;
+  const float* lse = nullptr;
+  const float* dlse = nullptr;  // optional
+  float* delta = nullptr;
+  // Optional, fp32 and zeroed by the caller. In a deterministic call, one that broadcasts over
+  // queries or keys broadcasts over nothing else.
+  ScoreTensor dbias;
+};
+
+}  // namespace flash

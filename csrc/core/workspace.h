@@ -1,0 +1,29 @@
+// Carves a call's scratch memory into arrays.
+#pragma once
+
+#include <cstddef>
+
+#include "core/portable.h"
+
+namespace flash {
+
+// Planning runs the same code with a null base and reads size(), so the two cannot disagree.
+class Workspace {
+ public:
+  explicit Workspace(void* base) : base_(reinterpret_cast<uintptr_t>(base)) {}
+
+  template <class T>
+  T* take(size_t count) {
+    const uintptr_t address = base_ + size_;
+    size_ += round_up<size_t>(count * sizeof(T), 256);
+    return reinterpret_cast<T*>(address);
+  }
+
+  size_t size() const { return size_; }
+
+ private:
+  uintptr_t base_;
+  size_t size_ = 0;
+};
+
+}  // namespace flash

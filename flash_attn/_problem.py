@@ -1,0 +1,85 @@
+"""The description of one attention call that every backend receives. Internal."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Problem(NamedTuple):
+    """Everything about a call except q, k and v. Already checked when a backend sees it.
+
+    Dense tensors are (B, S, H, D) with an LSE of (B, H, Sq). With `cu_seqlens_*` they are
+    (T, H, D) with an LSE of (H, Tq). Query i and key j count from the start of their sequence,
+    whose used lengths are Lq and Lk. Their signed distance from the diagonal is
+
+        d = j - i - (Lk - Lq if bottom_right else 0)
+
+    and their score is softcap(scale * q.k) - slope * |d + col_offset - row_offset| + bias.
+
+    A row without visible keys gives zeros and an LSE of -inf (or its sink). Rows that belong to
+    no sequence, or lie past a used length, give zeros and -inf, get zero gradients and may hold
+    NaN. A tuple rather than a dataclass because one is built on every call.
+    """
+
+    scale: float
+
+    # A key is visible when lower <= d <= upper. Either sign is valid; None is unbounded.
+    lower: int | None = None
+    upper: int | None = None
+    bottom_right: bool = True
+
+    # Contiguous int32 on the device: starts (B + 1), both or neither, and used lengths (B).
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    seqused_q: Tensor | None = None
+    seqused_k: Tensor | None = None
+
+    softcap: float = 0.0
+    # fp32 (H) or (B, H), with any strides.
+    alibi_slopes: Tensor | None = None
+    # Rank 4, each size 1 or that of (B, H, Sq, Sk), any strides. Float adds, bool keeps.
+    bias: Tensor | None = None
+    # Contiguous int64 (B, Sq) and (B, Sk), both or neither. Like `bias`, for dense calls only.
+    segment_ids_q: Tensor | None = None
+    segment_ids_k: Tensor | None = None
+    # Contiguous (H) logits in the LSE's dtype: fp32, or fp64 for fp64 inputs.
+    sink: Tensor | None = None
+
+    # csrc/core/dropout.h defines the mask. `rng_state` is int64 (seed, offset) on the device,
+    # and is None exactly when nothing is dropped; `dropout_p` is then 0.
+    dropout_p: float = 0.0
+    rng_state: Tensor | None = None
+
+    # Where this call lies in a larger one. They are added to the dropout coordinates, and the
+    # last two shift ALiBi. They index no tensor and do not move the mask.
+    batch_offset: int = 0
+    head_offset: int = 0
+    row_offset: int = 0
+    col_offset: int = 0
+
+    deterministic: bool = False
+
+    # K and V as a cache, forward only, with contiguous int32 indices. Sequence b owns the slots
+    # from `leftpad_k[b]` up to `seqused_k[b]`, in row `cache_batch_idx[b]` of a dense cache or
+    # through row b of `block_table` (B, pages) in a cache of (pages, page size, Hk, D). Queries
+    # may be packed while keys are paged: `cu_seqlens_k` is then None.
+    block_table: Tensor | None = None
+    cache_batch_idx: Tensor | None = None
+    leftpad_k: Tensor | None = None
+    num_splits: int = 0
+
+
+class Gradients(NamedTuple):
+    """The buffers that a backward overwrites, every element of them.
+
+    `dq`, `dk` and `dv` are shaped and typed like their inputs and may be strided. `dbias` is
+    contiguous, shaped like `Problem.bias` and typed like the LSE.
+    """
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dbias: Tensor | None = None

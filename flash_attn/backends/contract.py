@@ -1,0 +1,44 @@
+"""What a backend is. Internal."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from flash_attn._problem import Gradients, Problem
+
+
+class Backend(Protocol):
+    """Three functions that know nothing of autograd or of other backends.
+
+    They take any strides, alignment and empty sizes, and never wait for an accelerator. An index
+    on the device that is out of range causes no access out of bounds; rows that depend on it come
+    out NaN.
+    """
+
+    def refusal(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
+        """Why this backend cannot take the call, with the remedy, or None if it can."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+        """New contiguous `out` and natural-log LSE (fp32, or fp64 for fp64 inputs)."""
+
+    def backward(
+        self,
+        dout: Tensor,
+        dlse: Tensor | None,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        problem: Problem,
+        gradients: Gradients,
+    ) -> Tensor:
+        """Fills `gradients` and returns delta = sum(dout * out, -1) - dlse, laid out as the LSE.
+
+        `out` and `lse` are trusted, so they may be merged over more keys than `k` holds. The
+        sink is already in the LSE, and the caller derives its gradient from delta, which is
+        unspecified in rows whose LSE is -inf.
+        """
