@@ -1,0 +1,31 @@
+// Where a sequence lies, read from device indices that nobody has checked.
+#pragma once
+
+#include "core/problem.h"
+
+namespace flash {
+
+// Rows [start, start + length) are in use. Those from there to start + capacity are padding.
+struct Span {
+  int start, length, capacity;
+  bool valid;
+};
+
+// Whether `side.starts` gives sequence `sequence` a range of rows that exists.
+FLASH_INLINE bool has_valid_bounds(const Side& side, int sequence) {
+  if (!side.starts) return true;
+  const int start = side.starts[sequence], end = side.starts[sequence + 1];
+  return 0 <= start && start <= end && end <= side.rows;
+}
+
+// Always within the tensor. An invalid span has no rows in use.
+FLASH_INLINE Span span_of(const Side& side, int sequence) {
+  if (!has_valid_bounds(side, sequence)) return {0, 0, 0, false};
+  const int start = side.starts ? side.starts[sequence] : 0;
+  const int capacity = side.starts ? side.starts[sequence + 1] - start : side.rows;
+  const int length = side.used ? side.used[sequence] : capacity;
+  const bool valid = 0 <= length && length <= capacity;
+  return {start, valid ? length : 0, capacity, valid};
+}
+
+}  // namespace flash

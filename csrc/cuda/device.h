@@ -1,0 +1,51 @@
+// What the host code needs of the CUDA runtime.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+
+#include "core/api.h"
+
+namespace flash::cuda {
+
+// Throws std::runtime_error, naming `action`, unless `status` is success.
+void check(cudaError_t status, const char* action);
+
+struct DeviceInfo {
+  int architecture;  // 90 for compute capability 9.0
+  int multiprocessors;
+  int shared_bytes;  // the most that a block may ask for
+  int l2_bytes;
+};
+
+const DeviceInfo& device_info(int device);
+
+// Makes a device current for the length of a scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int device_, previous_;
+};
+
+struct LaunchShape {
+  dim3 blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+// Launches a kernel of one parameter inside a DeviceScope. From sm_90 on it may start before its
+// predecessor ends, so it must call ptx::follow_previous_kernel().
+void launch(const void* kernel, LaunchShape shape, const void* parameter, Queue queue);
+
+template <class Parameter>
+void launch(void (*kernel)(Parameter), LaunchShape shape, const Parameter& parameter, Queue queue) {
+  launch(reinterpret_cast<const void*>(kernel), shape, &parameter, queue);
+}
+
+}  // namespace flash::cuda

@@ -1,0 +1,71 @@
+// Shared-memory barriers (mbarrier) and the hardware's numbered ones.
+#pragma once
+
+#include "cuda/ptx/address.cuh"
+
+namespace flash::ptx {
+
+// A phase completes once `arrivals` threads have arrived and all expected bytes have landed.
+class Barrier {
+ public:
+  FLASH_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  FLASH_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  FLASH_DEVICE void arrive_expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives when this thread's earlier cp.async copies have landed.
+  FLASH_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
+  // Returns once the latest phase of this parity is complete.
+  FLASH_DEVICE void wait(uint32_t parity) {
+#ifdef FLASH_TRAP_ON_DEADLOCK
+    const long long deadline = clock64() + (1ll << 32);
+    while (!try_wait(parity)) {
+      if (clock64() > deadline) __trap();
+    }
+#else
+    while (!try_wait(parity)) {
+    }
+#endif
+  }
+
+  FLASH_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  FLASH_DEVICE bool try_wait(uint32_t parity) {
+    uint32_t done;
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "  mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "  selp.u32 %0, 1, 0, done; }"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done;
+  }
+
+  uint64_t state_;
+};
+
+// Barrier 0 is __syncthreads().
+FLASH_DEVICE void numbered_barrier_wait(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+FLASH_DEVICE void numbered_barrier_arrive(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+}  // namespace flash::ptx

@@ -1,0 +1,60 @@
+// The tensor memory accelerator's bulk copies.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ptx/barrier.cuh"
+
+namespace flash::ptx {
+
+// A box's corner in a tensor map of rank 5, fastest dimension first.
+struct Corner {
+  int x0, x1, x2, x3, x4;
+};
+
+FLASH_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+FLASH_DEVICE void load_box(uint32_t to, const CUtensorMap& map, Corner at, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to),
+      "l"(&map), "r"(at.x0), "r"(at.x1), "r"(at.x2), "r"(at.x3), "r"(at.x4), "r"(landed.address())
+      : "memory");
+}
+
+FLASH_DEVICE void prefetch_box_to_l2(const CUtensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.tile [%0, {%1, %2, %3, %4, %5}];" ::"l"(
+                   &map),
+               "r"(at.x0), "r"(at.x1), "r"(at.x2), "r"(at.x3), "r"(at.x4)
+               : "memory");
+}
+
+// Adds shared floats to global ones, atomically for each element.
+FLASH_DEVICE void bulk_add(float* to, uint32_t from, uint32_t bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                   to),
+               "r"(from), "r"(bytes)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;");
+}
+
+// Returns once this thread's bulk_add sources may be overwritten.
+FLASH_DEVICE void wait_for_bulk_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Orders this thread's ordinary shared writes before later reads by TMA or wgmma.
+FLASH_DEVICE void publish_to_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// One float by cp.async, for arrays too loosely aligned for a bulk copy. Writes 0 unless `exists`.
+FLASH_DEVICE void copy_float(float* to, const float* from, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(exists ? 4 : 0)
+               : "memory");
+}
+
+}  // namespace flash::ptx
