@@ -1,0 +1,181 @@
+"""The backend contract on top of a compiled module: allocation and layout. Internal."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from flash_attn import _extension
+from flash_attn._problem import Gradients, Problem
+
+MAX_HEAD_DIM = 256
+_ELEMENT_TYPES = (torch.float16, torch.bfloat16)
+_ALIGNMENT = 8  # elements in 16 bytes
+
+# Without this capsule, tensors travel as DLPack capsules and the stream as an integer.
+_has_exchange_api = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is type(
+    to_dlpack(torch.empty(0, device="cpu"))
+)
+
+
+def _allocate(device: int, size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def _capsule(value: object) -> object:
+    if isinstance(value, Problem):
+        return Problem._make(map(_capsule, value))  # type: ignore[arg-type]
+    return to_dlpack(value.detach()) if isinstance(value, Tensor) else value
+
+
+def call(function: Callable[..., Any], first: Tensor, *others: object) -> Any:
+    """Calls into a compiled module, adding the allocator and stream that its functions end with."""
+    if _has_exchange_api and first.is_cuda:
+        return function(first, *others, _allocate, None)
+
+    def allocate(_: int, size: int) -> object:
+        return _capsule(first.new_empty(size, dtype=torch.uint8))
+
+    stream = torch.cuda.current_stream(first.device).cuda_stream if first.is_cuda else 0
+    return function(_capsule(first), *map(_capsule, others), allocate, stream)
+
+
+def _is_addressable(x: Tensor) -> bool:
+    *outer_strides, channel_stride = x.stride()
+    return (
+        channel_stride == 1
+        and x.shape[-1] % _ALIGNMENT == 0
+        and x.data_ptr() % 16 == 0
+        and all(stride % _ALIGNMENT == 0 for stride in outer_strides)
+    )
+
+
+def _padded_like(x: Tensor) -> Tensor:
+    return x.new_zeros(*x.shape[:-1], x.shape[-1] + -x.shape[-1] % _ALIGNMENT)
+
+
+def addressable(x: Tensor) -> Tensor:
+    """`x` if the kernels can read it in place, else an aligned copy with zero-padded heads."""
+    if _is_addressable(x):
+        return x
+    copy = _padded_like(x)
+    copy[..., : x.shape[-1]] = x
+    return copy
+
+
+def _with_readable_bias(problem: Problem) -> Problem:
+    if problem.bias is None or problem.bias.dtype != torch.float64:
+        return problem
+    return problem._replace(bias=problem.bias.float())
+
+
+def _bias_accumulator(dbias: Tensor, q: Tensor, deterministic: bool) -> Tensor:
+    """Zeros for the kernels to add into. Summing them to `dbias`'s shape gives the gradient."""
+    queries, keys = dbias.shape[2:]
+    if deterministic and 1 in (queries, keys):
+        # A vector for each head has one writer for each element, and is still linear in size.
+        rows = q.shape[1] if keys == 1 else 1
+        return dbias.new_zeros(q.shape[0], q.shape[2], rows, keys)
+    return dbias.zero_()
+
+
+class NativeBackend:
+    """The kernels called `name` in the module of `vendor`."""
+
+    def __init__(self, name: str, vendor: str) -> None:
+        self.name = name
+        self.vendor = vendor
+
+    @functools.cached_property
+    def module(self) -> Any:
+        return _extension.load(self.vendor)
+
+    @functools.cached_property
+    def _build_refusal(self) -> str | None:
+        if self.module is None:
+            return _extension.absence(self.vendor)
+        if all(backend != self.name for backend, _ in self.module.built_kernels()):
+            return f"this installation has no {self.name} kernels; reinstall on this machine"
+        return None
+
+    def refusal(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
+        if q.dtype not in _ELEMENT_TYPES:
+            return f"it takes float16 and bfloat16, not {q.dtype}; cast the inputs or use autocast"
+        if (size := max(q.shape[-1], v.shape[-1])) > MAX_HEAD_DIM:
+            return f"it takes head sizes up to {MAX_HEAD_DIM}, not {size}"
+        return self._build_refusal
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+        problem = _with_readable_bias(problem)
+        # The module checks layouts far faster than Python can, so try the tensors as they are.
+        try:
+            return self._forward(q, k, v, problem)
+        except self.module.LayoutError:
+            out, lse = self._forward(addressable(q), addressable(k), addressable(v), problem)
+            return out[..., : v.shape[-1]].contiguous(), lse
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+        *batch, rows, heads, _ = q.shape
+        out = q.new_empty((*batch, rows, heads, v.shape[-1]))
+        lse = q.new_empty((*batch, heads, rows), dtype=torch.float32)
+        call(self.module.forward, q, k, v, out, lse, problem)
+        return out, lse
+
+    def backward(
+        self,
+        dout: Tensor,
+        dlse: Tensor | None,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        problem: Problem,
+        gradients: Gradients,
+    ) -> Tensor:
+        lse = lse.contiguous()
+        dlse = None if dlse is None else dlse.contiguous()
+        delta = torch.empty_like(lse)
+        *results, dbias = gradients
+        bias_sums = None if dbias is None else _bias_accumulator(dbias, q, problem.deterministic)
+        inputs = (q, k, v, out, dout)
+        rest = (lse, dlse, delta, bias_sums, _with_readable_bias(problem))
+        try:
+            call(self.module.backward, *inputs, *results, *rest)
+        except self.module.LayoutError:
+            buffers = [x if _is_addressable(x) else _padded_like(x) for x in gradients[:3]]
+            call(self.module.backward, *map(addressable, inputs), *buffers, *rest)
+            for result, buffer in zip(gradients[:3], buffers, strict=True):
+                if buffer is not result:
+                    result.copy_(buffer[..., : result.shape[-1]])
+        if dbias is not None and bias_sums is not None and bias_sums is not dbias:
+            dbias.copy_(bias_sums.sum_to_size(dbias.shape))
+        return delta
+
+
+@functools.cache
+def _is_hopper(device: int) -> bool:
+    return (
+        device >= 0
+        and torch.version.hip is None
+        and torch.cuda.get_device_capability(device) == (9, 0)
+    )
+
+
+class Sm90Backend(NativeBackend):
+    """The wgmma kernels."""
+
+    def refusal(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
+        if not (q.is_cuda and _is_hopper(q.get_device())):
+            return f"it needs a GPU of compute capability 9.0, which {q.device} is not"
+        if not (problem.block_table is problem.cache_batch_idx is problem.leftpad_k is None):
+            return "it does not read paged or indexed caches"
+        return super().refusal(q, k, v, problem)
+
+
+sm90 = Sm90Backend("sm90", "cuda")
