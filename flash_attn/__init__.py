@@ -1,0 +1,27 @@
+"""Exact attention in memory that is linear in the sequence length."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flash_attn.flash_attn_interface import flash_attn_func, flash_attn_varlen_func
+
+# The FlashAttention-2 API level, which clients compare. The distribution's version adds our own.
+__version__ = "2.8.3"
+
+__all__ = ["flash_attn_func", "flash_attn_varlen_func"]
+
+
+def __getattr__(name: str) -> Any:
+    # Deferred so that `flash_attn.jax` works without torch.
+    if name not in __all__ and name != "flash_attn_interface":
+        raise AttributeError(f"module 'flash_attn' has no attribute {name!r}")
+    interface = importlib.import_module("flash_attn.flash_attn_interface")
+    globals().update({public: getattr(interface, public) for public in __all__})
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,172 @@
+"""Checks of shapes and options that need no framework, shared by the PyTorch and JAX fronts."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+Shape = Sequence[int]
+
+# `kMaxRows` of csrc/core/problem.h. No sequence is longer, so a wider window is unbounded.
+MAX_ROWS = 1 << 29
+
+_DENSE = "(batch, length, heads, head size)"
+_PACKED = "(tokens, heads, head size)"
+_PAGED = "(pages, page size, heads, head size)"
+
+
+def check_dense_shapes(q: Shape, k: Shape, v: Shape) -> None:
+    if len(q) != 4 or len(k) != 4 or len(v) != 4:
+        _check_ranks(4, _DENSE, q=q, k=k, v=v)
+    batch, _, heads, head_dim = q
+    k_batch, k_rows, k_heads, k_dim = k
+    v_batch, v_rows, v_heads, value_dim = v
+    if k_batch != batch:
+        raise ValueError(f"k has batch size {k_batch}, but q has {batch}; they must be equal")
+    if v_batch != batch or v_rows != k_rows or v_heads != k_heads:
+        raise _value_mismatch(k, v)
+    check_heads(heads, head_dim, k_heads, k_dim, value_dim)
+
+
+def check_packed_shapes(q: Shape, k: Shape, v: Shape, paged: bool = False) -> None:
+    rank = 4 if paged else 3
+    if len(q) != 3 or len(k) != rank or len(v) != rank:
+        _check_ranks(3, _PACKED, q=q)
+        _check_ranks(rank, _PAGED if paged else _PACKED, k=k, v=v)
+    if k[0] != v[0] or k[1] != v[1] or k[-2] != v[-2]:
+        raise _value_mismatch(k, v)
+    if paged and k[1] == 0:
+        raise ValueError(f"k has shape {tuple(k)}, but its page size must be at least 1")
+    check_heads(q[1], q[2], k[-2], k[-1], v[-1])
+
+
+def check_heads(heads: int, head_dim: int, kv_heads: int, key_dim: int, value_dim: int) -> None:
+    if key_dim != head_dim:
+        raise ValueError(f"k has head size {key_dim}, but q has {head_dim}; they must be equal")
+    if head_dim == 0 or value_dim == 0:
+        raise ValueError(f"head sizes must be at least 1, but q has {head_dim} and v {value_dim}")
+    if heads == 0 or kv_heads == 0 or heads % kv_heads != 0:
+        raise ValueError(
+            f"q has {heads} heads, which must be a positive multiple of the {kv_heads} heads of k "
+            "and v (heads are the second dimension from the end)"
+        )
+
+
+def packed_batch(cu_seqlens_q: Shape, cu_seqlens_k: Shape) -> int:
+    """The number of sequences that offsets of these shapes describe."""
+    if len(cu_seqlens_q) != 1 or cu_seqlens_q[0] == 0:
+        raise ValueError(f"cu_seqlens_q must have shape (batch + 1,), not {tuple(cu_seqlens_q)}")
+    if len(cu_seqlens_k) != 1 or cu_seqlens_k[0] != cu_seqlens_q[0]:
+        raise ValueError(
+            f"cu_seqlens_k must have cu_seqlens_q's shape {tuple(cu_seqlens_q)}, "
+            f"not {tuple(cu_seqlens_k)}"
+        )
+    return cu_seqlens_q[0] - 1
+
+
+def check_shape(name: str, shape: Shape, needed: Shape, meaning: str) -> None:
+    if tuple(shape) != tuple(needed):
+        raise ValueError(f"{name} must have shape {meaning} = {tuple(needed)}, not {tuple(shape)}")
+
+
+def check_alibi_shape(shape: Shape, batch: int, heads: int) -> None:
+    if tuple(shape) != ((heads,) if len(shape) == 1 else (batch, heads)):
+        raise ValueError(
+            f"alibi_slopes must have shape (heads,) = ({heads},) or (batch, heads) = "
+            f"({batch}, {heads}), not {tuple(shape)}"
+        )
+
+
+def check_block_table_shape(shape: Shape, batch: int) -> None:
+    if len(shape) != 2 or shape[0] != batch:
+        raise ValueError(
+            f"block_table must have shape (batch, pages) with batch {batch}, not {tuple(shape)}"
+        )
+
+
+def bias_shape(shape: Shape, scores: Shape) -> tuple[int, ...]:
+    """`shape` with leading ones up to rank 4, which must broadcast to `scores`."""
+    padded = (1,) * (4 - len(shape)) + tuple(shape)
+    if len(padded) > 4 or any(padded[i] != 1 and padded[i] != scores[i] for i in range(4)):
+        raise ValueError(
+            f"bias has shape {tuple(shape)}, which does not broadcast to "
+            f"(batch, heads, queries, keys) = {tuple(scores)}"
+        )
+    return padded
+
+
+def softmax_scale(value: Any, head_dim: int) -> float:
+    if value is None:
+        return float(head_dim**-0.5)
+    scale = value if type(value) is float else _number("softmax_scale", value)
+    if not -inf < scale < inf:
+        raise ValueError(f"softmax_scale must be finite, not {scale}")
+    return scale
+
+
+def softcap(value: Any) -> float:
+    cap = value if type(value) is float else _number("softcap", value)
+    if not 0.0 <= cap < inf:
+        raise ValueError(f"softcap must be finite and positive, or 0 for none, not {cap}")
+    return cap
+
+
+def dropout_rate(value: Any) -> float:
+    """`dropout_p`, or 0 if it is too small to drop anything."""
+    rate = value if type(value) is float else _number("dropout_p", value)
+    if not 0.0 <= rate < 1.0:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, not {rate}")
+    return rate if rate * 65536 >= 0.5 else 0.0
+
+
+def dropout_threshold(rate: float) -> int:
+    """The rate in 65536ths, to the nearest, as in csrc/core/dropout.h."""
+    return min(int(rate * 65536 + 0.5), 65535)
+
+
+def diagonal_bounds(causal: Any, window_size: Any) -> tuple[int | None, int | None]:
+    """`Problem.lower` and `Problem.upper`."""
+    try:
+        left, right = window_size
+    except (TypeError, ValueError):
+        raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}") from None
+    if type(left) is not int or type(right) is not int:
+        left, right = _window_side(left), _window_side(right)
+    if causal is True or (causal is not False and flag("causal", causal)):
+        right = 0
+    return -left if 0 <= left < MAX_ROWS else None, right if 0 <= right < MAX_ROWS else None
+
+
+def flag(name: str, value: Any) -> bool:
+    """Refuses what is merely truthy: that is usually a positional argument in the wrong place."""
+    if value is None or (getattr(value, "ndim", 0) == 0 and value in (0, 1)):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def _window_side(value: Any) -> int:
+    try:
+        return -1 if value is None else operator.index(value)
+    except TypeError:
+        raise TypeError(f"window_size must hold integers, not {value!r}") from None
+
+
+def _number(name: str, value: Any) -> float:
+    if getattr(value, "requires_grad", False):
+        raise ValueError(f"{name} requires a gradient but gets none; pass a Python number")
+    is_scalar = hasattr(value, "__float__") and all(n == 1 for n in getattr(value, "shape", ()))
+    if not isinstance(value, (int, float)) and not is_scalar:
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return float(value)
+
+
+def _check_ranks(rank: int, layout: str, **shapes: Shape) -> None:
+    for name, shape in shapes.items():
+        if len(shape) != rank:
+            raise ValueError(f"{name} must have shape {layout}, not {tuple(shape)}")
+
+
+def _value_mismatch(k: Shape, v: Shape) -> ValueError:
+    return ValueError(f"v has shape {tuple(v)}, but must match k's {tuple(k)} except in head size")

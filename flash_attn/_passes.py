@@ -1,0 +1,82 @@
+"""The forward and backward on real tensors: all that lies between autograd and a backend."""
+
+from __future__ import annotations
+
+from math import inf
+
+import torch
+from torch import Tensor
+
+from flash_attn import _indices
+from flash_attn._problem import Gradients, Problem
+from flash_attn.backends import selection
+
+_deterministic_algorithms = torch._C._get_deterministic_algorithms
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, problem: Problem, forced: str | None = None
+) -> tuple[Tensor, Tensor, str]:
+    """`out`, the LSE and the name of the backend that made them."""
+    if _has_indices(problem) and _indices.checks_enabled(q):
+        _indices.check(q, k, problem)
+    if _deterministic_algorithms():
+        problem = problem._replace(deterministic=True)
+    name, backend = selection.select(q, k, v, problem, forced)
+    if selection.recorders:
+        selection.note("forward", name)
+    out, lse = backend.forward(q, k, v, problem)
+    return out, lse, name
+
+
+def backward(
+    dout: Tensor,
+    dlse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    problem: Problem,
+    gradients: Gradients,
+    forced: str | None = None,
+) -> Tensor:
+    """Fills `gradients` and returns delta, as `Backend.backward` does."""
+    if not (problem.block_table is problem.cache_batch_idx is problem.leftpad_k is None):
+        raise NotImplementedError(
+            "attention over a KV cache (block_table, cache_batch_idx, leftpad_k) has no backward; "
+            "gather the keys and values into packed tensors to train"
+        )
+    if _deterministic_algorithms():
+        problem = problem._replace(deterministic=True)
+    name, backend = selection.select(q, k, v, problem, forced)
+    if selection.recorders:
+        selection.note("backward", name)
+    return backend.backward(dout, dlse, q, k, v, out, lse, problem, gradients)
+
+
+def empty_gradients(q: Tensor, k: Tensor, v: Tensor, lse: Tensor, bias: Tensor | None) -> Gradients:
+    contiguous = torch.contiguous_format
+    return Gradients(
+        torch.empty_like(q, memory_format=contiguous),
+        torch.empty_like(k, memory_format=contiguous),
+        torch.empty_like(v, memory_format=contiguous),
+        None if bias is None else lse.new_empty(bias.shape),
+    )
+
+
+def sink_gradient(sink: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    """A sink is a key whose value is zero, so its score's gradient is -probability * delta."""
+    per_row = torch.where(lse == -inf, 0.0, (sink[:, None] - lse).exp() * delta)
+    return -per_row.sum((0, 2) if lse.dim() == 3 else 1)
+
+
+def _has_indices(problem: Problem) -> bool:
+    return not (
+        problem.cu_seqlens_q is None
+        and problem.seqused_q is None
+        and problem.seqused_k is None
+        and problem.block_table is None
+        and problem.cache_batch_idx is None
+        and problem.leftpad_k is None
+    )

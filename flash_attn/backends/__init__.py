@@ -1,0 +1,1 @@
+"""The implementations of attention, and the choice between them. Internal."""

@@ -1,0 +1,183 @@
+"""Which keys each query sees, and where they are stored. Internal.
+
+Every call becomes a batch of score matrices in which a row sees one interval of columns. Packed
+queries make a batch of one, whose columns are all the sequences' keys end to end. The intervals
+are computed on the device; only on the CPU are they read back, to skip tiles.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flash_attn._problem import Problem
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether reading a value costs no wait for a device."""
+    return tensor.is_cpu
+
+
+class Axis(NamedTuple):
+    """The rows or the columns. Each field broadcasts to (matrices, rows or columns)."""
+
+    sequence: Tensor
+    position: Tensor  # within the sequence
+    invalid: Tensor  # depends on an index that is out of range
+
+
+class Reach(NamedTuple):
+    """The columns that any of some rows see, and those that all of them see."""
+
+    begin: int
+    end: int
+    shared_begin: int
+    shared_end: int
+
+
+class _Extents(NamedTuple):
+    """Each field has one entry per sequence."""
+
+    start: Tensor
+    length: Tensor
+    invalid: Tensor
+
+
+class Layout:
+    """The geometry of a call with at least one sequence, whose q and k have rank 4."""
+
+    def __init__(self, q: Tensor, k: Tensor, problem: Problem) -> None:
+        self.problem = problem
+        self.matrices, self.row_count = q.shape[:2]
+        q_starts, k_starts, table = problem.cu_seqlens_q, problem.cu_seqlens_k, problem.block_table
+        batch = self.matrices if q_starts is None else q_starts.shape[0] - 1
+        capacity = k.shape[1] if table is None else k.shape[1] * table.shape[1]
+        end_to_end = q_starts is not None and k_starts is None
+        self.column_count = batch * capacity if end_to_end else capacity
+        # Whether lengths come from the device, in which case what a row cannot see may be NaN.
+        indices = (q_starts, problem.seqused_q, problem.seqused_k, problem.leftpad_k)
+        self.ragged = any(x is not None for x in (*indices, table, problem.cache_batch_idx))
+
+        sequences = torch.arange(batch, device=q.device)
+        rows = torch.arange(self.row_count, device=q.device)[None]
+        columns = torch.arange(self.column_count, device=q.device)[None]
+        queries = _extents(sequences, self.row_count, q_starts, problem.seqused_q, None)
+        keys = _extents(sequences, capacity, k_starts, problem.seqused_k, problem.leftpad_k)
+        invalid = queries.invalid | keys.invalid
+        if problem.cache_batch_idx is not None:
+            invalid = invalid | _outside(problem.cache_batch_idx, k.shape[0] - 1)
+
+        row_sequence = column_sequence = sequences[:, None]
+        key_start, slots = keys.start, columns
+        if q_starts is not None:
+            row_sequence = _owners(q_starts, rows)
+        if k_starts is not None:
+            column_sequence = _owners(k_starts, columns)
+        elif end_to_end:
+            column_sequence, slots = columns // max(capacity, 1), columns % max(capacity, 1)
+            key_start = key_start + sequences * capacity
+        self.rows = Axis(row_sequence, rows - queries.start[row_sequence], invalid[row_sequence])
+        self.columns = Axis(
+            column_sequence, columns - key_start[column_sequence], invalid[column_sequence]
+        )
+
+        # Indices into the first two dimensions of a cache, for each column.
+        self.addresses: tuple[Tensor, Tensor] | None = None
+        self.unmapped: Tensor | None = None
+        if table is not None or problem.cache_batch_idx is not None or end_to_end:
+            home = column_sequence
+            if table is not None:
+                home, slots = table[home, slots // k.shape[1]].long(), slots % k.shape[1]
+            elif problem.cache_batch_idx is not None:
+                home = problem.cache_batch_idx[home].long()
+            home, slots = torch.broadcast_tensors(home, slots)
+            self.addresses = home.clamp(0, max(k.shape[0] - 1, 0)), slots
+            self.unmapped = _outside(home, k.shape[0] - 1)
+
+        q_length, k_length = queries.length[row_sequence], keys.length[row_sequence]
+        begin = key_start[row_sequence]
+        end = begin + k_length
+        position = self.rows.position
+        self.unused_rows = (position < 0) | (position >= q_length) | self.rows.invalid
+        self.diagonal = begin + position + (k_length - q_length if problem.bottom_right else 0)
+        if problem.lower is not None:
+            begin = torch.maximum(begin, self.diagonal + problem.lower)
+        if problem.upper is not None:
+            end = torch.minimum(end, self.diagonal + problem.upper + 1)
+        blind = self.unused_rows | (end <= begin)
+        self._begin = torch.where(blind, self.column_count, begin)
+        self._end = torch.where(blind, 0, end)
+        self._column_numbers = columns[0]
+        if not self.ragged:  # all matrices are alike, so one mask serves them all
+            self._begin, self._end, self.diagonal = (
+                self._begin[:1],
+                self._end[:1],
+                self.diagonal[:1],
+            )
+
+    def reach(self, rows: slice) -> Reach:
+        if self.ragged and not is_readable(self._begin):
+            return Reach(0, self.column_count, 0, 0)
+        if self.ragged:
+            begins, ends = self._begin[:, rows].aminmax(), self._end[:, rows].aminmax()
+            return Reach(int(begins.min), int(ends.max), int(begins.max), int(ends.min))
+        problem, columns = self.problem, self.column_count
+        shift = columns - self.row_count if problem.bottom_right else 0
+        first, last = rows.start + shift, rows.stop - 1 + shift
+        lower = -last if problem.lower is None else problem.lower
+        upper = columns - first if problem.upper is None else problem.upper
+        return Reach(
+            max(first + lower, 0), min(last + upper + 1, columns), last + lower, first + upper + 1
+        )
+
+    def hidden(self, rows: slice, columns: slice) -> Tensor:
+        """Broadcasts to (matrices, heads, rows, columns), as does `distance`."""
+        numbers = self._column_numbers[columns]
+        begin, end = self._begin[:, None, rows, None], self._end[:, None, rows, None]
+        return (numbers < begin) | (numbers >= end)
+
+    def distance(self, rows: slice, columns: slice) -> Tensor:
+        shift = self.problem.col_offset - self.problem.row_offset
+        return (self._column_numbers[columns] + shift - self.diagonal[:, None, rows, None]).abs_()
+
+    def fetch(self, keys_or_values: Tensor, columns: slice) -> Tensor:
+        """(matrices, columns, heads, channels). What lies on a page that does not exist is NaN."""
+        if self.addresses is None or self.unmapped is None:
+            return keys_or_values[:, columns]
+        if keys_or_values.shape[0] == 0:
+            keys_or_values = keys_or_values.new_zeros(1, *keys_or_values.shape[1:])
+        home, slots = self.addresses
+        tile = keys_or_values[home[:, columns], slots[:, columns]]
+        return tile.masked_fill_(self.unmapped[:, columns, None, None], torch.nan)
+
+
+def _extents(
+    sequences: Tensor, rows: int, starts: Tensor | None, used: Tensor | None, leftpad: Tensor | None
+) -> _Extents:
+    if starts is None:
+        start, length = torch.zeros_like(sequences), torch.full_like(sequences, rows)
+        invalid = torch.zeros_like(sequences, dtype=torch.bool)
+    else:
+        start, length = starts[:-1].long(), starts.long().diff()
+        # One wrong offset puts every token's owner in doubt.
+        invalid = (_outside(starts, rows).any() | (length < 0).any()).expand(sequences.shape)
+    if used is not None:
+        invalid, length = invalid | _outside(used, length), used.long()
+    if leftpad is not None:
+        invalid, start, length = (
+            invalid | _outside(leftpad, length),
+            start + leftpad,
+            length - leftpad,
+        )
+    return _Extents(start, length, invalid)
+
+
+def _outside(values: Tensor, limit: Tensor | int) -> Tensor:
+    return (values < 0) | (values > limit)
+
+
+def _owners(starts: Tensor, tokens: Tensor) -> Tensor:
+    """Each token's sequence. Tokens outside all of them go to the nearest one."""
+    return torch.searchsorted(starts[1:].long(), tokens, right=True).clamp_(max=starts.shape[0] - 2)

@@ -1,0 +1,32 @@
+"""Every case of the catalog, on every backend, against the oracle."""
+
+import pytest
+
+from conformance import catalog
+from conformance.checks import check_case, load
+from flash_attn import _cases
+
+
+def cases(listed):
+    return pytest.mark.parametrize("case", listed, ids=lambda case: case.name)
+
+
+@cases(catalog.SMALL + catalog.STANDARD)
+def test_case(backend, device, case):
+    check_case(case, backend, device)
+
+
+@pytest.mark.gpu
+@cases(catalog.LARGE)
+def test_large_case(backend, device, case):
+    check_case(case, backend, device)
+
+
+@cases(catalog.WIDE)
+def test_wide_case_is_right_or_refused(backend, device, case):
+    inputs = _cases.build(case, device)
+    if backend != "tiled" and load(backend).refusal(*inputs[:4]):
+        with pytest.raises(ValueError, match=f"'{backend}' was forced but cannot take"):
+            _cases.call(case, inputs, backend)
+    else:
+        check_case(case, backend, device)

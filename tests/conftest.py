@@ -1,0 +1,51 @@
+"""Markers, and the `backend` and `device` arguments that run a test on every backend here."""
+
+import functools
+
+import pytest
+
+
+@functools.cache
+def gpu_backends():
+    """The backends that this machine's GPU tries. One that is not built fails its tests."""
+    try:
+        import torch
+    except ImportError:
+        return ()
+    if not torch.cuda.is_available():
+        return ()
+    from flash_attn.backends import selection
+
+    return selection.order(torch.device("cuda", 0))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "multi_gpu: needs two GPUs, and is deselected without them")
+
+
+def pytest_generate_tests(metafunc):
+    """Gives each backend, with its device, to tests that take both and do not set them."""
+    marks = list(metafunc.definition.iter_markers("parametrize"))
+    if not {"backend", "device"} <= set(metafunc.fixturenames) or any(
+        "backend" in mark.args[0] or "device" in mark.args[0] for mark in marks
+    ):
+        return
+    targets = [
+        pytest.param(name, "cuda", id=f"{name}-gpu", marks=pytest.mark.gpu)
+        for name in gpu_backends() or ("tiled",)
+    ]
+    if not metafunc.definition.get_closest_marker("gpu"):
+        targets.insert(0, pytest.param("tiled", "cpu", id="tiled-cpu"))
+    metafunc.parametrize(("backend", "device"), targets)
+
+
+def pytest_collection_modifyitems(config, items):
+    def runnable(item):
+        if item.get_closest_marker("multi_gpu"):
+            import torch
+
+            return torch.cuda.device_count() > 1
+        return not item.get_closest_marker("gpu") or bool(gpu_backends())
+
+    config.hook.pytest_deselected(items=[item for item in items if not runnable(item)])
+    items[:] = filter(runnable, items)
