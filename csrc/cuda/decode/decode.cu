@@ -1,0 +1,98 @@
+// Plans a decode call and launches its two kernels.
+#include <climits>
+#include <stdexcept>
+
+#include "core/workspace.h"
+#include "cuda/decode/attention_kernel.cuh"
+#include "cuda/decode/merge_kernel.cuh"
+#include "cuda/device.h"
+
+namespace flash {
+namespace {
+
+using namespace cuda::decode;
+
+int padded_dim(const Problem& problem) {
+  const int dim = greater(problem.head_dim, problem.value_dim);
+  if (dim > 256) throw std::invalid_argument("the decode kernel takes head sizes up to 256");
+  return dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
+}
+
+bool has_no_rows(const Problem& problem) {
+  return problem.heads == 0 || problem.queries.rows == 0 ||
+         (problem.batch == 0 && !problem.packed());
+}
+
+// No more than can run at once, or than could be given a run if every sequence were full.
+int64_t balanced_workers(const DecodeArgs& args, int64_t tiles, int device) {
+  const Problem& problem = args.forward.problem;
+  const cuda::DeviceInfo& info = cuda::device_info(device);
+  const int resident = info.multiprocessors * clamp(info.shared_bytes / kSharedBytes, 1, 2);
+  const int tile_units =
+      ceil_div(args.cache.capacity(), keys_per_block(padded_dim(problem))) + kTileOverheadUnits;
+  return lesser<int64_t>(resident / problem.kv_heads,
+                         ceil_div<int64_t>(tiles * tile_units, kShortestRun));
+}
+
+Plan make_plan(const DecodeArgs& args, int device, Workspace& workspace) {
+  const Problem& problem = args.forward.problem;
+  const int64_t rows = int64_t{problem.queries.rows} * problem.group();
+  const int64_t tiles = problem.packed() ? rows / kTileRows + problem.batch
+                                         : ceil_div<int64_t>(rows, kTileRows) * problem.batch;
+  const bool balanced = args.num_splits == 0;
+  const int64_t workers = greater<int64_t>(
+      balanced ? balanced_workers(args, tiles, device) : tiles * args.num_splits, 1);
+
+  Plan plan{.workers = int(workers),
+            .tile_rows = int(lesser<int64_t>(rows, kTileRows)),
+            .opening_slot_offset = balanced ? int(workers) : 0,
+            .jobs_by_tile = !problem.packed() && tiles <= workers};
+  if (rows > kMaxRows || workers * problem.kv_heads * plan.tile_rows > INT_MAX) {
+    throw std::invalid_argument("too many queries for one decode call; divide the batch");
+  }
+  if (args.num_splits == 1 || workers == 1) return plan;
+  plan.job_count = plan.jobs_by_tile ? tiles : workers;
+  const size_t partial_rows = plan.partial_row(problem, workers + plan.opening_slot_offset, 0, 0);
+  plan.jobs = workspace.take<MergeJob>(plan.job_count);
+  plan.statistics = workspace.take<RowStatistics>(partial_rows);
+  plan.outputs = workspace.take<float>(partial_rows * problem.value_dim);
+  return plan;
+}
+
+template <class Element>
+void launch_kernels(const Params& params, Queue queue) {
+  const Problem& problem = params.args.forward.problem;
+  const Plan& plan = params.plan;
+  const int dim = padded_dim(problem);
+  const auto attention = dim == 64    ? attention_kernel<Config<Element, 64>>
+                         : dim == 128 ? attention_kernel<Config<Element, 128>>
+                                      : attention_kernel<Config<Element, 256>>;
+  const unsigned blocks = plan.workers * problem.kv_heads;
+  cuda::launch(attention, {blocks, kThreads, kSharedBytes}, params, queue);
+  if (plan.job_count == 0) return;
+  const unsigned rows = plan.job_count * problem.kv_heads * plan.tile_rows;
+  cuda::launch(merge_kernel<Element>, {rows, merge_threads(problem.value_dim)}, params, queue);
+}
+
+}  // namespace
+
+size_t workspace_size(const DecodeArgs& args, int device) {
+  if (has_no_rows(args.forward.problem)) return 0;
+  Workspace workspace(nullptr);
+  make_plan(args, device, workspace);
+  return workspace.size();
+}
+
+void run(const DecodeArgs& args, void* scratch, Queue queue) {
+  if (has_no_rows(args.forward.problem)) return;
+  const cuda::DeviceScope scope(queue.device);
+  Workspace workspace(scratch);
+  const Params params{args, make_plan(args, queue.device, workspace)};
+  if (args.forward.problem.dtype == DType::kFloat16) {
+    launch_kernels<cuda::Half>(params, queue);
+  } else {
+    launch_kernels<cuda::BFloat16>(params, queue);
+  }
+}
+
+}  // namespace flash

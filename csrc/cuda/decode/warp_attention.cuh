@@ -1,0 +1,158 @@
+// One warp's 16 query rows attending to keys in shared memory, 16 at a step.
+#pragma once
+
+#include "cuda/decode/loader.cuh"
+#include "cuda/decode/partial.cuh"
+#include "cuda/ptx/matrix_copy.cuh"
+#include "cuda/ptx/mma_sync.cuh"
+
+namespace flash::cuda::decode {
+
+// Where the warps of a thread block pool their results. It reuses the stages' memory.
+template <class Config>
+struct WarpResults {
+  float outputs[kWarps][kWarpRows][Config::kDim + 8];  // padded against bank conflicts
+  RowStatistics statistics[kWarps][kWarpRows];
+
+  FLASH_DEVICE Partial read(int writer, int row, int channel) const {
+    return {statistics[writer][row],
+            *reinterpret_cast<const float4*>(&outputs[writer][row][channel])};
+  }
+};
+
+template <class Config>
+class WarpAttention {
+ public:
+  // Takes the tile's rows from `first_row` on. Those that do not exist see no key.
+  FLASH_DEVICE WarpAttention(const ForwardArgs& forward, const Piece& piece, int kv_head,
+                             int first_row)
+      : problem_(forward.problem) {
+    const QueryTile& tile = piece.tile;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + lane_row() + 8 * half;
+      const bool exists = row < tile.rows;
+      const auto [token, head] = QueryRow::of(problem_, tile, kv_head, row);
+      const Element* query = static_cast<const Element*>(forward.q.data) + lane_column() +
+                             forward.q.offset(tile.sequence, tile.query_start + token, head);
+#pragma unroll
+      for (int chunk = 0; chunk < Config::kDim / 8; ++chunk) {
+        const bool wanted = exists && 8 * chunk < problem_.head_dim;
+        queries_.words[2 * chunk + half] =
+            wanted ? *reinterpret_cast<const uint32_t*>(query + 8 * chunk) : 0;
+      }
+      visible_[half] = exists ? piece.band.seen_by(token) : Interval{0, 0};
+      diagonal_[half] = token + diagonal_shift(problem_, piece.band.rows, piece.band.columns) +
+                        problem_.queries.offset - problem_.keys.offset;
+      if (exists && problem_.alibi_slopes) {
+        slope_[half] = kLog2e * problem_.alibi_slopes[tile.sequence * problem_.alibi_batch_stride +
+                                                      head * problem_.alibi_head_stride];
+      }
+    }
+  }
+
+  // `keys` is the shared address of key `first_key`, a multiple of 16 keys into its block.
+  FLASH_DEVICE void step(uint32_t keys, int first_key) {
+    Scores scores = multiply_by_keys(keys);
+    make_logits(scores, first_key + lane_column());
+    make_weights(scores);
+    accumulate_values(scores.pack<Element>(), keys + Config::kValuesOffset);
+  }
+
+  FLASH_DEVICE void publish(WarpResults<Config>& results, int rows) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane_row() + 8 * half;
+      const float sum = quad_sum(row_sum_[half]);
+      if (row >= rows) continue;
+      if (lane_column() == 0) results.statistics[warp()][row] = {row_max_[half], sum};
+#pragma unroll
+      for (int chunk = 0; chunk < Config::kDim / 8; ++chunk) {
+        const float* pair = output_.values + 4 * chunk + 2 * half;
+        *reinterpret_cast<float2*>(&results.outputs[warp()][row][8 * chunk + lane_column()]) = {
+            pair[0], pair[1]};
+      }
+    }
+  }
+
+ private:
+  using Element = typename Config::Element;
+  using Scores = Fragment<kStepKeys>;
+
+  FLASH_DEVICE Scores multiply_by_keys(uint32_t keys) const {
+    Scores scores{};
+    const uint32_t first =
+        keys + chunk_offset<Config>(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
+#pragma unroll
+    for (int slice = 0; slice < Config::kDim / 16; ++slice) {
+      uint32_t words[4];
+      ptx::load_matrices(words, slice_address(first, slice));
+      ptx::mma_m16n8k16<Element>(scores.values, queries_.words + 4 * slice, words);
+      ptx::mma_m16n8k16<Element>(scores.values + 4, queries_.words + 4 * slice, words + 2);
+    }
+    return scores;
+  }
+
+  // Base 2. The products are rounded here, or a large maximum would not cancel exactly.
+  FLASH_DEVICE void make_logits(Scores& scores, int lane_key) const {
+    if (problem_.softcap > 0.f) {
+      const float inner = __fdividef(problem_.scale, problem_.softcap);
+      scores.each([&](float& score, Slot) {
+        score = __fmul_rn(tanhf(score * inner), problem_.softcap * kLog2e);
+      });
+    } else {
+      scores.each([&](float& score, Slot) { score = __fmul_rn(score, problem_.scale * kLog2e); });
+    }
+    if (problem_.alibi_slopes) {
+      scores.each([&](float& score, Slot at) {
+        score -= slope_[at.half] * abs(lane_key + at.column - diagonal_[at.half]);
+      });
+    }
+    scores.each([&](float& score, Slot at) {
+      if (!visible_[at.half].covers(lane_key + at.column, 1)) score = -INFINITY;
+    });
+  }
+
+  FLASH_DEVICE void make_weights(Scores& logits) {
+    float top[2] = {row_max_[0], row_max_[1]};
+    logits.each([&](float logit, Slot at) { top[at.half] = fmaxf(top[at.half], logit); });
+    // A step is so short that rescaling would dominate it, and few steps raise a maximum.
+    if (__any_sync(kAllLanes, top[0] > row_max_[0] || top[1] > row_max_[1])) {
+      float correction[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float max = quad_max(top[half]);
+        correction[half] = ptx::exp2(row_max_[half] - pivot_of(max));
+        row_max_[half] = max;
+        row_sum_[half] *= correction[half];
+      }
+      output_.scale_rows(correction);
+    }
+    logits.each([&](float& logit, Slot at) {
+      logit = ptx::exp2(logit - pivot_of(row_max_[at.half]));
+      row_sum_[at.half] += logit;
+    });
+  }
+
+  FLASH_DEVICE void accumulate_values(const PackedFragment<kStepKeys>& weights, uint32_t values) {
+    const uint32_t first = values + chunk_offset<Config>(lane() % 16, lane() / 16);
+#pragma unroll
+    for (int slice = 0; slice < Config::kDim / 16; ++slice) {
+      uint32_t words[4];
+      ptx::load_matrices_transposed(words, slice_address(first, slice));
+      ptx::mma_m16n8k16<Element>(output_.values + 8 * slice, weights.words, words);
+      ptx::mma_m16n8k16<Element>(output_.values + 8 * slice + 4, weights.words, words + 2);
+    }
+  }
+
+  const Problem& problem_;
+  PackedFragment<Config::kDim> queries_;
+  Fragment<Config::kDim> output_{};
+  Interval visible_[2];
+  int diagonal_[2];
+  float slope_[2] = {};
+  float row_max_[2] = {-INFINITY, -INFINITY};
+  float row_sum_[2] = {};  // of this lane's columns
+};
+
+}  // namespace flash::cuda::decode
