@@ -1,0 +1,12 @@
+"""Fails unless the installed package holds both vendors' kernels and loads them without torch."""
+
+import importlib.util
+
+from flash_attn import _extension
+
+assert importlib.util.find_spec("torch") is None, "torch is installed, so this would prove nothing"
+for vendor, backend in (("cuda", "sm90"), ("hip", "hip")):
+    module = _extension.load(vendor)
+    assert module is not None, _extension.absence(vendor)
+    backends = {name for name, _ in module.built_kernels()}
+    assert backend in backends, f"the {vendor} module has kernels for {backends} only"

@@ -1,0 +1,1 @@
+"""Target detection, code generation and audits for the build. Internal, and not installed."""

@@ -1,0 +1,5 @@
+"""How the build says that it cannot go on. Internal."""
+
+
+class BuildError(Exception):
+    """The message names the cause and the remedy."""

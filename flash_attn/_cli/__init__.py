@@ -1,0 +1,1 @@
+"""The `flash-attn` command. Each subcommand has `add_arguments` and `run`. Internal."""

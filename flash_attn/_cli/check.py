@@ -1,0 +1,83 @@
+"""`flash-attn check`: a short comparison of each working backend with the oracle. Internal."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+    from flash_attn._cases import Case
+
+SUMMARY = "Compare every backend that works here with the float64 oracle, gradients included."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="default: the first accelerator, and the CPU")
+    parser.add_argument("--backend", help="check this backend only")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from flash_attn import _devices
+    from flash_attn.backends import selection
+
+    if arguments.backend:
+        selection.check_name(arguments.backend)
+    names = [arguments.device] if arguments.device else [None, "cpu"]
+    outcomes: list[bool | None] = []
+    for device in dict.fromkeys(map(_devices.choose, names)):
+        for backend in selection.order(device):
+            if arguments.backend in (None, backend):
+                print(f"{backend} on {device} ({_devices.describe(device)[0]})", flush=True)
+                outcomes += [_check(case, device, backend) for case in _make_cases()]
+
+    passed, failed = outcomes.count(True), outcomes.count(False)
+    if passed + failed == 0:
+        raise ValueError(f"{arguments.backend} takes no call here; `flash-attn info` says more")
+    print(f"{passed} passed, {failed} failed, {outcomes.count(None)} not taken by their backend")
+    return int(failed > 0)
+
+
+def _make_cases() -> list[Case]:
+    """Ragged, several tiles long, and between them using every option."""
+    import torch
+
+    from flash_attn._cases import Case
+
+    return [
+        Case("plain", 333, head_dim=64),
+        Case("causal, GQA", 261, 389, heads=4, kv_heads=2, head_dim=128, causal=True),
+        Case("window, fp16", 300, head_dim=256, window=(70, 9), dtype=torch.float16),
+        Case("packed", (150, 0, 1, 277), head_dim=128, causal=True, deterministic=True),
+        Case("softcap, ALiBi, dropout", 197, softcap=2.0, alibi="h", dropout_p=0.2),
+        Case("bias, segments, sink", 197, bias="1hqk", segments="sorted", sink=True),
+    ]
+
+
+def _check(case: Case, device: torch.device, backend: str) -> bool | None:
+    """Prints the outcome. None: the backend does not claim to handle the case."""
+    from flash_attn import _cases, _oracle
+    from flash_attn.backends import selection
+
+    def say(outcome: str) -> None:
+        print(f"  {case.name:24} {outcome}", flush=True)
+
+    try:
+        inputs = _cases.build(case, device)
+        if refusal := selection.explain(*inputs[:4], backend)[0].refusal:
+            say(f"not taken: {refusal}")
+            return None
+        results, inputs = _cases.run_public(case, inputs, backend)
+        # Judged on the CPU, which has float64 and is not the device in doubt.
+        problem = inputs.problem
+        tensors = {name: x.cpu() for name, x in problem._asdict().items() if hasattr(x, "cpu")}
+        on_cpu = _cases.build(case)._replace(problem=problem._replace(**tensors))
+        comparisons = _oracle.compare(results, *on_cpu)
+    except Exception as error:  # the other cases are still worth knowing
+        say(f"FAILED: {type(error).__name__}: {error}")
+        return False
+    worst = max(comparisons, key=lambda comparison: comparison.error / comparison.allowed)
+    verdict = "ok" if worst.ok else "FAILED"
+    say(f"{verdict}: {worst.name} is off by {worst.error:.1e}, of {worst.allowed:.1e} allowed")
+    return worst.ok

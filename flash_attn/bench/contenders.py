@@ -1,0 +1,161 @@
+"""How each implementation is called on a workload. Internal."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cache, partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import flash_attn
+from flash_attn.bench.workload import Workload
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A forward call with its arguments bound, so that timing it adds no work of ours."""
+
+    call: Callable[[], Any]
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    heads_first: bool = False
+
+    def output(self) -> Tensor:
+        """Calls it, and returns `out` laid out as the workload's q."""
+        result = self.call()
+        out = result[0] if isinstance(result, tuple) else result
+        return out.transpose(1, 2) if self.heads_first else out
+
+
+def ours(work: Workload, backend: str | None) -> Attention:
+    cell, qkv = work.cell, (work.q, work.k, work.v)
+    options = {"causal": cell.causal, "window_size": (cell.window_left, -1), "backend": backend}
+    if cell.decodes:
+        options |= {"cache_seqlens": work.cache_seqlens, "block_table": work.block_table}
+        return Attention(partial(flash_attn.flash_attn_with_kvcache, *qkv, **options))
+    options |= {"dropout_p": cell.dropout_p, "deterministic": cell.extra == "deterministic"}
+    if cell.lengths:
+        return Attention(partial(flash_attn.flash_attn_varlen_func, *qkv, **_seqs(work), **options))
+    return Attention(partial(flash_attn.flash_attn_func, *qkv, bias=work.bias, **options))
+
+
+def available_peers(device: torch.device) -> tuple[str, ...]:
+    if device.type != "cuda":
+        return ("sdpa",)
+    if torch.version.hip:
+        return ("fa2",)
+    optional = {"fa3": _fa3_module(backward=False), "fa4": _import("flash_attn.cute")}
+    return ("cudnn", "fa2", *(name for name, module in optional.items() if module))
+
+
+def peer(name: str, work: Workload) -> Attention | None:
+    """The peer's call, or None if it does not offer what the cell needs."""
+    return {"cudnn": _cudnn, "fa2": _fa2, "fa3": _fa3, "fa4": _fa4, "sdpa": _sdpa}[name](work)
+
+
+def _sdpa(work: Workload, kernel: SDPBackend | None = None) -> Attention | None:
+    cell = work.cell
+    # torch aligns a causal mask top-left, which differs from ours unless it is square.
+    causal = cell.causal and cell.seqlen_q > 1
+    if cell.extra in ("packed", "paged", "deterministic") or cell.window_left >= 0:
+        return None
+    if causal and (cell.seqlen_q != cell.seqlen_k or work.bias is not None):
+        return None
+    call = partial(
+        scaled_dot_product_attention,
+        *(tensor.transpose(1, 2) for tensor in (work.q, work.k, work.v)),
+        attn_mask=work.bias,
+        dropout_p=cell.dropout_p,
+        is_causal=causal,
+        enable_gqa=cell.heads != cell.kv_heads,
+    )
+    context = nullcontext if kernel is None else partial(sdpa_kernel, kernel)
+    return Attention(call, context, heads_first=True)
+
+
+def _cudnn(work: Workload) -> Attention | None:
+    return _sdpa(work, SDPBackend.CUDNN_ATTENTION)
+
+
+def _fa2(work: Workload) -> Attention | None:
+    cell = work.cell
+    if cell.extra in ("bias", "paged", "deterministic"):
+        return None
+    if attention := _sdpa(work, SDPBackend.FLASH_ATTENTION):
+        return attention
+    # The operator under scaled_dot_product_attention also takes windows and packed sequences.
+    longest = (max(cell.lengths),) * 2 if cell.lengths else (cell.seqlen_q, cell.seqlen_k)
+    window = {}
+    if cell.window_left >= 0:
+        right = 0 if cell.causal else cell.seqlen_k
+        window = {"window_size_left": cell.window_left, "window_size_right": right}
+    tensors = (work.q, work.k, work.v, work.cu_seqlens, work.cu_seqlens)
+    operator = torch.ops.aten._flash_attention_forward.default
+    return Attention(
+        partial(operator, *tensors, *longest, cell.dropout_p, cell.causal, False, **window)
+    )
+
+
+def _fa3(work: Workload) -> Attention | None:
+    cell = work.cell
+    module = _fa3_module(cell.backward)
+    window = (cell.window_left, -1)
+    if module is None or not cell.decodes:
+        return _upstream(module, work, window)
+    cache = {"cache_seqlens": work.cache_seqlens, "page_table": work.block_table}
+    options = {"causal": cell.causal, "window_size": window, **cache}
+    return Attention(partial(module.flash_attn_with_kvcache, work.q, work.k, work.v, **options))
+
+
+def _fa4(work: Workload) -> Attention | None:
+    cell = work.cell
+    module = _import("flash_attn.cute")
+    window = (cell.window_left if cell.window_left >= 0 else None, None)
+    if module is None or work.block_table is None:
+        return _upstream(module, work, window)
+    cache = {"seqused_k": work.cache_seqlens, "page_table": work.block_table}
+    options = {"causal": cell.causal, "window_size": window, **cache}
+    return Attention(partial(module.flash_attn_varlen_func, work.q, work.k, work.v, **options))
+
+
+def _upstream(module: ModuleType | None, work: Workload, window: object) -> Attention | None:
+    """The dense and packed calls, which FA3 and FA4 spell alike."""
+    cell = work.cell
+    if module is None or cell.extra in ("dropout", "bias"):
+        return None
+    function = module.flash_attn_func
+    if cell.lengths:
+        function = partial(module.flash_attn_varlen_func, **_seqs(work))
+    deterministic = cell.extra == "deterministic"
+    options = {"causal": cell.causal, "window_size": window, "deterministic": deterministic}
+    return Attention(partial(function, work.q, work.k, work.v, **options))
+
+
+def _seqs(work: Workload) -> dict[str, Any]:
+    longest = max(work.cell.lengths)
+    return {
+        "cu_seqlens_q": work.cu_seqlens,
+        "cu_seqlens_k": work.cu_seqlens,
+        "max_seqlen_q": longest,
+        "max_seqlen_k": longest,
+    }
+
+
+def _fa3_module(backward: bool) -> ModuleType | None:
+    """FA3 itself, or else the forward-only build that PyPI carries as fa3-fwd."""
+    return _import("flash_attn_interface") or (None if backward else _import("fa3_fwd_interface"))
+
+
+@cache
+def _import(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except Exception:  # a peer built for another torch fails in many ways
+        return None

@@ -1,0 +1,136 @@
+"""A run as text, Markdown and CSV. Internal, and free of torch."""
+
+from __future__ import annotations
+
+import csv
+from pathlib import Path
+from statistics import geometric_mean
+
+from flash_attn.bench.cells import GROUPS
+from flash_attn.bench.results import DRIFT_LIMIT, METHODS, OURS, Result, Run
+
+Table = list[list[str]]
+TITLES = {
+    "rested": "Time per call",
+    "sustained": "Time per call under sustained load",
+    "host": "Host time per small call, without gradients",
+}
+
+
+def progress_line(result: Result) -> str:
+    times = [f"{name} {time:.1f} us" for name, time in result.times_us.items()]
+    return ", ".join(times + [f"{name} FAILED: {why}" for name, why in result.failures.items()])
+
+
+def render(run: Run, markdown: bool = False) -> str:
+    sections = [f"`{run.command}` on {run.machine.name} ({run.machine.software})"]
+    for method in METHODS:
+        if results := run.of(method):
+            sections += [f"{TITLES[method]}:", _layout(_cell_table(run, results), markdown)]
+            if method == "rested" and len(groups := _group_table(run)) > 1:
+                sections += ["Geometric means:", _layout(groups, markdown)]
+    return "\n\n".join(sections + _notes(run)) + "\n"
+
+
+def write_csv(run: Run, path: Path) -> None:
+    shape = ("batch", "seqlen_q", "seqlen_k", "heads", "kv_heads", "head_dim", "causal")
+    shape_fields = (*shape, "window_left", "extra", "dtype")
+    names = [OURS, *_peers(run.results)]
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        header = ["cell", "pass", "method", *shape_fields, "backend"]
+        header += [f"{name}_us" for name in names]
+        writer.writerow([*header, "rate", "unit", "best", "best_us", "score", "failures"])
+        for result in run.results:
+            cell, time = result.cell, result.times_us.get(OURS)
+            best, best_us = run.best(result) or ("", None)
+            row = [cell.name, cell.group, result.method]
+            row += [*(getattr(cell, field) for field in shape_fields), result.backend]
+            row += [_number(result.times_us.get(name), ".2f") for name in names]
+            row += [_number(time and cell.rate(time), ".5g"), cell.unit]
+            row += [best, _number(best_us, ".2f"), _number(run.score(result), ".4f")]
+            writer.writerow([*row, "; ".join(f"{n}: {why}" for n, why in result.failures.items())])
+
+
+def _cell_table(run: Run, results: list[Result]) -> Table:
+    peers = _peers(results)
+    table = [["cell", "pass", "backend", "ours us", "rate", *peers, "best us", "score"]]
+    for result in results:
+        cell, time = result.cell, result.times_us.get(OURS)
+        row = [cell.name, cell.group, result.backend, _number(time, ".1f") or "FAILED"]
+        row.append(_rate(cell.rate(time), cell.unit) if time and result.method != "host" else "")
+        for peer in peers:
+            peer_time = result.times_us.get(peer)
+            ratio = f" ({peer_time / time:.2f}x)" if peer_time and time else ""
+            row.append("failed" if peer in result.failures else _number(peer_time, ".1f") + ratio)
+        best = run.best(result)
+        row += [f"{best[0]} {best[1]:.1f}" if best else "", _number(run.score(result), ".2f")]
+        table.append(row)
+    return table
+
+
+def _group_table(run: Run) -> Table:
+    peers = _peers(run.of("rested"))
+    table = [["group", "cells", "score", "lowest", *(f"vs {peer}" for peer in peers)]]
+    for group in GROUPS:
+        results = run.of("rested", group)
+        # Scores against the records and against live peers are not averaged together.
+        results = [result for result in results if run.recorded_us(result)] or results
+        scores = [(score, r.cell.name) for r in results if (score := run.score(r)) is not None]
+        if not scores:
+            continue
+        lowest, name = min(scores)
+        mean = geometric_mean(score for score, _ in scores)
+        row = [group, f"{len(scores)} of {len(results)}", f"{mean:.3f}", f"{name} {lowest:.2f}"]
+        for peer in peers:
+            both = [r.times_us for r in results if {OURS, peer} <= r.times_us.keys()]
+            ratios = [times[peer] / times[OURS] for times in both]
+            row.append(f"{geometric_mean(ratios):.2f}x" if ratios else "")
+        table.append(row)
+    return table
+
+
+def _notes(run: Run) -> list[str]:
+    notes = ["A ratio or score is the peer's time over ours: above 1, ours is faster."]
+    if any(run.recorded_us(result) for result in run.results):
+        drift = run.drift()
+        note = "Starred times were recorded on an H100 80GB HBM3. "
+        if drift is None:
+            note += "They are unscaled: no rested cuDNN or FA2 time in this run checks them."
+        else:
+            note += f"cuDNN and FA2 took {drift:.3f} of their recorded times in this run, "
+            if run.record_scale() == 1:
+                note += f"within {DRIFT_LIMIT:.0%}, so the records are unscaled."
+            else:
+                note += "so the rested records are scaled by that factor."
+        notes.append(note)
+    for result in run.results:
+        for name, why in result.failures.items():
+            notes.append(f"{result.cell.name} {result.cell.group}: {name} failed: {why}")
+    return notes
+
+
+def _peers(results: list[Result]) -> list[str]:
+    return sorted({name for r in results for name in (*r.times_us, *r.failures)} - {OURS})
+
+
+def _number(value: float | None, spec: str) -> str:
+    return "" if value is None else format(value, spec)
+
+
+def _rate(value: float, unit: str) -> str:
+    if value < 1 and unit == "TFLOP/s":
+        value, unit = value * 1e3, "GFLOP/s"
+    return f"{value:.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+
+
+def _layout(table: Table, markdown: bool) -> str:
+    if markdown:
+        rule = ["---", *["---:"] * (len(table[0]) - 1)]
+        lines = [f"| {' | '.join(row)} |" for row in (table[0], rule, *table[1:])]
+        return "\n".join(lines).replace("*", r"\*")
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in table
+    )

@@ -1,0 +1,93 @@
+"""What a run measured, and the scores that follow from it. Internal, and free of torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from statistics import geometric_mean
+
+from flash_attn.bench.cells import SUSTAINED_FA3, Cell
+
+OURS = "ours"
+METHODS = ("rested", "sustained", "host")
+# Recorded times are rescaled when the peers that ship with torch drift further than this.
+DRIFT_LIMIT = 0.03
+DRIFT_PEERS = ("cudnn", "fa2")
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    name: str
+    architecture: str
+    software: str
+    peers: tuple[str, ...]  # those that import here
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.startswith("cuda")
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    peers: tuple[str, ...]
+    rounds: int = 5
+    backend: str | None = None
+
+
+@dataclass
+class Result:
+    cell: Cell
+    method: str
+    backend: str = ""
+    times_us: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Run:
+    machine: Machine
+    results: list[Result]
+    command: str
+
+    def of(self, method: str, group: str | None = None) -> list[Result]:
+        return [r for r in self.results if r.method == method and group in (None, r.cell.group)]
+
+    @property
+    def uses_records(self) -> bool:
+        return self.machine.architecture == "sm90"
+
+    def drift(self) -> float | None:
+        """How much longer cuDNN and FA2 took in this run than on record."""
+        ratios = [
+            result.times_us[peer] / result.cell.recorded_us[peer]
+            for result in self.of("rested")
+            for peer in DRIFT_PEERS
+            if peer in result.times_us and peer in result.cell.recorded_us
+        ]
+        return geometric_mean(ratios) if ratios and self.uses_records else None
+
+    def record_scale(self) -> float:
+        drift = self.drift()
+        return drift if drift is not None and abs(drift - 1) > DRIFT_LIMIT else 1.0
+
+    def recorded_us(self, result: Result) -> dict[str, float]:
+        """The peers' times on record that compare with this result."""
+        cell = result.cell
+        if not (self.uses_records and cell.recorded_us):
+            return {}
+        if result.method == "rested":
+            scale = self.record_scale()
+            return {peer: time * scale for peer, time in cell.recorded_us.items()}
+        rate = SUSTAINED_FA3.get((cell.name, cell.group))
+        return {"fa3": cell.flops() / 1e6 / rate} if rate else {}
+
+    def best(self, result: Result) -> tuple[str, float] | None:
+        """The peer to beat and its time: from the records if they apply, else from this run."""
+        times = {f"{peer}*": time for peer, time in self.recorded_us(result).items()}
+        times = times or {name: time for name, time in result.times_us.items() if name != OURS}
+        return min(times.items(), key=lambda item: item[1], default=None)
+
+    def score(self, result: Result) -> float | None:
+        best = self.best(result)
+        return best[1] / result.times_us[OURS] if best and OURS in result.times_us else None

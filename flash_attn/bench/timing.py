@@ -1,0 +1,91 @@
+"""The three ways a call is timed. Each stopwatch gives one sample, in microseconds. Internal."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+import torch
+
+REST_SECONDS = 0.12
+BURST_US = 15_000
+SUSTAIN_SECONDS = 1.0
+HOST_CALLS = 200
+# At least any GPU's clock, so that a spin lasts no less than was asked for.
+CYCLES_PER_US = 2_500
+LONGEST_SPIN_US = 50_000
+
+Stopwatch = Callable[[], float]
+
+
+def stopwatch(method: str, call: Callable[[], object], device: torch.device) -> Stopwatch:
+    """`call` has run before, so it has nothing left to compile or plan."""
+    if method == "host":
+        return lambda: _wall_clock(call, HOST_CALLS, device, wait=False)
+    if method == "sustained":
+        return lambda: _sustained(call, device)
+    if device.type == "cuda":
+        return _RestedGpu(call, device)
+    calls = _burst_length(_wall_clock(call, 1, device), least=1)
+    return lambda: _wall_clock(call, calls, device)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+class _RestedGpu:
+    """A short burst on a rested card, queued behind a spin so that host time stays out.
+
+    The card is power-limited: without the rest, a kernel pays for the one timed before it.
+    """
+
+    def __init__(self, call: Callable[[], object], device: torch.device) -> None:
+        self.call = call
+        host_us = _wall_clock(call, 1, device, wait=False)
+        self.spin_us = 1_000 + 2 * host_us
+        self.calls = _burst_length(self._burst(1)[0], least=3)
+        self.spin_us = min(1_000 + 2 * host_us * self.calls, LONGEST_SPIN_US)
+
+    def __call__(self) -> float:
+        while True:
+            time.sleep(REST_SECONDS)
+            microseconds, host_was_late = self._burst(self.calls)
+            if not host_was_late or self.spin_us >= LONGEST_SPIN_US:
+                return microseconds
+            self.spin_us = min(3 * self.spin_us, LONGEST_SPIN_US)
+
+    def _burst(self, calls: int) -> tuple[float, bool]:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(int(self.spin_us * CYCLES_PER_US))
+        start.record()
+        for _ in range(calls):
+            self.call()
+        end.record()
+        host_was_late = start.query()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / calls, host_was_late
+
+
+def _burst_length(call_us: float, least: int) -> int:
+    return min(max(round(BURST_US / call_us), least), 20)
+
+
+def _sustained(call: Callable[[], object], device: torch.device) -> float:
+    """The pace of the second second of uninterrupted calls."""
+    calls = max(round(SUSTAIN_SECONDS * 1e6 / _wall_clock(call, 3, device)), 1)
+    _wall_clock(call, calls, device)
+    return _wall_clock(call, calls, device)
+
+
+def _wall_clock(
+    call: Callable[[], object], calls: int, device: torch.device, wait: bool = True
+) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    queued = time.perf_counter()
+    synchronize(device)
+    return ((time.perf_counter() if wait else queued) - start) * 1e6 / calls

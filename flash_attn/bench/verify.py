@@ -1,0 +1,120 @@
+"""Compares a sample of a result with the float64 oracle before it is timed. Internal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flash_attn import _oracle
+from flash_attn._problem import Problem
+from flash_attn.bench.workload import Workload
+
+SAMPLED_ROWS = 128
+SCORES_AT_ONCE = 1 << 25
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What the oracle gives for some rows of one sequence, in the heads of one key head."""
+
+    sequence: int
+    kv_head: int
+    rows: Tensor
+    expected: dict[str, Tensor]
+
+
+def take_samples(work: Workload, rng_state: Tensor | None) -> list[Sample]:
+    """Without `rng_state`, the samples are those of a call that drops nothing."""
+    cell = work.cell
+    sizes = cell.sequences()
+    longest, last = (sizes.index(max(sizes)), 0), (len(sizes) - 1, cell.kv_heads - 1)
+    # dk and dv depend on every row, so a backward is sampled whole, and only once.
+    places = [last] if cell.backward else dict.fromkeys([longest, last])
+    return [_sample(work, *place, rng_state) for place in places]
+
+
+def verify(
+    work: Workload, samples: list[Sample], results: Sequence[Tensor], own_mask: bool = False
+) -> None:
+    """`results` is `out`, or the three gradients. `own_mask`: the dropout mask is unknown."""
+    cell = work.cell
+    # A right result is off by about a quarter of eps, and dropout by sqrt(p / (1 - p)).
+    allowed = max(2 * torch.finfo(work.q.dtype).eps, 1e-4)
+    if own_mask:
+        allowed += 2 * (cell.dropout_p / (1 - cell.dropout_p)) ** 0.5
+    for name, result in zip(samples[0].expected, results, strict=True):
+        if not result.isfinite().all():
+            raise AssertionError(f"{name} holds NaN or infinity")
+        for sample in samples:
+            found = _part(work, result.detach(), sample.sequence, sample.kv_head)
+            expected = sample.expected[name]
+            found = found.to(expected.device)
+            error = _relative_error(found[:, sample.rows] if name == "out" else found, expected)
+            if error > allowed:
+                raise AssertionError(
+                    f"{name} is off by {error:.2g} of its size, where {allowed:.2g} is allowed "
+                    f"(sequence {sample.sequence}, key head {sample.kv_head})"
+                )
+
+
+def _sample(work: Workload, sequence: int, kv_head: int, rng_state: Tensor | None) -> Sample:
+    cell = work.cell
+    queries, keys = cell.sequences()[sequence]
+    group = cell.heads // cell.kv_heads
+    # Other accelerators may lack float64.
+    device = work.q.device if work.q.is_cuda else torch.device("cpu")
+
+    def part(tensor: Tensor, paged: bool = False) -> Tensor:
+        return _part(work, tensor.detach(), sequence, kv_head, paged).to(device)
+
+    paged = work.block_table is not None
+    q, k, v = part(work.q), part(work.k, paged), part(work.v, paged)
+    heads = slice(kv_head * group, (kv_head + 1) * group)
+    problem = Problem(
+        scale=cell.head_dim**-0.5,
+        lower=-cell.window_left if cell.window_left >= 0 else None,
+        upper=0 if cell.causal else None,
+        bias=None if work.bias is None else work.bias[:, heads].to(device),
+        dropout_p=0.0 if rng_state is None else cell.dropout_p,
+        rng_state=None if rng_state is None else rng_state.to(device),
+        batch_offset=sequence,
+        head_offset=heads.start,
+    )
+    if work.dout is None:
+        rows = torch.linspace(0, queries - 1, SAMPLED_ROWS).round().long().unique().to(device)
+        out = _oracle.reference(q, k, v, problem, rows=rows).out
+        assert out is not None
+        return Sample(sequence, kv_head, rows, {"out": out})
+
+    rows, dout = torch.arange(queries, device=device), part(work.dout)
+    dq, dk, dv = (torch.zeros_like(x, dtype=torch.float64) for x in (q, k, v))
+    for chunk in rows.split(max(SCORES_AT_ONCE // (group * keys), 1)):
+        share = _oracle.reference(q, k, v, problem, dout, rows=chunk)
+        assert share.dq is not None and share.dk is not None and share.dv is not None
+        dq[:, chunk] = share.dq
+        dk += share.dk
+        dv += share.dv
+    return Sample(sequence, kv_head, rows, {"dq": dq, "dk": dk, "dv": dv})
+
+
+def _part(
+    work: Workload, tensor: Tensor, sequence: int, kv_head: int, paged: bool = False
+) -> Tensor:
+    """One sequence and one key head's share of the heads, as (1, S, heads, D)."""
+    cell = work.cell
+    tensor = tensor.chunk(cell.kv_heads, dim=-2)[kv_head]
+    if paged:
+        assert work.block_table is not None
+        slots = tensor[work.block_table[sequence].long()].flatten(0, 1)
+        return slots[None, : cell.sequences()[sequence][1]]
+    return (tensor.split(list(cell.lengths)) if cell.lengths else tensor)[sequence][None]
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    """The worse of the whole's error and most rows', since a causal mask's first rows dominate."""
+    errors, sizes = (found - expected).norm(dim=-1).flatten(), expected.norm(dim=-1).flatten()
+    sizes = sizes.clamp_min(max(float(sizes.median()), 1e-2))
+    return max(float(errors.norm() / sizes.norm()), float((errors / sizes).quantile(0.95)))
