@@ -1,0 +1,85 @@
+"""The Triton backend, for AMD and NVIDIA GPUs. Internal.
+
+Triton is imported only once a call could use it, so this module loads without it.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+import torch
+
+from flash_attn.backends.triton._tiles import WIDTHS
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from flash_attn._problem import Gradients, Problem
+
+_OLDEST_TRITON = (3, 6)
+
+
+def refusal(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
+    if q.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        return f"it takes fp16, bf16 and fp32, not {q.dtype}; cast the inputs to one of those"
+    if (head_size := max(q.shape[-1], v.shape[-1])) > WIDTHS[-1]:
+        return f'it takes head sizes up to {WIDTHS[-1]}, not {head_size}; use backend="tiled"'
+    if reason := _unavailable(q.device, q.dtype):
+        return reason
+
+    from flash_attn.backends.triton._mask import MAX_ROWS
+    from flash_attn.backends.triton._plan import key_capacity
+
+    offsets = abs(problem.row_offset), abs(problem.col_offset)
+    if (rows := max(q.shape[-3], key_capacity(k, problem), *offsets)) > MAX_ROWS:
+        return f"it takes positions up to {MAX_ROWS}, not {rows}; split the call"
+    return None
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+    from flash_attn.backends.triton._forward import run_forward
+
+    return run_forward(q, k, v, problem)
+
+
+def backward(
+    dout: Tensor,
+    dlse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    problem: Problem,
+    gradients: Gradients,
+) -> Tensor:
+    from flash_attn.backends.triton._backward import run_backward
+
+    for name in ("block_table", "cache_batch_idx", "leftpad_k"):
+        if getattr(problem, name) is not None:
+            raise ValueError(f"attention with {name} has no backward pass")
+    return run_backward(dout, dlse, q, k, v, out, lse, problem, gradients)
+
+
+@functools.cache
+def _unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton cannot be imported ({error}); install the one that your PyTorch requires"
+    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < _OLDEST_TRITON:
+        oldest = ".".join(map(str, _OLDEST_TRITON))
+        return f"it needs Triton {oldest} or later, not {triton.__version__}; upgrade PyTorch"
+
+    from flash_attn.backends.triton._device import INTERPRETED
+
+    if INTERPRETED:
+        if dtype == torch.bfloat16:
+            return "Triton's interpreter computes bf16 wrongly; use fp16 or unset TRITON_INTERPRET"
+        return None
+    if device.type != "cuda":
+        return f"it needs a GPU, not {device}; move the inputs there or set TRITON_INTERPRET=1"
+    if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
+        return 'Triton needs an NVIDIA GPU from Ampere on; use backend="tiled"'
+    return None

@@ -1,0 +1,210 @@
+"""The backward pass: one kernel owns tiles of dQ, and a second tiles of dK and dV.
+
+Each recomputes the weights. That costs two more matrix products than adding into dQ atomically,
+but needs no fp32 copy of dQ and gives the same bits on every run.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from flash_attn.backends.triton._bias_gradient import fill_bias_gradient
+from flash_attn.backends.triton._device import describe
+from flash_attn.backends.triton._dropout import streams_of
+from flash_attn.backends.triton._gradients import (
+    Backward,
+    Head,
+    differentiate,
+    load_keys,
+    load_queries,
+    make_statistics,
+    statistics_start,
+)
+from flash_attn.backends.triton._heads import (
+    Heads,
+    load_rows,
+    offset_of,
+    readable,
+    store_rows,
+    writable,
+    write_back,
+)
+from flash_attn.backends.triton._launch import Floats, Int, launch
+from flash_attn.backends.triton._mask import columns_to_visit
+from flash_attn.backends.triton._schedule import (
+    Schedule,
+    count_programs,
+    locate,
+    make_schedule,
+    statistic_index,
+)
+from flash_attn.backends.triton._scores import Scoring, make_scoring, slope_of
+from flash_attn.backends.triton._tiles import choose_variant
+
+if TYPE_CHECKING:
+    from flash_attn._problem import Gradients, Problem
+
+
+class QuerySide(NamedTuple):
+    dq: Heads
+    out: Heads
+    lse: Floats
+    dlse: Floats
+    has_dlse: Int
+    delta: Floats
+
+
+class KeySide(NamedTuple):
+    dk: Heads
+    dv: Heads
+
+
+def run_backward(
+    dout: torch.Tensor,
+    dlse: torch.Tensor | None,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    problem: Problem,
+    gradients: Gradients,
+) -> torch.Tensor:
+    family = describe(q.device).family
+    lse = lse.float().contiguous()
+    dlse = None if dlse is None else dlse.float().contiguous()
+    delta = torch.empty_like(lse)
+    scoring = make_scoring(q, k, problem)
+
+    variant = choose_variant("dq", family, q, v, problem)
+    schedule = make_schedule(q, k, problem, q.shape[-2], variant.rows)
+    statistics = make_statistics(schedule, q.device)
+    call = Backward(readable(q), readable(k), readable(v), readable(dout), statistics)
+    dq = writable(gradients.dq)
+    queries = QuerySide(dq, readable(out), lse, dlse, int(dlse is not None), delta)
+    launch(dq_kernel, variant, count_programs(schedule), q.device, call, queries, scoring, schedule)
+
+    variant = choose_variant("dkdv", family, q, v, problem)
+    assert statistics.span % variant.step == 0, "a step must not straddle the statistics' tiles"
+    schedule = make_schedule(q, k, problem, k.shape[-2], variant.rows, by_keys=True)
+    keys = KeySide(writable(gradients.dk), writable(gradients.dv))
+    launch(dkdv_kernel, variant, count_programs(schedule), q.device, call, keys, scoring, schedule)
+
+    if gradients.dbias is not None:
+        variant = choose_variant("dbias", family, q, v, problem)
+        schedule = make_schedule(q, k, problem, q.shape[-2], variant.rows)
+        fill_bias_gradient(gradients.dbias, call, scoring, schedule, variant)
+    write_back(dq, gradients.dq)
+    write_back(keys.dk, gradients.dk)
+    write_back(keys.dv, gradients.dv)
+    return delta
+
+
+@triton.jit
+def dq_kernel(
+    call: Backward, side: QuerySide, scoring: Scoring, schedule: Schedule, variant: tl.constexpr
+) -> None:
+    work, head = locate(schedule, tl.program_id(0), True)
+    if work.first >= work.owned:
+        return
+
+    query = work.first + tl.arange(0, variant.rows)
+    position = work.query_start + query
+    owned = query < work.owned
+    used = query < work.query_length
+    q, dout = load_queries(call, work, work.first, head, variant.rows, variant)
+    out = load_rows(side.out, offset_of(side.out, work.sequence, position, head), used, variant)
+
+    index = statistic_index(schedule, work, head, query)
+    lse = tl.load(side.lse + index, mask=used, other=float("-inf"))
+    delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
+    if side.has_dlse != 0:
+        delta -= tl.load(side.dlse + index, mask=used, other=0.0)
+    keyless = lse == float("-inf")
+    delta = tl.where(keyless, 0.0, delta)
+    divisor = tl.where(keyless, float("inf"), lse)
+    tl.store(side.delta + index, delta + work.fill, mask=owned)
+    index = statistics_start(call.statistics, schedule, work, head) + query
+    tl.store(call.statistics.delta + index, delta)
+    tl.store(call.statistics.divisor + index, divisor)
+
+    slope = slope_of(scoring.alibi, work, head, variant)
+    state = Head(head, slope, streams_of(scoring.dropout, work.sequence, head, variant))
+    begin, end = columns_to_visit(scoring.mask, schedule, work, False, variant)
+    dq = tl.zeros([variant.rows, variant.width], tl.float32)
+    for start in range(begin, end, variant.step):
+        k, v = load_keys(call, work, start, head // scoring.group, variant.step, variant)
+        products = tl.dot(q, tl.trans(k), input_precision=variant.precision)
+        dweights = tl.dot(dout, tl.trans(v), input_precision=variant.precision)
+        dproducts = differentiate(
+            products,
+            dweights,
+            divisor,
+            delta,
+            start,
+            state,
+            scoring,
+            schedule,
+            work,
+            False,
+            variant,
+        )[2]
+        dq = tl.dot(dproducts.to(k.dtype), k, dq, input_precision=variant.precision)
+
+    dq = tl.where(used[:, None], dq * scoring.scale, work.fill)
+    store_rows(side.dq, offset_of(side.dq, work.sequence, position, head), dq, owned, variant)
+
+
+@triton.jit
+def dkdv_kernel(
+    call: Backward, side: KeySide, scoring: Scoring, schedule: Schedule, variant: tl.constexpr
+) -> None:
+    """Works on transposed scores, so that the weights are already the left operand."""
+    work, key_head = locate(schedule, tl.program_id(0), False)
+    if work.first >= work.owned:
+        return
+
+    k, v = load_keys(call, work, work.first, key_head, variant.rows, variant)
+    begin, end = columns_to_visit(scoring.mask, schedule, work, True, variant)
+    dk = tl.zeros([variant.rows, variant.width], tl.float32)
+    dv = tl.zeros([variant.rows, variant.width], tl.float32)
+    for member in range(scoring.group):
+        head = key_head * scoring.group + member
+        slope = slope_of(scoring.alibi, work, head, variant)
+        state = Head(head, slope, streams_of(scoring.dropout, work.sequence, head, variant))
+        first_statistic = statistics_start(call.statistics, schedule, work, head)
+        for start in range(begin, end, variant.step):
+            q, dout = load_queries(call, work, start, head, variant.step, variant)
+            index = first_statistic + start
+            divisor = tl.load(call.statistics.divisor + index + tl.arange(0, variant.step))
+            delta = tl.load(call.statistics.delta + index + tl.arange(0, variant.step))
+            products = tl.dot(k, tl.trans(q), input_precision=variant.precision)
+            dweights = tl.dot(v, tl.trans(dout), input_precision=variant.precision)
+            weights, _, dproducts = differentiate(
+                products,
+                dweights,
+                divisor,
+                delta,
+                start,
+                state,
+                scoring,
+                schedule,
+                work,
+                True,
+                variant,
+            )
+            dv = tl.dot(weights.to(dout.dtype), dout, dv, input_precision=variant.precision)
+            dk = tl.dot(dproducts.to(q.dtype), q, dk, input_precision=variant.precision)
+
+    key = work.first + tl.arange(0, variant.rows)
+    position = work.key_start + key
+    owned = key < work.owned
+    used = (key < work.key_length)[:, None]
+    dk = tl.where(used, dk * scoring.scale, work.fill)
+    dv = tl.where(used, dv * scoring.dropout.keep_scale, work.fill)
+    store_rows(side.dk, offset_of(side.dk, work.sequence, position, key_head), dk, owned, variant)
+    store_rows(side.dv, offset_of(side.dv, work.sequence, position, key_head), dv, owned, variant)

@@ -1,0 +1,139 @@
+"""The gradient of a bias, without atomics.
+
+A program owns one tile of the result, and visits in a fixed order every score tile that the
+bias was broadcast to.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from flash_attn.backends.triton._dropout import streams_of
+from flash_attn.backends.triton._gradients import (
+    Backward,
+    Head,
+    differentiate,
+    load_keys,
+    load_queries,
+    statistics_start,
+)
+from flash_attn.backends.triton._launch import Floats, Int, launch
+from flash_attn.backends.triton._mask import band_of
+from flash_attn.backends.triton._schedule import Schedule, work_of
+from flash_attn.backends.triton._scores import Scoring, slope_of
+from flash_attn.backends.triton._tiles import Variant
+
+
+class Extents(NamedTuple):
+    batch: Int
+    heads: Int
+    queries: Int
+    keys: Int
+
+
+class BiasGradient(NamedTuple):
+    """A contiguous result. In each dimension either `programs` or `visits` covers the tiles."""
+
+    data: Floats
+    shape: Extents
+    programs: Extents
+    visits: Extents
+
+
+def fill_bias_gradient(
+    dbias: torch.Tensor, call: Backward, scoring: Scoring, schedule: Schedule, variant: Variant
+) -> None:
+    batch, heads = schedule.batch, schedule.heads
+    tiles = Extents(batch, heads, schedule.tiles, -(-schedule.key_rows // variant.step))
+    if 0 in tiles:
+        dbias.zero_()
+        return
+    # Summing everything in the kernel would leave a vector-shaped bias too few programs. A vector
+    # per head is linear in memory, and torch's sum of those is deterministic too.
+    result = dbias
+    if dbias.shape[3] == 1:
+        result = dbias.new_empty((batch, heads, schedule.query_rows, 1))
+    elif dbias.shape[2] == 1:
+        result = dbias.new_empty((batch, heads, 1, schedule.key_rows))
+    shape = Extents(*result.shape)
+    programs = Extents(*(1 if size == 1 else n for size, n in zip(shape, tiles, strict=True)))
+    visits = Extents(*(n if size == 1 else 1 for size, n in zip(shape, tiles, strict=True)))
+    count = programs.batch * programs.heads * programs.queries * programs.keys
+    gradient = BiasGradient(result, shape, programs, visits)
+    launch(dbias_kernel, variant, count, dbias.device, call, gradient, scoring, schedule)
+    if result is not dbias:
+        dbias.copy_(result.sum_to_size(dbias.shape))
+
+
+@triton.jit
+def _unravel(index: tl.tensor, extents: Extents) -> Extents:
+    rows = index // extents.keys
+    heads = rows // extents.queries
+    return Extents(
+        heads // extents.heads, heads % extents.heads, rows % extents.queries, index % extents.keys
+    )
+
+
+@triton.jit
+def dbias_kernel(
+    call: Backward,
+    gradient: BiasGradient,
+    scoring: Scoring,
+    schedule: Schedule,
+    variant: tl.constexpr,
+) -> None:
+    own = _unravel(tl.program_id(0), gradient.programs)
+    visits = gradient.visits
+    total = tl.zeros([variant.rows, variant.step], tl.float32)
+    for number in range(visits.batch * visits.heads * visits.queries * visits.keys):
+        visit = _unravel(number, visits)
+        work = work_of(schedule, own.batch + visit.batch, own.queries + visit.queries)
+        head = own.heads + visit.heads
+        start = (own.keys + visit.keys) * variant.step
+        band = band_of(scoring.mask, work, False)
+        begin = work.first + band.lower
+        end = tl.minimum(work.first + variant.rows + band.upper, band.columns)
+        total += work.fill
+        if (start < end) & (start + variant.step > begin):
+            query = work.first + tl.arange(0, variant.rows)
+            used = query < work.query_length
+            q, dout = load_queries(call, work, work.first, head, variant.rows, variant)
+            k, v = load_keys(call, work, start, head // scoring.group, variant.step, variant)
+            index = statistics_start(call.statistics, schedule, work, head) + query
+            divisor = tl.load(call.statistics.divisor + index, mask=used, other=0.0)
+            delta = tl.load(call.statistics.delta + index, mask=used, other=0.0)
+            slope = slope_of(scoring.alibi, work, head, variant)
+            state = Head(head, slope, streams_of(scoring.dropout, work.sequence, head, variant))
+            products = tl.dot(q, tl.trans(k), input_precision=variant.precision)
+            dweights = tl.dot(dout, tl.trans(v), input_precision=variant.precision)
+            dscores = differentiate(
+                products,
+                dweights,
+                divisor,
+                delta,
+                start,
+                state,
+                scoring,
+                schedule,
+                work,
+                False,
+                variant,
+            )[1]
+            total += tl.where(used[:, None], dscores, 0.0)
+
+    shape = gradient.shape
+    row = own.queries * variant.rows + tl.arange(0, variant.rows)
+    column = own.keys * variant.step + tl.arange(0, variant.step)
+    matrix = (own.batch * shape.heads + own.heads).to(tl.int64) * shape.queries * shape.keys
+    result = gradient.data + matrix
+    if shape.keys == 1:
+        tl.store(result + row, tl.sum(total, 1), mask=row < shape.queries)
+    elif shape.queries == 1:
+        tl.store(result + column, tl.sum(total, 0), mask=column < shape.keys)
+    else:
+        inside = (row < shape.queries)[:, None] & (column < shape.keys)[None, :]
+        tl.store(result + row.to(tl.int64)[:, None] * shape.keys + column[None, :], total, inside)

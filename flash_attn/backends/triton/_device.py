@@ -1,0 +1,38 @@
+"""What the backend needs to know about a GPU."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+# Triton reads this when a kernel is defined, so it cannot change afterwards.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+class Gpu(NamedTuple):
+    target: GPUTarget
+    processors: int
+    shared_bytes: int
+
+    @property
+    def family(self) -> str:
+        """The name of its tile table."""
+        if self.target.backend == "hip":
+            return "cdna" if self.target.warp_size == 64 else "rdna"
+        return "hopper" if self.target.arch == 90 else "ampere"
+
+
+@functools.cache
+def describe(device: torch.device) -> Gpu:
+    if INTERPRETED:
+        # The interpreter takes the tiles of an MI300, which no other test can run.
+        return Gpu(GPUTarget("hip", "gfx942", 64), processors=4, shared_bytes=65536)
+    driver = triton.runtime.driver.active
+    with torch.cuda.device(device):
+        target = driver.get_current_target()
+    properties = driver.utils.get_device_properties(device.index)
+    return Gpu(target, properties["multiprocessor_count"], properties["max_shared_mem"])

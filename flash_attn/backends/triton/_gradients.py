@@ -1,0 +1,144 @@
+"""What the three backward kernels share: their tensors, and the gradient of one score tile."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from flash_attn.backends.triton._dropout import keeps
+from flash_attn.backends.triton._heads import Heads, load_tile, offset_of
+from flash_attn.backends.triton._launch import AlignedFloats, AlignedInt, AlignedStride
+from flash_attn.backends.triton._mask import hide
+from flash_attn.backends.triton._plan import first_item
+from flash_attn.backends.triton._schedule import Schedule, Work
+from flash_attn.backends.triton._scores import LOG2_E, Scoring, transform
+
+
+class Statistics(NamedTuple):
+    """Two numbers per query, which the dq kernel leaves for the others.
+
+    They are stored in that kernel's whole tiles, so that reading them needs no mask. `divisor` is
+    the LSE, but +inf for a row that has no keys or does not exist.
+    """
+
+    divisor: AlignedFloats
+    delta: AlignedFloats
+    batch_stride: AlignedStride
+    head_stride: AlignedStride
+    span: AlignedInt
+
+
+class Backward(NamedTuple):
+    q: Heads
+    k: Heads
+    v: Heads
+    dout: Heads
+    statistics: Statistics
+
+
+class Head(NamedTuple):
+    number: tl.tensor
+    slope: tl.tensor
+    streams: tl.tuple
+
+
+def make_statistics(schedule: Schedule, device: torch.device) -> Statistics:
+    head_stride = schedule.tiles * schedule.span
+    shape = (schedule.batch, schedule.heads, head_stride)
+    divisor, delta = (torch.empty(shape, dtype=torch.float32, device=device) for _ in range(2))
+    batch_stride = 0 if schedule.packed else schedule.heads * head_stride
+    return Statistics(divisor, delta, batch_stride, head_stride, schedule.span)
+
+
+@triton.jit
+def statistics_start(
+    statistics: Statistics, schedule: Schedule, work: Work, head: tl.tensor
+) -> tl.tensor:
+    """Where a sequence's statistics for one head begin."""
+    tile = schedule.packed * first_item(work.query_start, work.sequence, statistics.span)
+    start = work.sequence * statistics.batch_stride + head * statistics.head_stride
+    return start + tile.to(tl.int64) * statistics.span
+
+
+@triton.jit
+def load_queries(
+    call: Backward,
+    work: Work,
+    first: tl.tensor,
+    head: tl.tensor,
+    rows: tl.constexpr,
+    variant: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Rows of Q and of the output's gradient."""
+    position = work.query_start + first
+    wanted = work.query_length - first
+    q_offset = offset_of(call.q, work.sequence, position, head)
+    dout_offset = offset_of(call.dout, work.sequence, position, head)
+    q = load_tile(call.q, q_offset, wanted, rows, variant)
+    return q, load_tile(call.dout, dout_offset, wanted, rows, variant)
+
+
+@triton.jit
+def load_keys(
+    call: Backward,
+    work: Work,
+    first: tl.tensor,
+    key_head: tl.tensor,
+    rows: tl.constexpr,
+    variant: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Rows of K and V."""
+    position = work.key_start + first
+    wanted = work.key_length - first
+    k_offset = offset_of(call.k, work.sequence, position, key_head)
+    v_offset = offset_of(call.v, work.sequence, position, key_head)
+    k = load_tile(call.k, k_offset, wanted, rows, variant)
+    return k, load_tile(call.v, v_offset, wanted, rows, variant)
+
+
+@triton.jit
+def differentiate(
+    products: tl.tensor,
+    dweights: tl.tensor,
+    divisor: tl.tensor,
+    delta: tl.tensor,
+    start: tl.tensor,
+    head: Head,
+    scoring: Scoring,
+    schedule: Schedule,
+    work: Work,
+    by_keys: tl.constexpr,
+    variant: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weights that survive dropout, and the gradients after and before the softcap.
+
+    The tile's columns begin at `start`, and are queries if `by_keys`. Rows that do not exist
+    may come out as anything.
+    """
+    row = work.first + tl.arange(0, variant.rows)
+    column = tl.multiple_of(start, variant.step) + tl.arange(0, variant.step)
+    if by_keys:
+        query, key = column[None, :], row[:, None]
+        divisor, delta = divisor[None, :], delta[None, :]
+    else:
+        query, key = row[:, None], column[None, :]
+        divisor, delta = divisor[:, None], delta[:, None]
+
+    if variant.general:
+        scores, derivative = transform(
+            products, query, key, head.number, head.slope, scoring, work, variant
+        )
+    else:
+        scores = products * scoring.scale
+    scores = hide(scores, row, start, scoring.mask, schedule, work, by_keys, variant)
+    weights = tl.exp2((scores - divisor) * LOG2_E)
+    survivors = weights
+    if variant.general and scoring.dropout.threshold != 0:
+        kept = keeps(scoring.dropout, head.streams, query, key)
+        survivors = tl.where(kept, weights, 0.0)
+        dweights = tl.where(kept, dweights * scoring.dropout.keep_scale, 0.0)
+    dscores = weights * (dweights - delta)
+    return survivors, dscores, dscores * derivative if variant.general else dscores

@@ -1,0 +1,137 @@
+"""Which tiles a program visits, and which scores in them are hidden."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import triton
+import triton.language as tl
+
+from flash_attn.backends.triton._launch import Int, Int64s
+from flash_attn.backends.triton._schedule import Schedule, Work
+
+if TYPE_CHECKING:
+    from flash_attn._problem import Problem
+
+# Positions and diagonal bounds stay within this, so that a sum of three fits an int32.
+MAX_ROWS = 1 << 29
+_SEGMENT_SCAN = tl.constexpr(1024)
+
+
+class Mask(NamedTuple):
+    lower: Int
+    upper: Int
+    bottom_right: Int
+    segmented: Int
+    query_segments: Int64s
+    key_segments: Int64s
+
+
+class Band(NamedTuple):
+    """Row r of a score matrix sees the columns in [r + lower, r + upper] that exist."""
+
+    rows: tl.tensor
+    columns: tl.tensor
+    lower: tl.tensor
+    upper: tl.tensor
+
+
+def make_mask(problem: Problem) -> Mask:
+    return Mask(
+        -MAX_ROWS if problem.lower is None else max(-MAX_ROWS, min(problem.lower, MAX_ROWS)),
+        MAX_ROWS if problem.upper is None else max(-MAX_ROWS, min(problem.upper, MAX_ROWS)),
+        int(problem.bottom_right),
+        int(problem.segment_ids_q is not None),
+        problem.segment_ids_q,
+        problem.segment_ids_k,
+    )
+
+
+@triton.jit
+def diagonal_shift(mask: Mask, work: Work) -> tl.tensor:
+    """The key that lies on query 0's diagonal."""
+    return mask.bottom_right * (work.key_length - work.query_length)
+
+
+@triton.jit
+def band_of(mask: Mask, work: Work, by_keys: tl.constexpr) -> Band:
+    shift = diagonal_shift(mask, work)
+    lower = mask.lower + shift
+    upper = mask.upper + shift
+    if by_keys:
+        band = Band(work.key_length, work.query_length, -upper, -lower)
+    else:
+        band = Band(work.query_length, work.key_length, lower, upper)
+    return band
+
+
+@triton.jit
+def _segment_rows(
+    mask: Mask, schedule: Schedule, work: Work, by_keys: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to the segment IDs of a sequence's rows and columns."""
+    sequence = work.sequence.to(tl.int64)
+    rows = mask.query_segments + sequence * schedule.query_rows
+    columns = mask.key_segments + sequence * schedule.key_rows
+    if by_keys:
+        rows, columns = columns, rows
+    return rows, columns
+
+
+@triton.jit
+def columns_to_visit(
+    mask: Mask, schedule: Schedule, work: Work, by_keys: tl.constexpr, variant: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """An interval that starts on a whole step and holds every column that the tile sees."""
+    band = band_of(mask, work, by_keys)
+    row_end = tl.minimum(work.first + schedule.span, band.rows)
+    begin = tl.maximum(work.first + band.lower, 0)
+    end = tl.minimum(row_end + band.upper, band.columns)
+    end = tl.where((band.lower > band.upper) | (row_end <= work.first), 0, end)
+    if variant.general and mask.segmented != 0:
+        row_ids, column_ids = _segment_rows(mask, schedule, work, by_keys)
+        row = tl.minimum(work.first + tl.arange(0, variant.rows), row_end - 1)
+        ids = tl.load(row_ids + row, mask=row >= 0, other=0)
+        least = tl.min(ids)
+        greatest = tl.max(ids)
+        first_match = tl.zeros([_SEGMENT_SCAN], tl.int32) + end
+        match_end = tl.zeros([_SEGMENT_SCAN], tl.int32)
+        for start in range(begin, end, _SEGMENT_SCAN):
+            column = start + tl.arange(0, _SEGMENT_SCAN)
+            column_id = tl.load(column_ids + column, mask=column < end, other=0)
+            match = (column < end) & (column_id >= least) & (column_id <= greatest)
+            first_match = tl.where(match, tl.minimum(first_match, column), first_match)
+            match_end = tl.where(match, column + 1, match_end)
+        begin = tl.maximum(tl.min(first_match), 0)
+        end = tl.max(match_end)
+    return begin // variant.step * variant.step, tl.where(end > begin, end, 0)
+
+
+@triton.jit
+def hide(
+    scores: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    mask: Mask,
+    schedule: Schedule,
+    work: Work,
+    by_keys: tl.constexpr,
+    variant: tl.constexpr,
+) -> tl.tensor:
+    """Sets the hidden scores of the columns from `start` on to -inf, in the rows that exist."""
+    band = band_of(mask, work, by_keys)
+    column = tl.arange(0, variant.step)
+    last_row = tl.minimum(work.first + schedule.span, band.rows) - 1
+    common_end = tl.minimum(work.first + band.upper + 1, band.columns)
+    if (start < last_row + band.lower) | (start + variant.step > common_end):
+        begin = row + band.lower - start
+        end = tl.minimum(row + band.upper + 1, band.columns) - start
+        visible = (column[None, :] >= begin[:, None]) & (column[None, :] < end[:, None])
+        scores = tl.where(visible, scores, float("-inf"))
+    if variant.general and mask.segmented != 0:
+        row_ids, column_ids = _segment_rows(mask, schedule, work, by_keys)
+        row_id = tl.load(row_ids + row[:, None], mask=row[:, None] < band.rows)
+        position = start + column[None, :]
+        column_id = tl.load(column_ids + position, mask=position < band.columns)
+        scores = tl.where(row_id == column_id, scores, float("-inf"))
+    return scores

@@ -1,0 +1,172 @@
+"""Tile tables, and the choice of the compiled variant that serves a call."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+if TYPE_CHECKING:
+    from flash_attn._problem import Problem
+
+WIDTHS = (64, 128, 256, 512)
+# The smallest side of a matrix instruction.
+SMALLEST_TILE = 16
+# Plain variants scale after masking, which needs a scale that stays positive in fp32.
+_SMALLEST_PLAIN_SCALE = 1e-30
+
+
+class Tile(NamedTuple):
+    """A program owns `rows` positions and walks the other side `step` at a time."""
+
+    rows: int
+    step: int
+    warps: int
+    stages: int
+    # A cap that lets more programs share an NVIDIA processor.
+    registers: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """Everything that is fixed at compile time."""
+
+    rows: int
+    step: int = SMALLEST_TILE
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None
+    dtype: str = ""
+    width: int = 0
+    precision: str = "ieee"
+    # Softcap, ALiBi, segments and dropout, each behind a run-time branch.
+    general: bool = False
+    # The bias's dtype, or empty without one.
+    bias: str = ""
+    bias_aligned: bool = False
+    paged: bool = False
+
+    def leaner(self) -> Variant | None:
+        """The same work in less shared memory and with the same grid, if there is such."""
+        if self.stages > 1:
+            return dataclasses.replace(self, stages=self.stages - 1)
+        if self.step > SMALLEST_TILE:
+            return dataclasses.replace(self, step=self.step // 2)
+        return None
+
+
+def _by_width(*tiles: tuple[int, ...]) -> dict[int, Tile]:
+    return {width: Tile(*tile) for width, tile in zip(WIDTHS, tiles, strict=True)}
+
+
+_SIXTEEN_BIT_TILES = {
+    "hopper": {
+        "forward": _by_width((128, 64, 8, 3), (128, 64, 8, 3), (128, 64, 8, 2), (32, 32, 8, 2)),
+        "decode": _by_width((16, 64, 4, 3), (16, 64, 4, 3), (16, 32, 4, 3), (16, 32, 4, 2)),
+        "dq": _by_width((128, 64, 8, 3), (128, 64, 8, 3), (64, 32, 4, 2), (16, 32, 8, 2)),
+        "dkdv": _by_width((64, 64, 4, 3), (64, 32, 4, 3), (32, 32, 8, 2), (16, 16, 8, 2)),
+    },
+    "ampere": {
+        "forward": _by_width((128, 64, 4, 3), (128, 32, 8, 3), (64, 32, 4, 2), (16, 16, 4, 2)),
+        "decode": _by_width((16, 64, 4, 3), (16, 64, 4, 2), (16, 32, 4, 2), (16, 16, 4, 2)),
+        "dq": _by_width((64, 64, 4, 2), (64, 32, 4, 2), (32, 32, 8, 2), (16, 16, 8, 1)),
+        "dkdv": _by_width((64, 32, 4, 2), (64, 16, 4, 2), (32, 16, 8, 2), (16, 16, 8, 1)),
+    },
+    "cdna": {
+        "forward": _by_width((128, 64, 4, 1), (128, 64, 4, 1), (64, 32, 4, 1), (16, 16, 4, 1)),
+        "decode": _by_width((16, 64, 4, 1), (16, 64, 4, 1), (16, 32, 4, 1), (16, 16, 4, 1)),
+        "dq": _by_width((128, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1), (16, 16, 4, 1)),
+        "dkdv": _by_width((64, 64, 4, 1), (64, 32, 4, 1), (32, 16, 4, 1), (16, 16, 4, 1)),
+    },
+    "rdna": {
+        "forward": _by_width((64, 32, 4, 1), (64, 16, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
+        "decode": _by_width((16, 32, 4, 1), (16, 32, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
+        "dq": _by_width((64, 16, 4, 1), (32, 16, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
+        "dkdv": _by_width((64, 16, 4, 1), (32, 16, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
+    },
+}
+# Exact fp32 products are unrolled scalar code on most GPUs, so every kernel keeps them small.
+_FP32_TILES = _by_width((32, 32, 4, 1), (32, 16, 4, 1), (16, 16, 8, 1), (16, 16, 8, 1))
+
+
+def choose_variant(
+    kernel: str, family: str, q: torch.Tensor, v: torch.Tensor, problem: Problem
+) -> Variant:
+    """The variant of "forward", "decode", "dq", "dkdv" or "dbias" for a call."""
+    bias = problem.bias
+    general = (
+        bias is not None
+        or problem.softcap > 0
+        or problem.alibi_slopes is not None
+        or problem.segment_ids_q is not None
+        or problem.rng_state is not None
+        or problem.scale < _SMALLEST_PLAIN_SCALE
+    )
+    tf32 = (
+        q.dtype == torch.float32
+        and family in ("hopper", "ampere")
+        and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    )
+    return _variant(
+        kernel,
+        family,
+        q.dtype,
+        max(q.shape[-1], v.shape[-1]),
+        tf32,
+        general,
+        None if bias is None else bias.dtype,
+        bias is not None and bias_is_aligned(bias),
+        problem.block_table is not None,
+    )
+
+
+def bias_is_aligned(bias: torch.Tensor) -> bool:
+    """Whether eight keys of the bias can always be read at once."""
+    return bias.shape[-1] % 8 == 0 and rows_are_aligned(bias)
+
+
+def rows_are_aligned(tensor: torch.Tensor) -> bool:
+    """Whether the last dimension is contiguous, and starts at a multiple of eight elements."""
+    *strides, last = tensor.stride()
+    sizes = tensor.shape[:-1]
+    return (
+        last == 1
+        and tensor.data_ptr() % 16 == 0
+        and all(step % 8 == 0 or size == 1 for step, size in zip(strides, sizes, strict=True))
+    )
+
+
+@functools.cache
+def _variant(
+    kernel: str,
+    family: str,
+    dtype: torch.dtype,
+    head_size: int,
+    tf32: bool,
+    general: bool,
+    bias: torch.dtype | None,
+    bias_aligned: bool,
+    paged: bool,
+) -> Variant:
+    width = next(width for width in WIDTHS if head_size <= width)
+    if dtype == torch.float32:
+        tile = _FP32_TILES[width]
+    elif kernel == "dbias":
+        tile = _SIXTEEN_BIT_TILES[family]["dkdv"][width]._replace(stages=1)
+    else:
+        tile = _SIXTEEN_BIT_TILES[family][kernel][width]
+    if general and kernel != "decode":
+        # The options keep more score tiles in registers.
+        tile = tile._replace(step=min(tile.step, 64 if kernel == "forward" else 32), registers=None)
+    return Variant(
+        *tile,
+        dtype=str(dtype),
+        width=width,
+        precision="tf32" if tf32 else "ieee",
+        general=general,
+        bias="" if bias is None else str(bias),
+        bias_aligned=bias_aligned,
+        paged=paged,
+    )
