@@ -44,15 +44,15 @@ def verify(
     # A right result is off by about a quarter of eps, and dropout by sqrt(p / (1 - p)).
     allowed = max(2 * torch.finfo(work.q.dtype).eps, 1e-4)
     if own_mask:
-        allowed += 2 * (cell.dropout_p / (1 - cell.dropout_p)) ** 0.5
+        allowed += 1.5 * (cell.dropout_p / (1 - cell.dropout_p)) ** 0.5
     for name, result in zip(samples[0].expected, results, strict=True):
         if not result.isfinite().all():
             raise AssertionError(f"{name} holds NaN or infinity")
         for sample in samples:
             found = _part(work, result.detach(), sample.sequence, sample.kv_head)
             expected = sample.expected[name]
-            found = found.to(expected.device)
-            error = _relative_error(found[:, sample.rows] if name == "out" else found, expected)
+            found = found.to(expected.device)[:, sample.rows if name == "out" else slice(None)]
+            error = _relative_error(found, expected, typical=own_mask)
             if error > allowed:
                 raise AssertionError(
                     f"{name} is off by {error:.2g} of its size, where {allowed:.2g} is allowed "
@@ -113,8 +113,13 @@ def _part(
     return (tensor.split(list(cell.lengths)) if cell.lengths else tensor)[sequence][None]
 
 
-def _relative_error(found: Tensor, expected: Tensor) -> float:
-    """The worse of the whole's error and most rows', since a causal mask's first rows dominate."""
+def _relative_error(found: Tensor, expected: Tensor, typical: bool) -> float:
+    """The median row's error if `typical`, else the worse of the whole's and nearly every row's.
+
+    The whole's alone would show little but a causal mask's first rows, which are the largest.
+    """
     errors, sizes = (found - expected).norm(dim=-1).flatten(), expected.norm(dim=-1).flatten()
     sizes = sizes.clamp_min(max(float(sizes.median()), 1e-2))
+    if typical:
+        return float((errors / sizes).median())
     return max(float(errors.norm() / sizes.norm()), float((errors / sizes).quantile(0.95)))

@@ -1,0 +1,207 @@
+"""The benchmark's arithmetic, its verification, and what it does when something fails."""
+
+import csv
+import multiprocessing
+from dataclasses import replace
+
+import pytest
+import torch
+
+import flash_attn
+from flash_attn._cli.main import main
+from flash_attn.bench import cells, contenders, measure, report, runner
+from flash_attn.bench.cells import Cell
+from flash_attn.bench.plot import write_plot
+from flash_attn.bench.results import OURS, Machine, Result, Run, Settings
+
+H100 = Machine("cuda:0", "H100", "sm90", "torch", ("cudnn", "fa2"))
+SMALL = Cell("small", False, 2, 96, 96, 4, 2, 16, causal=True)
+ON_CPU = Settings("cpu", ("sdpa",), rounds=1)
+SHAPE = "seqlen=64,heads=2,head_dim=16"
+
+
+def replay(ours, slowdown=1.0):
+    """A run in which we are the peer `ours`, and every time is the record's times `slowdown`."""
+    results = []
+    for cell in cells.recorded_cells():
+        times = {peer: time * slowdown for peer, time in cell.recorded_us.items()}
+        if ours in times:
+            live = {peer: times[peer] for peer in H100.peers if peer in times}
+            results.append(Result(cell, "rested", "sm90", {OURS: times[ours], **live}))
+    return Run(H100, results, "flash-attn bench")
+
+
+def group_scores(run):
+    rows = [line.split() for line in report.render(run).splitlines()]
+    return [float(row[4]) for row in rows if row and row[0] in cells.GROUPS]
+
+
+def test_the_work_of_each_cell_gives_its_recorded_floor():
+    path = cells.resources.files("flash_attn.bench") / "h100_peers.csv"
+    rows = list(csv.DictReader(path.read_text().splitlines()))
+    assert len(rows) == 58
+    for cell, row in zip(cells.recorded_cells(), rows, strict=True):
+        compute_us, floor_us = cell.flops() / 835e6, float(row["floor_us"])
+        assert min(cell.recorded_us.values()) == float(row["best_us"])
+        if cell.decodes:
+            assert cell.rate(floor_us) == pytest.approx(3200, rel=0.01)
+        elif cell.seqlen_q >= 2048 and not cell.lengths:
+            assert compute_us == pytest.approx(floor_us, rel=0.001)
+        else:  # short sequences may be bound by memory
+            assert 0.3 * floor_us < compute_us < 1.001 * floor_us
+
+
+@pytest.mark.parametrize(
+    ("peer", "scores"), [("fa2", [0.51, 0.54, 0.83]), ("fa3", [0.98, 0.98, 0.88])]
+)
+def test_a_peers_records_give_its_known_scores(peer, scores):
+    assert group_scores(replay(peer)) == pytest.approx(scores, abs=0.006)
+
+
+def test_records_are_scaled_only_past_three_percent():
+    exact, slower, much_slower = (replay("fa3", factor) for factor in (1, 1.02, 1.1))
+    assert group_scores(slower)[0] == pytest.approx(group_scores(exact)[0] / 1.02, abs=0.002)
+    assert "records are unscaled" in report.render(slower)
+    assert group_scores(much_slower) == group_scores(exact)
+    assert "1.100 of their recorded times" in report.render(much_slower)
+    assert "scaled by that factor" in report.render(much_slower)
+
+
+def test_another_gpu_or_dtype_is_scored_against_live_peers_only():
+    run = replay("fa3")
+    result = run.results[1]
+    assert run.best(result) == ("fa4*", 816.1)
+    elsewhere = replace(run, machine=replace(H100, architecture="sm80"))
+    assert elsewhere.best(result) == ("cudnn", 1005.5)
+    assert run.best(replace(result, cell=result.cell.in_dtype("float16"))) == ("cudnn", 1005.5)
+
+
+def test_a_whole_gpu_run_can_be_plotted(tmp_path):
+    write_plot(replay("fa3"), tmp_path / "sm90.png")
+    assert (tmp_path / "sm90.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"window_left": 20},
+        {"seqlen_k": 40},
+        {"extra": "packed", "batch": 1, "lengths": (50, 1, 45)},
+        {"extra": "dropout"},
+        {"extra": "bias", "causal": False},
+        {"extra": "deterministic"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("backward", [False, True])
+def test_right_results_are_timed(changes, backward):
+    result = measure.measure(replace(SMALL, backward=backward, **changes), "rested", ON_CPU)
+    assert result.failures == {}
+    assert result.backend == "tiled"
+    assert result.times_us[OURS] > 0
+
+
+@pytest.mark.parametrize(
+    "changes", [{"extra": "decode"}, {"extra": "paged", "cache_lengths": (96, 32)}], ids=str
+)
+def test_right_decodes_are_timed(changes):
+    result = measure.measure(replace(SMALL, seqlen_q=1, **changes), "rested", ON_CPU)
+    assert result.failures == {}
+    assert result.times_us[OURS] > 0
+
+
+@pytest.mark.parametrize("fault", [{"window_size": (70, -1)}, {"softmax_scale": 0.27}], ids=str)
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_wrong_result_is_not_timed_but_its_peer_is(monkeypatch, fault, backward):
+    right = flash_attn.flash_attn_func
+    monkeypatch.setattr(flash_attn, "flash_attn_func", lambda *a, **kw: right(*a, **kw | fault))
+    result = measure.measure(replace(SMALL, backward=backward), "rested", ON_CPU)
+    assert "is off by" in result.failures[OURS]
+    assert list(result.times_us) == ["sdpa"]
+    assert "FAILED" in report.render(Run(H100, [result], ""))
+
+
+def test_a_peer_that_fails_costs_only_its_own_time(monkeypatch):
+    zeros = contenders.Attention(lambda: torch.zeros(2, 96, 4, 16))
+    monkeypatch.setattr(contenders, "peer", lambda name, work: zeros)
+    result = measure.measure(replace(SMALL, extra="dropout"), "rested", ON_CPU)
+    assert list(result.failures) == ["sdpa"]
+    assert list(result.times_us) == [OURS]
+
+
+def test_a_crash_costs_one_cell():
+    others = set(multiprocessing.active_children())
+    measurer = runner.Runner()
+    measurer.describe("cpu", None)
+    (child,) = set(multiprocessing.active_children()) - others
+    child.kill()
+    assert "died" in measurer.measure(SMALL, "rested", ON_CPU).failures[OURS]
+    assert measurer.measure(SMALL, "rested", ON_CPU).failures == {}
+    measurer.close()
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    monkeypatch.setattr(runner.Runner, "_call", lambda _, *call: runner._in_child(*call))
+
+
+def test_the_command_writes_files_named_after_the_architecture(in_this_process, tmp_path, capsys):
+    options = ["--device", "cpu", "--measure", "rested", "host", "--rounds", "1"]
+    assert main(["bench", "--shape", SHAPE, "--pass", "bwd", *options, "--out", str(tmp_path)]) == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cpu.csv", "cpu.md", "cpu.png"]
+    rested, host = csv.DictReader((tmp_path / "cpu.csv").read_text().splitlines())
+    assert (rested["pass"], rested["backend"], host["method"]) == ("bwd", "tiled", "host")
+    ratio = float(rested["sdpa_us"]) / float(rested["ours_us"])
+    assert float(rested["score"]) == pytest.approx(ratio, rel=0.01)
+    assert "[2/2]" in capsys.readouterr().err
+
+
+def test_a_refused_backend_is_a_failure(in_this_process, capsys):
+    assert main(["bench", "--shape", SHAPE, "--device", "cpu", "--backend", "sm90"]) == 1
+    assert "'sm90' was forced" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "count"),
+    [("", 60), ("--pass decode", 7), ("^d128 bias --pass fwd", 8), ("--measure sustained", 3)],
+)
+def test_cells_are_chosen_by_name_and_pass(monkeypatch, capsys, arguments, count):
+    monkeypatch.setattr(runner.Runner, "describe", lambda *_: H100)
+    assert main(["bench", *arguments.split(), "--list"]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == count
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("nothing", "matches none of"),
+        ("(", "no regular expression"),
+        ("--shape seqlen=8", "lacks heads, head_dim"),
+        (f"--shape {SHAPE},width=3", "takes only batch=N"),
+        (f"--shape {SHAPE},batch=0", "integer from 1 up"),
+        (f"--shape {SHAPE},kv_heads=3", "no multiple of 3"),
+        (f"--shape {SHAPE},bias,dropout", "not bias and dropout"),
+        (f"--shape {SHAPE} --pass decode", "no --shape has the pass"),
+        ("--peers fa9", "--peers names fa9"),
+        ("--backend fast", "must be one of"),
+        ("--device abacus", "--device abacus cannot be used"),
+        ("--rounds 0", "at least 1"),
+        ("1k --measure sustained", "sustained takes --shape"),
+    ],
+)
+def test_bad_arguments_are_named(in_this_process, capsys, arguments, message):
+    assert main(["bench", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backward", [False, True])
+def test_gpu_time_leaves_the_host_out(backward):
+    cell = replace(cells.small_call("bfloat16"), backward=backward)
+    rested, host = (
+        measure.measure(cell, method, Settings("cuda:0", ("fa2",), rounds=3))
+        for method in ("rested", "host")
+    )
+    assert rested.failures == host.failures == {}
+    assert 1 < rested.times_us["fa2"] < host.times_us["fa2"]
