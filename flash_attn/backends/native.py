@@ -168,14 +168,28 @@ def _is_hopper(device: int) -> bool:
 
 
 class Sm90Backend(NativeBackend):
-    """The wgmma kernels."""
+    """The wgmma kernels, and the decode kernel for the calls that it suits."""
+
+    @functools.cached_property
+    def _decode(self) -> Any:
+        from flash_attn.backends import decode  # which imports this module
+
+        return decode
 
     def refusal(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         if not (q.is_cuda and _is_hopper(q.get_device())):
             return f"it needs a GPU of compute capability 9.0, which {q.device} is not"
-        if not (problem.block_table is problem.cache_batch_idx is problem.leftpad_k is None):
-            return "it does not read paged or indexed caches"
+        if self._decode.is_wanted(q, k, problem):
+            return self._decode.sm80.refusal(q, k, v, problem)
         return super().refusal(q, k, v, problem)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+        if self._decode.is_wanted(q, k, problem):
+            return self._decode.sm80.forward(q, k, v, problem)
+        return super().forward(q, k, v, problem)
+
+    def append(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        return self._decode.sm80.append(*arguments)
 
 
 sm90 = Sm90Backend("sm90", "cuda")

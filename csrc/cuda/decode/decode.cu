@@ -76,6 +76,17 @@ void launch_kernels(const Params& params, Queue queue) {
 
 }  // namespace
 
+bool can_decode(int device) {
+  const cuda::DeviceScope scope(device);
+  cudaFuncAttributes attributes;
+  if (cudaFuncGetAttributes(&attributes, merge_kernel<cuda::Half>) != cudaSuccess) {
+    cudaGetLastError();
+    return false;
+  }
+  // From sm_90 on launches overlap, and code compiled from older PTX would not wait its turn.
+  return cuda::device_info(device).architecture < 90 || attributes.ptxVersion >= 90;
+}
+
 size_t workspace_size(const DecodeArgs& args, int device) {
   if (has_no_rows(args.forward.problem)) return 0;
   Workspace workspace(nullptr);

@@ -9,8 +9,10 @@
 
 namespace flash::cuda::decode {
 
-// What to subtract from base-2 logits whose largest is `max`. Without keys, any finite number.
-FLASH_DEVICE float pivot_of(float max) { return max == -INFINITY ? 0.f : max; }
+// exp(logit - max), and 0 in a row that has met no key yet.
+FLASH_DEVICE float weight_of(float logit, float max) {
+  return ptx::exp2((logit - (max == -INFINITY ? 0.f : max)) * kLog2e);
+}
 
 // Four channels of one row. The maximum is kept apart from the sum, since an LSE would round the
 // sum away at large logits. A sum of NaN, which marks a bad index, survives every step.
@@ -20,8 +22,8 @@ struct Partial {
 
   FLASH_DEVICE void absorb(const Partial& other) {
     const float max = fmaxf(statistics.max, other.statistics.max);
-    const float own_share = ptx::exp2(statistics.max - pivot_of(max));
-    const float other_share = ptx::exp2(other.statistics.max - pivot_of(max));
+    const float own_share = weight_of(statistics.max, max);
+    const float other_share = weight_of(other.statistics.max, max);
     const auto mix = [&](float own, float others) {
       return fmaf(own, own_share, others * other_share);
     };
@@ -59,14 +61,14 @@ FLASH_DEVICE void finish(const ForwardArgs& forward, const QueryTile& tile, int 
                          int channel, Partial whole) {
   const auto [token, head] = QueryRow::of(forward.problem, tile, kv_head, row);
   if (const float* sink = forward.problem.sink) {
-    whole.absorb({.statistics = {__fmul_rn(sink[head], kLog2e), 1.f}});
+    whole.absorb({.statistics = {sink[head], 1.f}});
   }
   const auto [max, sum] = whole.statistics;
   const float factor = sum == 0.f ? 0.f : ptx::reciprocal(sum);
   const float4 raw = whole.output;
   store_result<Element>(forward, tile.sequence, tile.query_start + token, head, channel,
                         {raw.x * factor, raw.y * factor, raw.z * factor, raw.w * factor},
-                        (max + ptx::log2(sum)) * kLn2);
+                        fmaf(ptx::log2(sum), kLn2, max));
 }
 
 }  // namespace flash::cuda::decode

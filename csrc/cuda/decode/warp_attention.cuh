@@ -45,8 +45,8 @@ class WarpAttention {
       diagonal_[half] = token + diagonal_shift(problem_, piece.band.rows, piece.band.columns) +
                         problem_.queries.offset - problem_.keys.offset;
       if (exists && problem_.alibi_slopes) {
-        slope_[half] = kLog2e * problem_.alibi_slopes[tile.sequence * problem_.alibi_batch_stride +
-                                                      head * problem_.alibi_head_stride];
+        slope_[half] = problem_.alibi_slopes[tile.sequence * problem_.alibi_batch_stride +
+                                             head * problem_.alibi_head_stride];
       }
     }
   }
@@ -93,15 +93,14 @@ class WarpAttention {
     return scores;
   }
 
-  // Base 2. The products are rounded here, or a large maximum would not cancel exactly.
+  // The products are rounded here, or a large maximum would not cancel exactly.
   FLASH_DEVICE void make_logits(Scores& scores, int lane_key) const {
     if (problem_.softcap > 0.f) {
       const float inner = __fdividef(problem_.scale, problem_.softcap);
-      scores.each([&](float& score, Slot) {
-        score = __fmul_rn(tanhf(score * inner), problem_.softcap * kLog2e);
-      });
+      scores.each(
+          [&](float& score, Slot) { score = __fmul_rn(tanhf(score * inner), problem_.softcap); });
     } else {
-      scores.each([&](float& score, Slot) { score = __fmul_rn(score, problem_.scale * kLog2e); });
+      scores.each([&](float& score, Slot) { score = __fmul_rn(score, problem_.scale); });
     }
     if (problem_.alibi_slopes) {
       scores.each([&](float& score, Slot at) {
@@ -122,14 +121,14 @@ class WarpAttention {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float max = quad_max(top[half]);
-        correction[half] = ptx::exp2(row_max_[half] - pivot_of(max));
+        correction[half] = weight_of(row_max_[half], max);
         row_max_[half] = max;
         row_sum_[half] *= correction[half];
       }
       output_.scale_rows(correction);
     }
     logits.each([&](float& logit, Slot at) {
-      logit = ptx::exp2(logit - pivot_of(row_max_[at.half]));
+      logit = weight_of(logit, row_max_[at.half]);
       row_sum_[at.half] += logit;
     });
   }

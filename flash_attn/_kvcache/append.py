@@ -1,0 +1,126 @@
+"""Writes new keys and values into a cache, with rotary embedding, in plain PyTorch.
+
+Until the append, `Problem.seqused_k` holds each sequence's old end.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flash_attn import _indices
+from flash_attn._problem import Problem
+
+
+class Update(NamedTuple):
+    """What a call adds to the cache. The rotary tables are contiguous."""
+
+    k: Tensor
+    v: Tensor
+    cos: Tensor | None
+    sin: Tensor | None
+    interleaved: bool
+
+
+def queries_advance(problem: Problem) -> bool:
+    """Whether queries take successive rotary positions, rather than all the first new one."""
+    return problem.lower is not None or problem.upper is not None
+
+
+def capacity(k_cache: Tensor, table: Tensor | None) -> int:
+    """The slots that one sequence can have."""
+    return k_cache.shape[1] * (1 if table is None else table.shape[1])
+
+
+def check(q: Tensor, k_cache: Tensor, update: Update, problem: Problem) -> None:
+    """Names the first index that the append, or the attention after it, would find out of range."""
+    old_ends, table, count = _old_ends(problem), problem.block_table, update.k.shape[1]
+    room = capacity(k_cache, table) - count
+    holder = "the cache" if table is None else "a row of block_table"
+    _indices.check_range("cache_seqlens", old_ends, room, f"for {holder} to hold {count} more")
+    if update.cos is not None:
+        room = len(update.cos) - _rotary_span(q, update, problem)
+        _indices.check_range("cache_seqlens", old_ends, room, "to stay within rotary_cos")
+    _indices.check_range("cache_leftpad", problem.leftpad_k, old_ends, "its cache_seqlens")
+    if table is not None:
+        entries = (old_ends[:, None] + torch.arange(count, device=q.device)) // k_cache.shape[1]
+        written = torch.zeros_like(table, dtype=torch.bool).scatter_(1, entries, True)
+        _indices.check_range("block_table", table, len(k_cache) - 1, "the last page", written)
+    _indices.check(q, k_cache, problem._replace(seqused_k=old_ends + count))
+
+
+def append(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, update: Update, problem: Problem
+) -> tuple[Tensor, Tensor]:
+    """The rotated queries and the new ends. A sequence that does not fit is left alone, at -1."""
+    old_ends, table = _old_ends(problem).long(), problem.block_table
+    k, count = update.k, update.k.shape[1]
+    first_slots = 0 if problem.leftpad_k is None else problem.leftpad_k
+    fits = (old_ends >= first_slots) & (old_ends + count <= capacity(k_cache, table))
+    fits &= first_slots >= 0
+    if update.cos is not None:
+        fits &= old_ends + _rotary_span(q, update, problem) <= len(update.cos)
+
+    def positions(tokens: int) -> Tensor:
+        return torch.where(
+            fits[:, None], old_ends[:, None] + torch.arange(tokens, device=q.device), 0
+        )
+
+    slots = positions(count)
+    if update.cos is not None and update.sin is not None:
+        q_positions = positions(q.shape[1] if queries_advance(problem) else 1)
+        q = _rotate(q, update.cos[q_positions], update.sin[q_positions], update.interleaved)
+        k = _rotate(k, update.cos[slots], update.sin[slots], update.interleaved)
+
+    if slots.numel():
+        if table is not None:
+            pages, slots = table.gather(1, slots // k_cache.shape[1]), slots % k_cache.shape[1]
+        elif problem.cache_batch_idx is not None:
+            pages = problem.cache_batch_idx[:, None].expand_as(slots)
+        else:
+            pages = torch.arange(len(q), device=q.device)[:, None].expand_as(slots)
+        wanted = fits[:, None] & (pages >= 0) & (pages < len(k_cache))
+        _write((k_cache, v_cache), (k, update.v), pages, slots, wanted)
+    return q, torch.where(fits, old_ends + count, -1).int()
+
+
+def _old_ends(problem: Problem) -> Tensor:
+    assert problem.seqused_k is not None
+    return problem.seqused_k
+
+
+def _rotary_span(q: Tensor, update: Update, problem: Problem) -> int:
+    return max(update.k.shape[1], q.shape[1] if queries_advance(problem) else 1)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Rotary embedding (Su et al., 2021), given each token's row of the tables."""
+    wide, pairs = torch.promote_types(x.dtype, torch.float32), cos.shape[-1]
+    if interleaved:
+        leading, trailing = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    else:
+        leading, trailing = slice(0, pairs), slice(pairs, 2 * pairs)
+    a, b = x[..., leading].to(wide), x[..., trailing].to(wide)
+    cos, sin = cos[:, :, None].to(wide), sin[:, :, None].to(wide)
+    rotated = x.clone()
+    rotated[..., leading], rotated[..., trailing] = a * cos - b * sin, a * sin + b * cos
+    return rotated
+
+
+def _write(
+    caches: tuple[Tensor, Tensor],
+    tokens: tuple[Tensor, Tensor],
+    pages: Tensor,
+    slots: Tensor,
+    wanted: Tensor,
+) -> None:
+    # Selecting the wanted tokens would wait for the device. So each other token repeats the write
+    # of a wanted one, and if there is none, all put back what one slot already holds.
+    wanted = wanted.flatten()
+    numbers = torch.arange(len(wanted), device=wanted.device)
+    source = torch.where(wanted, numbers, wanted.int().argmax())
+    address = pages.flatten()[source].clamp(0, len(caches[0]) - 1).long(), slots.flatten()[source]
+    for cache, new in zip(caches, tokens, strict=True):
+        cache[address] = torch.where(wanted.any(), new.flatten(0, 1)[source], cache[address])
