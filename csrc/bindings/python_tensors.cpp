@@ -7,10 +7,10 @@
 namespace py = pybind11;
 
 // An attribute by a name that is interned once, which halves the cost of reading a Problem.
-#define FLASH_FIELD(object, name)                                   \
+#define FLASH_FIELD(owner, name)                                    \
   ([&]() -> py::object {                                            \
     static PyObject* const key = PyUnicode_InternFromString(#name); \
-    return (object).attr(py::handle(key));                          \
+    return (owner).attr(py::handle(key));                           \
   }())
 
 namespace flash {

@@ -8,7 +8,11 @@ namespace flash {
 struct Interval {
   int begin, end;
 
+  FLASH_INLINE int size() const { return end - begin; }
   FLASH_INLINE bool empty() const { return end <= begin; }
+  FLASH_INLINE Interval within(Interval other) const {
+    return {greater(begin, other.begin), lesser(end, other.end)};
+  }
   FLASH_INLINE bool covers(int first, int count) const {
     return begin <= first && first + count <= end;
   }

@@ -61,12 +61,14 @@ struct Problem {
   bool deterministic = false;
 
   FLASH_INLINE bool packed() const { return queries.starts != nullptr; }
+  FLASH_INLINE int64_t stored_batch() const { return packed() ? 1 : batch; }
   FLASH_INLINE int group() const { return heads / kv_heads; }
 
   // Index into the LSE and its like: contiguous (batch, head, row), or (head, row) if packed.
   FLASH_INLINE int64_t statistic_index(int sequence, int head, int row) const {
     return (int64_t{packed() ? 0 : sequence} * heads + head) * queries.rows + row;
   }
+  FLASH_INLINE int64_t statistic_count() const { return stored_batch() * heads * queries.rows; }
 };
 
 struct ForwardArgs {

@@ -19,11 +19,15 @@ class Workspace {
     return reinterpret_cast<T*>(address);
   }
 
-  size_t size() const { return size_; }
+  // What has not been taken, for arrays that are done with before the next are taken.
+  Workspace borrow() const { return Workspace(reinterpret_cast<void*>(base_ + size_)); }
+  void make_room_for(const Workspace& borrowed) { peak_ = greater(peak_, size_ + borrowed.size()); }
+
+  size_t size() const { return greater(size_, peak_); }
 
  private:
   uintptr_t base_;
-  size_t size_ = 0;
+  size_t size_ = 0, peak_ = 0;
 };
 
 }  // namespace flash

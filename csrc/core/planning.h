@@ -1,0 +1,110 @@
+// Chooses a pass's Schedule on the host, from sizes alone.
+#pragma once
+
+#include <stdexcept>
+
+#include "core/schedule.h"
+#include "core/workspace.h"
+
+namespace flash {
+
+struct Machine {
+  int resident_blocks;  // of the persistent kernel
+  int l2_bytes;
+};
+
+struct PassShape {
+  bool keys_resident;
+  int tile_rows, block_columns;
+  int streamed_bytes;  // that one head reads or accumulates for each column
+  int heads_per_unit = 1;
+};
+
+// Whether lengths are known only on the device.
+inline bool is_ragged(const Problem& problem) {
+  return problem.packed() || problem.queries.used || problem.keys.used;
+}
+
+// An upper bound on the tiles of one unit. Packed rows before the first sequence and after the
+// last count as two more sequences.
+inline int64_t tile_bound(const Problem& problem, const Side& side, int tile_rows) {
+  if (problem.packed()) return side.rows / tile_rows + problem.batch + 2;
+  return int64_t{problem.batch} * ceil_div(side.rows, tile_rows);
+}
+
+inline int64_t work_bound(const Schedule& schedule) {
+  const int64_t tiles = schedule.list_capacity
+                            ? schedule.list_capacity
+                            : int64_t{schedule.batches.size()} * schedule.tiles_per_sequence;
+  return tiles * schedule.units.size();
+}
+
+inline int section_slices(const Problem& problem, const PassShape& shape, const Schedule& schedule,
+                          Machine machine) {
+  const int64_t stream_bytes = int64_t{greater(schedule.columns_of(problem).rows, 1)} *
+                               shape.streamed_bytes * shape.heads_per_unit;
+  // Each half of L2 keeps its own copy of what it reads.
+  const int64_t fit = machine.l2_bytes / 2 / stream_bytes * schedule.units_per_stream;
+  // Under a causal mask, the rest of a section outlasts its longest tile from this size on.
+  const int64_t balance = ceil_div(2 * machine.resident_blocks, schedule.tiles_per_sequence);
+  return int(round_up<int64_t>(greater(fit, balance), schedule.units_per_stream));
+}
+
+// `batches` and `units` select a part of the pass. Device arrays are taken from `workspace`.
+inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interval batches,
+                          Interval units, Machine machine, Workspace& workspace) {
+  const Side& rows = shape.keys_resident ? problem.keys : problem.queries;
+  const Side& columns = shape.keys_resident ? problem.queries : problem.keys;
+  const int64_t tiles = tile_bound(problem, rows, shape.tile_rows);
+  if (tiles * units.size() > kMaxRows) {
+    throw std::invalid_argument("the call has over 2^29 tiles; split the batch");
+  }
+
+  Schedule schedule{
+      .keys_resident = shape.keys_resident,
+      .tile_rows = shape.tile_rows,
+      .block_columns = shape.block_columns,
+      .batches = batches,
+      .units = units,
+      .heads_per_unit = shape.heads_per_unit,
+      .units_per_stream = shape.keys_resident ? 1 : lesser(problem.group(), units.size()),
+      .tiles_per_sequence = ceil_div(rows.rows, shape.tile_rows),
+      .last_tile_first = shape.keys_resident ? problem.lower > -kMaxRows : problem.upper < kMaxRows,
+      .batch_within_head = problem.bias.data && problem.bias.batch_stride == 0};
+
+  const bool banded = problem.lower > -kMaxRows || problem.upper < kMaxRows;
+  const bool even = !banded && !is_ragged(problem) && !rows.segment_ids;
+  if (is_ragged(problem)) {
+    schedule.list_capacity = problem.packed() ? tiles : batches.size() * schedule.tiles_per_sequence;
+    schedule.list = workspace.take<Tile>(schedule.list_capacity);
+    schedule.list_size = workspace.take<int>(1);
+    schedule.chunk_tiles = ceil_div(16, schedule.units_per_stream);
+  } else {
+    schedule.section_slices =
+        even ? schedule.units_per_stream : section_slices(problem, shape, schedule, machine);
+  }
+  if (!even && work_bound(schedule) > machine.resident_blocks) {
+    schedule.ticket_counter = workspace.take<int>(1);
+  }
+  if (rows.segment_ids) {
+    schedule.blocks_per_sequence = ceil_div(columns.rows, shape.block_columns);
+    schedule.tile_segments = workspace.take<SegmentRange>(tiles);
+    schedule.matching_blocks = workspace.take<Interval>(tiles);
+    schedule.block_segments =
+        workspace.take<SegmentRange>(int64_t{problem.batch} * schedule.blocks_per_sequence);
+  }
+  return schedule;
+}
+
+// How many of a KV head's query heads one block sums on chip: all of them, unless that leaves too
+// few tiles to keep the machine busy.
+inline int heads_summed_on_chip(const Problem& problem, int tile_rows, Machine machine) {
+  const int64_t tiles = tile_bound(problem, problem.keys, tile_rows);
+  for (int heads = problem.group(); heads > 1; --heads) {
+    const bool fills = tiles * (problem.heads / heads) >= 3 * machine.resident_blocks;
+    if (problem.group() % heads == 0 && fills) return heads;
+  }
+  return 1;
+}
+
+}  // namespace flash

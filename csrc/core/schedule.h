@@ -1,0 +1,123 @@
+// How a pass is cut into tiles, and the order in which a persistent kernel takes them.
+//
+// A tile keeps some rows of one side resident and streams the other side past them as columns.
+// The order serves two ends: long tiles start first, so that no block is left working alone, and
+// tiles that stream the same data run together, so that it comes from L2.
+#pragma once
+
+#include "core/mask.h"
+
+namespace flash {
+
+struct alignas(16) Tile {
+  int batch;
+  int row;  // the first, counted within the sequence
+  int row_start, row_length;
+  int row_capacity;  // rows from the length up to here are padding, to be filled with zeros
+  int column_start, column_length;
+  int poisoned;  // by a bad index: its results are NaN
+};
+
+// A unit is a query head, or in a pass over keys a run of query heads that share a KV head.
+struct Work {
+  Tile tile;
+  int unit;
+};
+
+// The smallest and largest segment ID in a run of positions.
+struct alignas(16) SegmentRange {
+  int64_t low, high;
+
+  FLASH_INLINE bool may_match(SegmentRange other) const {
+    return low <= other.high && other.low <= high;
+  }
+  FLASH_INLINE bool all_match(SegmentRange other) const {
+    return low == other.high && high == other.low;
+  }
+};
+
+struct Schedule {
+  bool keys_resident;
+  int tile_rows, block_columns;
+  Interval batches, units;
+  int heads_per_unit;
+  int units_per_stream;  // that stream the same tensors
+
+  // Sequences of one length are ordered by arithmetic. A slice is one (batch, unit), and a section
+  // is as many slices as L2 holds. Within a section, all slices' longest tiles go first.
+  int tiles_per_sequence;
+  int section_slices;
+  bool last_tile_first;
+  bool batch_within_head;  // slice order, for a bias that the batch shares
+
+  // Other tiles are listed on the device, roughly longest first. A chunk of the list is run for
+  // every unit before the next begins.
+  Tile* list;
+  int* list_size;
+  int list_capacity;
+  int chunk_tiles;
+
+  // Hands out all but each block's first tile. Null when equal shares balance the load.
+  int* ticket_counter;
+
+  // With segment IDs: (batch, tile), (batch, block), and the outermost blocks that a tile may match.
+  SegmentRange* tile_segments;
+  SegmentRange* block_segments;
+  Interval* matching_blocks;
+  int blocks_per_sequence;
+
+  FLASH_INLINE const Side& rows_of(const Problem& problem) const {
+    return keys_resident ? problem.keys : problem.queries;
+  }
+  FLASH_INLINE const Side& columns_of(const Problem& problem) const {
+    return keys_resident ? problem.queries : problem.keys;
+  }
+};
+
+FLASH_INLINE Band band_of(const Problem& problem, const Tile& tile, bool keys_resident) {
+  return keys_resident ? make_band(problem, tile.column_length, tile.row_length).transposed()
+                       : make_band(problem, tile.row_length, tile.column_length);
+}
+
+// The blocks of columns that the band lets a tile see.
+FLASH_INLINE Interval visible_blocks(const Problem& problem, const Schedule& schedule,
+                                     const Tile& tile) {
+  if (tile.row >= tile.row_length) return {0, 0};
+  const Band band = band_of(problem, tile, schedule.keys_resident);
+  return blocks_of(band.seen_by_any(tile.row, schedule.tile_rows), schedule.block_columns);
+}
+
+FLASH_INLINE Work uniform_work(const Problem& problem, const Schedule& schedule, unsigned index) {
+  const unsigned batches = schedule.batches.size(), units = schedule.units.size();
+  const unsigned tiles = schedule.tiles_per_sequence, section = schedule.section_slices;
+
+  // A short section goes first: it is the last one's size that evens out the end.
+  const unsigned short_section = batches * units % section;
+  unsigned slice, rank;
+  if (index < short_section * tiles) {
+    slice = index % short_section;
+    rank = index / short_section;
+  } else {
+    index -= short_section * tiles;
+    slice = short_section + index / (section * tiles) * section + index % section;
+    rank = index / section % tiles;
+  }
+
+  const unsigned run = schedule.batch_within_head ? schedule.units_per_stream : units;
+  const int batch = schedule.batches.begin + slice / run % batches;
+  const int unit = schedule.units.begin + slice / (run * batches) * run + slice % run;
+  const int row = (schedule.last_tile_first ? tiles - 1 - rank : rank) * schedule.tile_rows;
+  const int rows = schedule.rows_of(problem).rows;
+  return {{batch, row, 0, rows, rows, 0, schedule.columns_of(problem).rows, false}, unit};
+}
+
+FLASH_INLINE Work listed_work(const Schedule& schedule, unsigned list_size, unsigned index) {
+  const unsigned units = schedule.units.size(), sharing = schedule.units_per_stream;
+  const unsigned first = index / (schedule.chunk_tiles * units) * schedule.chunk_tiles;
+  const unsigned tiles = lesser<unsigned>(schedule.chunk_tiles, list_size - first);
+  index -= first * units;
+  const int unit = schedule.units.begin + index / (sharing * tiles) * sharing + index % sharing;
+  return {schedule.list[first + index / sharing % tiles], unit};
+}
+
+}  // namespace flash
