@@ -1,0 +1,16 @@
+"""NKI kernels for AWS Trainium. Internal.
+
+The package is the PyTorch backend, which is loaded on first use so that `jax_backend` imports
+without torch. Both front ends prepare their arrays through `call` and run the same `kernels`.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("refusal", "forward", "backward"):
+        return getattr(import_module(f"{__name__}.torch_backend"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
