@@ -6,7 +6,7 @@
 // layout, transposed or not.
 #pragma once
 
-#include "core/portable.h"
+#include "core/problem.h"
 
 namespace flash {
 
@@ -33,9 +33,28 @@ struct DropoutStream {
   }
 
   FLASH_INLINE uint32_t key(uint32_t position) const {
-    return mix_bits(state + position * 0x9E3779B9u) | 1u;
+    return mix_bits(state + position * kStep) | 1u;
   }
+
+  FLASH_INLINE DropoutStream from(uint32_t position) const { return {state + position * kStep}; }
+
+  static constexpr uint32_t kStep = 0x9E3779B9u;
 };
+
+// The stream of one of a call's heads, with all offsets applied: key() takes local positions.
+FLASH_INLINE DropoutStream dropout_stream(const Problem& problem, DropoutAxis axis, uint32_t batch,
+                                          uint32_t head) {
+  const bool queries = axis == DropoutAxis::kQueries;
+  uint32_t first = queries ? problem.queries.offset : problem.keys.offset;
+  if (const int32_t* origin = problem.dropout_origin) {
+    batch += origin[0];
+    head += origin[1];
+    first += origin[queries ? 2 : 3];
+  }
+  return DropoutStream::of(axis, problem.rng_state[0], problem.rng_state[1],
+                           batch + problem.batch_offset, head + problem.head_offset)
+      .from(first);
+}
 
 // p in 65536ths, to the nearest. A threshold of 0 drops nothing.
 inline uint32_t dropout_threshold(double p) { return lesser(uint32_t(p * 65536 + 0.5), 65535u); }

@@ -57,6 +57,9 @@ struct Problem {
   uint32_t dropout_threshold = 0;
   float keep_scale = 1.f;  // 1 / (1 - p)
   int batch_offset = 0, head_offset = 0;
+  // (batch, head, row, column) to add for dropout alone, for callers that know them only on the
+  // device, as under SPMD. Optional.
+  const int32_t* dropout_origin = nullptr;
 
   bool deterministic = false;
 
