@@ -12,7 +12,6 @@ from flash_attn import _checks
 
 FLOAT_DTYPES = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 _INTEGER_DTYPES = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
-_INT32_MAX = 2**31 - 1
 
 
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -49,7 +48,7 @@ def indices(name: str, value: Tensor, q: Tensor) -> Tensor:
     """Contiguous int32. An entry that does not fit saturates, so it stays out of range."""
     check_tensor(name, value, q)
     if value.dtype is torch.int64:
-        value = value.clamp(-_INT32_MAX, _INT32_MAX).to(torch.int32)
+        value = value.clamp(-_checks.INT32_MAX, _checks.INT32_MAX).to(torch.int32)
     elif value.dtype is not torch.int32:
         raise TypeError(f"{name} must be int32 or int64, not {value.dtype}")
     return value.contiguous()

@@ -96,7 +96,8 @@ class _Eager(torch.autograd.Function):
         dout = torch.zeros_like(out) if dout is None else dout
         tensors = (dout, dlse, q, k, v, out, lse)
         # With `create_graph`, the operator's node is what refuses a second derivative.
-        if torch.is_grad_enabled() or not is_plain(q, dout, dout if dlse is None else dlse):
+        observed = _is_compiling() or not is_plain(q, dout, dout if dlse is None else dlse)
+        if observed or torch.is_grad_enabled():
             *gradients, delta = _operators.attention_backward(
                 *tensors, needs_dbias, *problem, ctx.backend
             )

@@ -11,6 +11,7 @@ Shape = Sequence[int]
 
 # `kMaxRows` of csrc/core/problem.h. No sequence is longer, so a wider window is unbounded.
 MAX_ROWS = 1 << 29
+INT32_MAX = 2**31 - 1
 
 _DENSE = "(batch, length, heads, head size)"
 _PACKED = "(tokens, heads, head size)"
@@ -64,6 +65,25 @@ def packed_batch(cu_seqlens_q: Shape, cu_seqlens_k: Shape) -> int:
             f"not {tuple(cu_seqlens_k)}"
         )
     return cu_seqlens_q[0] - 1
+
+
+def check_offsets(name: str, offsets: Sequence[int], tokens: int) -> None:
+    """Checks `cu_seqlens` that the host can read."""
+    previous = 0
+    for i, offset in enumerate(offsets):
+        if not 0 <= offset <= tokens:
+            raise index_error(f"{name}[{i}]", offset, tokens, "the number of tokens")
+        if offset < previous:
+            raise ValueError(
+                f"{name}[{i}] is {offset}, less than {name}[{i - 1}] = {previous}; "
+                "offsets must not decrease"
+            )
+        previous = offset
+
+
+def index_error(entry: str, value: int, limit: int, meaning: str) -> ValueError:
+    saturated = " or beyond" if abs(value) == INT32_MAX else ""
+    return ValueError(f"{entry} is {value}{saturated}, but must be from 0 to {limit}, {meaning}")
 
 
 def check_shape(name: str, shape: Shape, needed: Shape, meaning: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from flash_attn import _checks
 from flash_attn._environment import index_checks_requested
 from flash_attn._problem import Problem
 
@@ -30,8 +31,9 @@ def check(q: Tensor, k: Tensor, problem: Problem) -> None:
     check_range("leftpad_k", problem.leftpad_k, k_used, "the used length of its sequence")
     check_range("cache_batch_idx", problem.cache_batch_idx, k.shape[0] - 1, "the cache's last row")
     if problem.block_table is not None:
-        used_pages = _used_pages(problem.block_table, k.shape[1], problem.leftpad_k, k_used)
-        check_range("block_table", problem.block_table, k.shape[0] - 1, "the last page", used_pages)
+        q_used = q_room if problem.seqused_q is None else problem.seqused_q
+        visible = _visible_pages(problem.block_table, k.shape[1], problem, q_used, k_used)
+        check_range("block_table", problem.block_table, k.shape[0] - 1, "the last page", visible)
 
 
 def check_range(
@@ -50,31 +52,29 @@ def check_range(
     if wrong.any():
         index = tuple(wrong.nonzero()[0].tolist())
         bound = limit if isinstance(limit, int) else int(limit[index])
-        value = int(values[index])
-        saturated = " or beyond" if abs(value) == 2**31 - 1 else ""
-        raise ValueError(
-            f"{name}{list(index)} is {value}{saturated}, but must be from 0 to {bound}, {meaning}"
-        )
+        raise _checks.index_error(f"{name}{list(index)}", int(values[index]), bound, meaning)
 
 
 def _room(name: str, starts: Tensor | None, tokens: Tensor) -> Tensor | int:
     """The rows that each sequence has, used or not."""
     if starts is None:
         return tokens.shape[1]
-    check_range(name, starts, tokens.shape[0], "the number of tokens")
-    lengths = starts.diff()
-    if (lengths < 0).any():
-        i = int((lengths < 0).nonzero()[0])
-        raise ValueError(
-            f"{name}[{i + 1}] is {int(starts[i + 1])}, less than {name}[{i}] = {int(starts[i])}; "
-            "offsets must not decrease"
-        )
-    return lengths
+    _checks.check_offsets(name, starts.tolist(), tokens.shape[0])
+    return starts.diff()
 
 
-def _used_pages(table: Tensor, page_size: int, first: Tensor | None, end: Tensor | int) -> Tensor:
+def _visible_pages(
+    table: Tensor, page_size: int, problem: Problem, q_used: Tensor | int, k_used: Tensor | int
+) -> Tensor:
+    """Flags the entries that hold a key which some query sees. The others may be anything."""
+    zeros = table.new_zeros(table.shape[0], dtype=torch.int64)
+    first = zeros if problem.leftpad_k is None else zeros + problem.leftpad_k
+    queries, end = zeros + q_used, zeros + k_used
+    diagonal = end - queries if problem.bottom_right else first
+    begin = first if problem.lower is None else torch.maximum(first, diagonal + problem.lower)
+    if problem.upper is not None:
+        end = torch.minimum(end, diagonal + queries + problem.upper)
+    end = end.masked_fill(queries == 0, 0)
     page_starts = torch.arange(table.shape[1], device=table.device) * page_size
-    begin = page_starts if first is None else torch.maximum(page_starts, first[:, None])
-    return (begin < page_starts + page_size) & (
-        begin < (end if isinstance(end, int) else end[:, None])
-    )
+    page_ends = page_starts + page_size
+    return torch.maximum(page_starts, begin[:, None]) < torch.minimum(page_ends, end[:, None])

@@ -10,11 +10,12 @@ from torch import Tensor
 from flash_attn import _arguments, _checks
 from flash_attn._autograd import attention
 from flash_attn._dropout import draw_rng_state
+from flash_attn._kvcache.interface import flash_attn_with_kvcache
 from flash_attn._probabilities import signed_probabilities
 from flash_attn._problem import Problem
 from flash_attn.backends import selection
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func"]
+__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
 
 def flash_attn_func(
@@ -172,11 +173,11 @@ def _attend(
     if backend is not None:
         selection.check_name(backend)
     only_qkv = not fields
-    if softcap != 0.0:
+    if type(softcap) is not float or softcap != 0.0:
         fields["softcap"] = _checks.softcap(softcap)
     if deterministic is not False:
         fields["deterministic"] = _checks.flag("deterministic", deterministic)
-    if dropout_p != 0.0 and (rate := _checks.dropout_rate(dropout_p)):
+    if (rate := _checks.dropout_rate(dropout_p)) > 0.0:
         fields["dropout_p"], fields["rng_state"] = rate, draw_rng_state(q.device)
     problem = Problem(scale, lower, upper, **fields)
     out, lse = attention(q, k, v, problem, backend, only_qkv)

@@ -40,7 +40,7 @@ SMALL = [
     Case("bias-keys-fp32", 40, 70, bias="b11k", bias_dtype=FP32, deterministic=True),
     Case("bias-bool", 40, 70, bias="b1qk", bias_dtype=torch.bool, bias_holes=True),
     Case("segments", 135, batch=1, heads=1, segments="sorted"),
-    Case("segments-interleaved", 40, 70, heads=1, segments="interleaved"),
+    Case("interleaved-segments", 40, 70, heads=1, segments="interleaved"),
     Case("sink", 70, 40, heads=4, kv_heads=1, batch=1, causal=True, sink=True),
     Case("dropout", 40, 70, kv_heads=1, dropout_p=0.3),
     Case("lse-gradient", 40, 70, batch=1, lse_gradient=True),

@@ -1,0 +1,102 @@
+"""The parts of the backend contract that one call against the oracle does not show."""
+
+import pytest
+import torch
+
+from conformance import catalog
+from conformance.checks import PROBLEM_CHECKS, load
+from flash_attn import _cases, _oracle
+from flash_attn._cases import Case
+
+
+@pytest.mark.parametrize("length", [70, 391])
+@pytest.mark.parametrize("check", PROBLEM_CHECKS, ids=lambda check: check.__name__)
+def test_contract(backend, device, check, length):
+    check(backend, device, length)
+
+
+def reversed_layout(tensor):
+    order = list(reversed(range(tensor.dim())))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+LAYOUTS = {
+    "heads-first": lambda x: x.transpose(-2, -3).contiguous().transpose(-2, -3),
+    "reversed": reversed_layout,
+    "every-other": lambda x: x.repeat_interleave(2, dim=-1)[..., ::2],
+    "expanded-batch": lambda x: x[:1].expand_as(x),
+    "expanded-heads": lambda x: x[..., :1, :].expand_as(x),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_strides(backend, device, layout):
+    case = Case("strides", 150, 200, heads=4, kv_heads=2, **catalog.DENSE_OPTIONS)
+    q, k, v, problem, dout, dlse = _cases.build(case, device)
+    change = LAYOUTS[layout]
+    slopes = reversed_layout(problem.alibi_slopes)
+    problem = problem._replace(bias=change(problem.bias), alibi_slopes=slopes)
+    inputs = _cases.Inputs(change(q), change(k), change(v), problem, change(dout), change(dlse))
+    results, inputs = _cases.run_public(case, inputs, backend)
+    _oracle.verify(results, *inputs)
+
+
+def test_inputs_are_left_unchanged(backend, device):
+    inputs = _cases.build(Case("unchanged", 150, **catalog.DENSE_OPTIONS), device)
+    tensors = [x for x in (*inputs, *inputs.problem) if isinstance(x, torch.Tensor)]
+    copies = [x.clone() for x in tensors]
+    _cases.run_backend(load(backend), inputs)
+    assert all(map(torch.equal, tensors, copies))
+
+
+@pytest.mark.parametrize("lengths", [200, (150, 0, 200)], ids=["dense", "packed"])
+def test_dropout_mask_is_the_shared_one(backend, device, lengths):
+    """With equal scores and the identity for v, `out` is the mask itself."""
+    keys = 128 if lengths == 200 else (128,) * 3
+    case = Case("mask", lengths, keys, heads=4, kv_heads=2, head_dim=128, scale=0.0, dropout_p=0.4)
+    q, k, v, problem, *_ = _cases.build(case.but(offsets=catalog.OFFSETS), device)
+    identity = torch.eye(128, dtype=v.dtype, device=device)[:, None]
+    v.view(-1, 128, 2, 128).copy_(identity)
+    out, _ = load(backend).forward(q, k, v, problem)
+    assert torch.equal(out == 0, _oracle.reference(q, k, v, problem).out == 0)
+    assert (out == 0).float().mean().item() == pytest.approx(0.4, abs=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 192, 256])
+def test_deterministic_gradients_repeat(backend, device, head_dim):
+    case = Case("repeat", 1100, heads=4, kv_heads=2, head_dim=head_dim, deterministic=True)
+    for variant in (case.but(bias="11qk", sink=True), case.but(bias="111k", causal=True)):
+        inputs = _cases.build(variant, device)
+        first, *others = (_cases.run_public(variant, inputs, backend)[0] for _ in range(6))
+        for other in others:
+            assert all(a is None or torch.equal(a, b) for a, b in zip(first, other, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_never_waits_for_the_device(backend, device):
+    dense = Case("dense", 200, **catalog.DENSE_OPTIONS)
+    packed = Case("packed", (70, 200), (9, 150), causal=True, **catalog.PACKED_OPTIONS)
+    for case in (dense, packed):
+        inputs = _cases.build(case, device)
+        _cases.run_public(case, inputs, backend)
+        inputs.q.requires_grad_()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            _cases.call(case, inputs, backend)[0].backward(inputs.dout)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert inputs.q.grad.isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.fused
+def test_error_is_no_larger_than_other_libraries(backend, device):
+    """cuDNN and FlashAttention-2 to 4 agree on these relative errors to within 1%."""
+    case = Case("accuracy", 4096, batch=1, heads=8, head_dim=128, causal=True)
+    results, inputs = _cases.run_public(case, _cases.build(case, device), backend)
+    exact = _oracle.reference(*inputs)
+    for name, usual in {"out": 2.05e-3, "dq": 2.45e-3, "dk": 2.43e-3, "dv": 2.31e-3}.items():
+        found, expected = getattr(results, name), getattr(exact, name)
+        assert (found - expected).norm() / expected.norm() <= 1.05 * usual, name

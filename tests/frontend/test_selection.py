@@ -1,0 +1,161 @@
+"""Which backend gets a call, with stand-ins for the backends of accelerators."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+
+from flash_attn import flash_attn_func
+from flash_attn._problem import Problem
+from flash_attn.backends import selection, tiled
+
+X = torch.randn(1, 4, 1, 8)
+
+
+class StandIn:
+    def __init__(self):
+        self.reason = None
+        self.problems = []
+
+    def refusal(self, *_):
+        return self.reason
+
+    def forward(self, *arguments):
+        self.problems.append(arguments[3])
+        return tiled.forward(*arguments)
+
+    def backward(self, *arguments):
+        self.problems.append(arguments[7])
+        return tiled.backward(*arguments)
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    """Gives the CPU an AMD GPU's order."""
+    monkeypatch.setattr(selection, "_orders", {X.device: ("hip", "triton", "tiled")})
+    monkeypatch.setattr(selection, "_warned", set())
+    with contextlib.ExitStack() as stack:
+        backends = {"hip": StandIn(), "triton": StandIn()}
+        for name, backend in backends.items():
+            stack.enter_context(selection.substitute(name, backend))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("error", selection.FallbackWarning)
+        yield backends
+
+
+def chosen(**options):
+    with selection.record() as runs:
+        flash_attn_func(X, X, X, **options)
+    (run,) = runs
+    return run.backend
+
+
+@pytest.mark.parametrize(
+    ("device", "capability", "hip", "expected"),
+    [
+        ("cuda", (9, 0), None, "sm90 triton tiled"),
+        ("cuda", (8, 6), None, "triton tiled"),
+        ("cuda", (10, 0), None, "triton tiled"),
+        ("cuda", (7, 5), None, "tiled"),
+        ("cuda", (9, 4), "7.0", "hip triton tiled"),
+        ("xla", None, None, "neuron tiled"),
+        ("mps", None, None, "tiled"),
+        ("cpu", None, None, "tiled"),
+    ],
+)
+def test_order(monkeypatch, device, capability, hip, expected):
+    monkeypatch.setattr(selection, "_orders", {})
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    assert selection.order(torch.device(device)) == tuple(expected.split())
+
+
+def test_falling_back_warns_once_with_the_reason(stand_ins):
+    assert chosen() == "hip"
+    stand_ins["hip"].reason = "it takes no float32; cast the inputs"
+    with pytest.warns(
+        selection.FallbackWarning, match="'triton'.*'hip': it takes no float32; cast"
+    ):
+        assert chosen() == "triton"
+    assert chosen() == "triton"
+    stand_ins["triton"].reason = "another reason"
+    with pytest.warns(selection.FallbackWarning, match="'tiled'.*another reason"):
+        assert chosen() == "tiled"
+
+
+def test_forcing(stand_ins, monkeypatch):
+    monkeypatch.setenv("FLASH_ATTN_BACKEND", "tiled")
+    assert chosen() == "tiled"
+    assert chosen(backend="triton") == "triton"
+    stand_ins["triton"].reason = "its reason"
+    with pytest.raises(ValueError, match=r"'triton' was forced.*its reason"):
+        chosen(backend="triton")
+    monkeypatch.setenv("FLASH_ATTN_BACKEND", "fastest")
+    with pytest.raises(ValueError, match=r"FLASH_ATTN_BACKEND.*'fastest'"):
+        chosen()
+    monkeypatch.setenv("FLASH_ATTN_BACKEND", "")
+    assert chosen() == "hip"
+
+
+@pytest.mark.parametrize(("name", "reason"), [("sm80", "no sm80 kernels"), ("sm90", "cpu is not")])
+def test_forcing_a_backend_that_is_not_here(name, reason):
+    with pytest.raises(ValueError, match=reason):
+        chosen(backend=name)
+
+
+@pytest.mark.parametrize(("value", "expected"), [("TRUE", "triton"), ("FALSE", "hip")])
+def test_triton_switch_for_amd(stand_ins, monkeypatch, value, expected):
+    monkeypatch.setenv("FLASH_ATTENTION_TRITON_AMD_ENABLE", value)
+    assert chosen() == expected
+
+
+def test_vetting_applies_only_to_automatic_selection(stand_ins):
+    stand_ins["hip"].vetted = lambda *_: "its self-check failed"
+    assert chosen(backend="hip") == "hip"
+    assert selection.explain(X, X, X, Problem(1.0), "hip") == [("hip", None)]
+    verdicts = [("hip", "its self-check failed"), ("triton", None), ("tiled", None)]
+    assert selection.explain(X, X, X, Problem(1.0)) == verdicts
+    with pytest.warns(selection.FallbackWarning, match="self-check"):
+        assert chosen() == "triton"
+
+
+def test_a_backend_that_cannot_be_imported_is_passed_over(stand_ins, monkeypatch):
+    monkeypatch.setitem(selection._LOCATIONS, "hip", ("a_missing_package", None))
+    del selection._loaded["hip"]
+    with pytest.warns(selection.FallbackWarning, match="a_missing_package"):
+        assert chosen() == "triton"
+
+
+def test_backward_runs_on_the_backend_of_the_forward(stand_ins, monkeypatch):
+    out = flash_attn_func(X.clone().requires_grad_(), X, X)
+    monkeypatch.setenv("FLASH_ATTN_BACKEND", "tiled")
+    with selection.record() as runs:
+        out.sum().backward()
+    assert runs == [("backward", "hip")]
+
+
+def test_torch_can_ask_for_determinism(stand_ins):
+    out = flash_attn_func(X.clone().requires_grad_(), X, X)
+    torch.use_deterministic_algorithms(True)
+    try:
+        out.sum().backward()
+        chosen()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [problem.deterministic for problem in stand_ins["hip"].problems] == [False, True, True]
+
+
+def test_dropout_too_small_to_drop_costs_nothing(stand_ins):
+    state = torch.get_rng_state()
+    chosen(dropout_p=1e-6)
+    assert stand_ins["hip"].problems == [Problem(8**-0.5)]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.gpu
+def test_a_gpu_gets_its_first_choice():
+    x = torch.randn(1, 4, 1, 64, dtype=torch.bfloat16, device="cuda")
+    with selection.record() as runs:
+        flash_attn_func(x, x, x)
+    assert runs == [("forward", selection.order(x.device)[0])]

@@ -1,0 +1,113 @@
+"""What is particular to the tiled backend: tile edges, its accelerator path, caches and memory."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from conformance import catalog
+from conformance.checks import PROBLEM_CHECKS, check_case
+
+from flash_attn import _cases, _oracle
+from flash_attn._cases import Case
+from flash_attn._oracle import Results
+from flash_attn.backends import tiled
+from flash_attn.backends.tiled import layout, tiles
+
+
+@pytest.fixture(params=["skipping", "unread"])
+def small_tiles(request, monkeypatch):
+    """Tiles of 16, with lengths that are read (as on a CPU) or not (as on an accelerator)."""
+    monkeypatch.setattr(tiles, "CPU_TILE_SCORES", 1)
+    monkeypatch.setattr(tiles, "MIN_TILE_SIDE", 16)
+    monkeypatch.setattr(layout, "is_readable", lambda _: request.param == "skipping")
+
+
+@pytest.mark.parametrize("case", catalog.SMALL, ids=lambda case: case.name)
+def test_many_tiles(small_tiles, case):
+    check_case(
+        case.but(
+            dtype=torch.float64,
+            bias_dtype=case.bias_dtype if case.bias_dtype is torch.bool else None,
+        ),
+        "tiled",
+    )
+
+
+@pytest.mark.parametrize("check", PROBLEM_CHECKS, ids=lambda check: check.__name__)
+def test_contract_with_many_tiles(small_tiles, check):
+    check("tiled", "cpu", 24)
+
+
+@pytest.mark.parametrize("name", ["all-options", "packed-all-options", "used", "bias-bool"])
+def test_reads_nothing_back_from_an_accelerator(name):
+    """A meta tensor raises on any attempt to read it."""
+    inputs = _cases.build(next(case for case in catalog.SMALL if case.name == name), "meta")
+    assert _cases.run_backend(tiled, inputs).dk.shape == inputs.k.shape
+
+
+def int32(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def cache_call(kind, packed):
+    """Three sequences in a cache whose other slots hold NaN."""
+    case = Case("cache", (5, 1, 20) if packed else 5, batch=3, heads=4, head_dim=8, causal=True)
+    q, _, _, problem, *_ = _cases.build(case.but(dtype=torch.float32, alibi="bh", sink=True))
+    used, leftpad = int32(40, 9, 31), int32(0, 2, 11)
+    fields = {"cu_seqlens_k": None, "seqused_k": used, "leftpad_k": leftpad}
+    live = (torch.arange(42) >= leftpad[:, None]) & (torch.arange(42) < used[:, None])
+    caches = torch.randn(2, 3, 42, 2, 8).masked_fill(~live[..., None, None], torch.nan)
+    if kind == "indexed":
+        caches, fields["cache_batch_idx"] = caches[:, [2, 0, 0, 1]], int32(2, 3, 0)
+    elif kind == "paged":
+        order = torch.randperm(18)
+        caches = caches.reshape(2, 18, 7, 2, 8)[:, order]
+        fields["block_table"] = order.argsort().view(3, 6).int()
+        fields["block_table"][1, 2:] = -1
+    return q, *caches, problem._replace(**fields)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+@pytest.mark.parametrize("kind", ["plain", "indexed", "paged"])
+def test_caches(small_tiles, kind, packed):
+    call = cache_call(kind, packed)
+    _oracle.verify(Results(*tiled.forward(*call)), *call)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+@pytest.mark.parametrize("value", [-1, 99])
+@pytest.mark.parametrize("field", ["seqused_k", "leftpad_k", "cache_batch_idx", "block_table"])
+def test_a_bad_cache_index_spoils_one_sequence(small_tiles, field, value, packed):
+    call = cache_call("paged" if field == "block_table" else "indexed", packed)
+    good, _ = tiled.forward(*call)
+    getattr(call[3], field)[1] = value
+    out, _ = tiled.forward(*call)
+    spoiled = 5 if packed else 1
+    assert out[spoiled].isnan().all()
+    out[spoiled] = good[spoiled]
+    torch.testing.assert_close(out, good)
+
+
+MEMORY_PROGRAM = """
+import resource, sys, torch
+from flash_attn import flash_attn_func
+
+def peak():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+before = peak()
+qkv = [torch.randn(1, 32768, 1, 64, requires_grad=True) for _ in range(3)]
+flash_attn_func(*qkv, causal=True).sum().backward()
+print(before, peak())
+"""
+
+
+def test_a_long_head_trains_in_linear_memory():
+    """Its score matrix alone would take 4.3 GB."""
+    before, after = map(
+        int, subprocess.check_output([sys.executable, "-c", MEMORY_PROGRAM]).split()
+    )
+    print(f"peak of the process: {after / 1e6:.0f} MB, of which {before / 1e6:.0f} MB for imports")
+    assert after - before < 500e6
