@@ -25,8 +25,12 @@ struct DropoutStream {
 
   static FLASH_INLINE DropoutStream of(DropoutAxis axis, uint64_t seed, uint64_t offset,
                                        uint32_t batch, uint32_t head) {
-    const uint32_t words[] = {uint32_t(seed),         uint32_t(seed >> 32), uint32_t(offset),
-                              uint32_t(offset >> 32), batch,                head};
+    const uint32_t words[] = {uint32_t(seed),
+                              uint32_t(seed >> 32),
+                              uint32_t(offset),
+                              uint32_t(offset >> 32),
+                              batch,
+                              head};
     uint32_t state = uint32_t(axis);
     for (uint32_t word : words) state = mix_bits(state ^ word);
     return {state};

@@ -75,7 +75,8 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
   const bool banded = problem.lower > -kMaxRows || problem.upper < kMaxRows;
   const bool even = !banded && !is_ragged(problem) && !rows.segment_ids;
   if (is_ragged(problem)) {
-    schedule.list_capacity = problem.packed() ? tiles : batches.size() * schedule.tiles_per_sequence;
+    schedule.list_capacity =
+        problem.packed() ? tiles : batches.size() * schedule.tiles_per_sequence;
     schedule.list = workspace.take<Tile>(schedule.list_capacity);
     schedule.list_size = workspace.take<int>(1);
     schedule.chunk_tiles = ceil_div(16, schedule.units_per_stream);

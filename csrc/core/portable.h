@@ -4,7 +4,8 @@
 #include <stdint.h>
 
 #if defined(__CUDACC__) || defined(__HIP__)
-#define FLASH_INLINE __attribute__((host)) __attribute__((device)) __attribute__((always_inline)) inline
+#define FLASH_INLINE \
+  __attribute__((host)) __attribute__((device)) __attribute__((always_inline)) inline
 #else
 #define FLASH_INLINE inline
 #endif

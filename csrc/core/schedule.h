@@ -60,7 +60,8 @@ struct Schedule {
   // Hands out all but each block's first tile. Null when equal shares balance the load.
   int* ticket_counter;
 
-  // With segment IDs: (batch, tile), (batch, block), and the outermost blocks that a tile may match.
+  // With segment IDs: (batch, tile), (batch, block), and the outermost blocks that a tile may
+  // match.
   SegmentRange* tile_segments;
   SegmentRange* block_segments;
   Interval* matching_blocks;

@@ -23,12 +23,11 @@ const DeviceInfo& device_info(int device) {
     check(cudaDeviceGetAttribute(&value, attribute, device), "query the device");
     return value;
   };
-  const DeviceInfo info{
-      .architecture =
-          10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor),
-      .multiprocessors = read(cudaDevAttrMultiProcessorCount),
-      .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-      .l2_bytes = read(cudaDevAttrL2CacheSize)};
+  const DeviceInfo info{.architecture = 10 * read(cudaDevAttrComputeCapabilityMajor) +
+                                        read(cudaDevAttrComputeCapabilityMinor),
+                        .multiprocessors = read(cudaDevAttrMultiProcessorCount),
+                        .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                        .l2_bytes = read(cudaDevAttrL2CacheSize)};
   return known[device] = info;
 }
 

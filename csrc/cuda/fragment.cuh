@@ -19,7 +19,8 @@ inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
 FLASH_DEVICE int lane() { return threadIdx.x % 32; }
 
-// Tells the compiler that all lanes agree, so that it branches and addresses with uniform registers.
+// Tells the compiler that all lanes agree, so that it branches and addresses with uniform
+// registers.
 template <class T>
 FLASH_DEVICE T uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
@@ -86,6 +87,10 @@ struct Fragment {
   FLASH_DEVICE void each(Visit visit) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) visit(values[i], Slot{i, i / 2 % 2, i / 4 * 8 + i % 2});
+  }
+
+  FLASH_DEVICE void clear() {
+    each([](float& value, Slot) { value = 0.f; });
   }
 
   FLASH_DEVICE void scale_rows(const float (&factors)[2]) {

@@ -41,13 +41,13 @@ FLASH_DEVICE void wgmma_wait() {
 template <int kCount>
 FLASH_DEVICE void pin(float (&registers)[kCount]) {
 #pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i]));
 }
 
 template <int kCount>
 FLASH_DEVICE void pin(uint32_t (&registers)[kCount]) {
 #pragma unroll
-  for (uint32_t& word : registers) asm volatile("" : "+r"(word)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i]));
 }
 
 }  // namespace flash::ptx

@@ -1,0 +1,175 @@
+// Masks and score options on one block of scores, with either queries or keys as its rows.
+#pragma once
+
+#include "core/dropout.h"
+#include "core/schedule.h"
+#include "cuda/fragment.cuh"
+#include "cuda/ptx/math.cuh"
+
+namespace flash::cuda {
+
+template <int kColumns, bool kKeysAreRows>
+class ScoreBlock {
+ public:
+  using Scores = Fragment<kColumns>;
+
+  // `warp_row` counts within the tile, and `first_column` within the sequence.
+  FLASH_DEVICE ScoreBlock(const Problem& problem, const Tile& tile, int head, int warp_row,
+                          int first_column)
+      : problem_(problem),
+        tile_(tile),
+        head_(head),
+        row_in_tile_(warp_row + lane_row()),
+        column_(first_column + lane_column()) {}
+
+  // Sets scores outside the band, and if `by_segment` those across segments, to -inf.
+  FLASH_DEVICE void mask(Scores& scores, bool by_segment) const {
+    const Band band = band_of(problem_, tile_, kKeysAreRows);
+    Bits visible[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Interval seen = band.seen_by(row(half));
+      visible[half] = bits_before(row(half) < band.rows ? seen.end : 0) & ~bits_before(seen.begin);
+    }
+    if (by_segment) hide_other_segments(visible);
+    scores.each([&](float& score, Slot at) {
+      if (!(visible[at.half] >> bit_of(at.column) & 1)) score = -CUDART_INF_F;
+    });
+  }
+
+  // Turns scores into logits. `on_tanh(slot, t)` lets the backward apply the cap's derivative.
+  template <class OnTanh>
+  FLASH_DEVICE void scale_and_cap(Scores& scores, OnTanh on_tanh) const {
+    if (problem_.softcap > 0.f) {
+      const float inner = problem_.scale * ptx::reciprocal(problem_.softcap);
+      scores.each([&](float& score, Slot at) {
+        const float t = ptx::tanh(score * inner);
+        score = t * problem_.softcap;
+        on_tanh(at, t);
+      });
+    } else {
+      scores.each([&](float& score, Slot) { score *= problem_.scale; });
+    }
+  }
+
+  FLASH_DEVICE void add_alibi(Scores& logits, float slope) const {
+    const int diagonal =
+        (kKeysAreRows ? -diagonal_shift(problem_, tile_.column_length, tile_.row_length)
+                      : diagonal_shift(problem_, tile_.row_length, tile_.column_length));
+    const float distance =
+        (int64_t{columns().offset} - rows().offset) + (column_ - row(0) - diagonal);
+    logits.each([&](float& logit, Slot at) {
+      logit = fmaf(-slope, fabsf(distance + (at.column - 8 * at.half)), logit);
+    });
+  }
+
+  // Straight from global memory, which suits any type and strides.
+  FLASH_DEVICE void add_bias(Scores& logits) const {
+    const ScoreTensor& bias = problem_.bias;
+    if (bias.dtype == DType::kFloat32) {
+      add_each<float>(logits, [](float value) { return value; });
+    } else if (bias.dtype == DType::kBool) {
+      add_each<uint8_t>(logits, [](uint8_t keep) { return keep ? 0.f : -CUDART_INF_F; });
+    } else {
+      add_each<uint16_t>(logits, [&](uint16_t bits) {
+        return (bias.dtype == DType::kFloat16 ? unpack_pair<Half>(bits)
+                                              : unpack_pair<BFloat16>(bits))
+            .x;
+      });
+    }
+  }
+
+  // Where `dbias` broadcasts along the row, one lane adds for all, and so in a fixed order.
+  FLASH_DEVICE void add_to_bias_gradient(const ScoreTensor& dbias, Scores& logit_gradients) const {
+    float* const rows[2] = {row_of<float>(dbias, 0), row_of<float>(dbias, 1)};
+    const bool exists[2] = {row(0) < tile_.row_length, row(1) < tile_.row_length};
+    if (const int64_t stride = column_stride(dbias)) {
+      const int columns_left = tile_.column_length - column_;
+      logit_gradients.each([&](float gradient, Slot at) {
+        float* const to = rows[at.half] + (column_ + at.column) * stride;
+        if (exists[at.half] && at.column < columns_left) atomicAdd(to, gradient);
+      });
+      return;
+    }
+    float sums[2] = {};
+    logit_gradients.each([&](float gradient, Slot at) { sums[at.half] += gradient; });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sum = quad_sum(sums[half]);
+      if (exists[half] && lane_column() == 0) atomicAdd(rows[half], sum);
+    }
+  }
+
+  // Zeroes what dropout drops.
+  FLASH_DEVICE void drop(Scores& values, DropoutStream row_stream,
+                         const ColumnValues<uint32_t, kColumns>& column_keys) const {
+    const uint32_t row_keys[2] = {row_stream.key(row(0)), row_stream.key(row(1))};
+    values.each([&](float& value, Slot at) {
+      if (!dropout_keeps(row_keys[at.half], column_keys[at], problem_.dropout_threshold))
+        value = 0.f;
+    });
+  }
+
+ private:
+  // A bit for each of a lane's elements in one row. Testing them costs less than comparing.
+  using Bits = std::conditional_t<(kColumns <= 128), uint32_t, uint64_t>;
+  static constexpr int kBits = 8 * sizeof(Bits);
+
+  static FLASH_DEVICE int bit_of(int column) { return column / 8 * 2 + lesser(column % 8, 2); }
+
+  FLASH_DEVICE Bits bits_before(int column) const {
+    const int count = bit_of(greater(column - column_, 0));
+    return count >= kBits ? ~Bits{0} : (Bits{1} << count) - 1;
+  }
+
+  FLASH_DEVICE void hide_other_segments(Bits (&visible)[2]) const {
+    const int64_t* row_ids = rows().segment_ids + int64_t{tile_.batch} * rows().rows;
+    const int64_t* column_ids = columns().segment_ids + int64_t{tile_.batch} * columns().rows;
+    const int64_t ids[2] = {row_ids[stored_row(0)], row_ids[stored_row(1)]};
+#pragma unroll 8
+    for (int bit = 0; bit < kColumns / 4; ++bit) {
+      const int64_t id = column_ids[stored_column(bit / 2 * 8 + bit % 2)];
+      visible[0] &= ~(Bits{id != ids[0]} << bit);
+      visible[1] &= ~(Bits{id != ids[1]} << bit);
+    }
+  }
+
+  template <class T, class ToFloat>
+  FLASH_DEVICE void add_each(Scores& logits, ToFloat to_float) const {
+    const T* const rows[2] = {row_of<T>(problem_.bias, 0), row_of<T>(problem_.bias, 1)};
+    const int64_t stride = column_stride(problem_.bias);
+    logits.each([&](float& logit, Slot at) {
+      logit += to_float(__ldg(rows[at.half] + stored_column(at.column) * stride));
+    });
+  }
+
+  template <class T>
+  FLASH_DEVICE T* row_of(const ScoreTensor& tensor, int half) const {
+    const int64_t row_stride = kKeysAreRows ? tensor.key_stride : tensor.query_stride;
+    return static_cast<T*>(tensor.data) + tile_.batch * tensor.batch_stride +
+           head_ * tensor.head_stride + stored_row(half) * row_stride;
+  }
+
+  static FLASH_DEVICE int64_t column_stride(const ScoreTensor& tensor) {
+    return kKeysAreRows ? tensor.query_stride : tensor.key_stride;
+  }
+
+  FLASH_DEVICE const Side& rows() const { return kKeysAreRows ? problem_.keys : problem_.queries; }
+  FLASH_DEVICE const Side& columns() const {
+    return kKeysAreRows ? problem_.queries : problem_.keys;
+  }
+  FLASH_DEVICE int row(int half) const { return tile_.row + row_in_tile_ + 8 * half; }
+
+  // Positions past the end are masked anyway, so they may read the last one's value.
+  FLASH_DEVICE int stored_row(int half) const { return lesser(row(half), rows().rows - 1); }
+  FLASH_DEVICE int stored_column(int column) const {
+    return lesser(column_ + column, columns().rows - 1);
+  }
+
+  const Problem& problem_;
+  const Tile& tile_;
+  int head_;
+  int row_in_tile_, column_;  // this lane's first
+};
+
+}  // namespace flash::cuda

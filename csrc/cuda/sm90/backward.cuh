@@ -1,0 +1,406 @@
+// The backward passes. Each consumer warpgroup holds 64 rows of two tensors and streams two more.
+//
+// Passes over keys and over queries mirror each other, so they share this code. The "score"
+// tensors are Q and K, whose product is S. The "value" tensors are dO and V, whose product is dP.
+//
+//   P = exp(S - lse)             resident score gradient (dK or dQ) += dS * streamed score tensor
+//   dS = P * (dP - delta)        dV += P * dO
+//
+// With keys resident, S comes out transposed, which leaves P and dS in registers as left operands.
+//
+//   ring       the producer fills it with                    a consumer warp releases it after
+//   resident   the tile's rows of both tensors               the tile's last product that reads
+//   them score      Q or K, its Step, options, lse and delta      the step's last use of any of
+//   these value      dO or V                                       dP, or dV if there is one
+#pragma once
+
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/query_gradient.cuh"
+#include "cuda/sm90/score_options.cuh"
+#include "cuda/softmax.cuh"
+#include "cuda/store_rows.cuh"
+
+namespace flash::sm90 {
+
+template <class V>
+struct Computes {
+  static constexpr bool kScoreGradient = V::kPass != Pass::kValueGradient;
+  static constexpr bool kValueGradient = V::kKeysResident && V::kPass != Pass::kKeyGradient;
+  static constexpr bool kStreamedGradient = V::kPass == Pass::kAllGradients;
+  static constexpr bool kBiasGradient = V::kGeneral && kScoreGradient && !kStreamedGradient;
+};
+
+template <class V>
+struct BackwardShared {
+  using Does = Computes<V>;
+  using ResidentScore = SharedTile<V::kRows, V::kHeadDim>;
+  using ResidentValue = SharedTile<V::kRows, V::kValueDim>;
+  using StreamedScore = SharedTile<V::kColumns, V::kHeadDim>;
+  using StreamedValue = SharedTile<V::kColumns, V::kValueDim>;
+  using Statistic = ColumnValues<float, V::kColumns>;
+
+  ResidentScore resident_score[V::kResidentStages];
+  StreamedScore streamed_score[V::kStages];
+  StreamedValue streamed_value[V::kStages];
+  [[no_unique_address]] Optional<Does::kScoreGradient, ResidentValue[V::kResidentStages]>
+      resident_value;
+  [[no_unique_address]] Optional<Does::kStreamedGradient, QueryGradientBuffers<V>> dq;
+  [[no_unique_address]] OptionalBias<V> bias;
+  OptionalValues<V> options;
+  Optional<V::kKeysResident, Statistic[V::kStages]> lse, delta;
+  Step steps[V::kStages];
+  WorkBoard work;
+
+  Ring<V::kResidentStages> resident_ring;
+  Ring<V::kStages> score_ring, value_ring;
+  ptx::Barrier dq_written[2];
+
+  FLASH_DEVICE void init_barriers() {
+    resident_ring.init(1, V::kConsumerWarps);
+    // Each of the producer's lanes also arrives for its share of lse and delta.
+    score_ring.init(V::kKeysResident ? 1 + 32 : 1, V::kConsumerWarps);
+    value_ring.init(1, V::kConsumerWarps);
+    for (auto& barrier : dq_written) barrier.init(V::kConsumerWarps);
+  }
+};
+
+template <class V>
+class BackwardProducer {
+  using Shared = BackwardShared<V>;
+  using Does = Computes<V>;
+
+ public:
+  FLASH_DEVICE BackwardProducer(const BackwardParams& params, Shared& shared)
+      : params_(params), shared_(shared), walker_(params) {}
+
+  FLASH_DEVICE void run() {
+    for (unsigned serial = 0; walker_.next_tile(); ++serial) {
+      if (lane() == 0) shared_.work[serial] = walker_.work();
+      prefetch_resident();
+      walker_.for_each_step([&](Step step, bool is_first) {
+        load_streamed(step);
+        if (is_first) load_resident();
+      });
+    }
+    shared_.score_ring.await_empty(at_);
+    post({Step::kStop}, 0, [](ptx::Barrier&) {});
+  }
+
+ private:
+  template <class StartCopies>
+  FLASH_DEVICE void post(Step step, uint32_t bytes, StartCopies start_copies) {
+    if (lane() == 0) shared_.steps[at_.stage] = step;
+    if constexpr (V::kKeysResident) shared_.score_ring.full(at_).arrive_after_copies();
+    shared_.score_ring.fill(at_, bytes, start_copies);
+  }
+
+  FLASH_DEVICE void load_streamed(Step step) {
+    const ptx::Corner corner = walker_.streamed_corner(step);
+    const auto load_value = [&] {
+      shared_.value_ring.await_empty(at_);
+      shared_.value_ring.fill(at_, Shared::StreamedValue::kBytes, [&](ptx::Barrier& landed) {
+        shared_.streamed_value[at_.stage].load(params_.streamed[1], corner, landed);
+      });
+    };
+    // Whichever buffer comes free first is loaded first.
+    if constexpr (Does::kScoreGradient) load_value();
+    load_score(step, corner);
+    if constexpr (!Does::kScoreGradient) load_value();
+    at_.advance();
+  }
+
+  FLASH_DEVICE void load_score(Step step, ptx::Corner corner) {
+    const Tile& tile = walker_.work().tile;
+    shared_.score_ring.await_empty(at_);
+    if constexpr (V::kKeysResident) load_statistics(tile, step);
+    if constexpr (V::kGeneral) shared_.options[at_.stage].prepare(params_.problem, tile, step);
+    const uint32_t bytes = Shared::StreamedScore::kBytes + staged_bias_bytes<V>(params_);
+    post(step, bytes, [&](ptx::Barrier& landed) {
+      shared_.streamed_score[at_.stage].load(params_.streamed[0], corner, landed);
+      load_bias<V>(params_, shared_, at_.stage, tile, step, landed);
+    });
+  }
+
+  FLASH_DEVICE void load_statistics(const Tile& tile, Step step) {
+    const int64_t first =
+        params_.problem.statistic_index(tile.batch, step.head, tile.column_start + step.column);
+    for (int i = lane(); i < V::kColumns; i += 32) {
+      const bool exists = step.column + i < tile.column_length;
+      const int64_t index = exists ? first + i : 0;
+      ptx::copy_float(&shared_.lse[at_.stage].values[i], params_.lse + index, exists);
+      ptx::copy_float(&shared_.delta[at_.stage].values[i], params_.delta + index, exists);
+    }
+  }
+
+  FLASH_DEVICE void prefetch_resident() {
+    const ptx::Corner corner = walker_.resident_corner();
+    if (!ptx::elect_one()) return;
+    Shared::ResidentScore::prefetch(params_.resident[0], corner);
+    if constexpr (Does::kScoreGradient)
+      Shared::ResidentValue::prefetch(params_.resident[1], corner);
+  }
+
+  FLASH_DEVICE void load_resident() {
+    constexpr int kBytes =
+        Shared::ResidentScore::kBytes + (Does::kScoreGradient ? Shared::ResidentValue::kBytes : 0);
+    const ptx::Corner corner = walker_.resident_corner();
+    shared_.resident_ring.await_empty(resident_at_);
+    shared_.resident_ring.fill(resident_at_, kBytes, [&](ptx::Barrier& landed) {
+      shared_.resident_score[resident_at_.stage].load(params_.resident[0], corner, landed);
+      if constexpr (Does::kScoreGradient) {
+        shared_.resident_value[resident_at_.stage].load(params_.resident[1], corner, landed);
+      }
+    });
+    resident_at_.advance();
+  }
+
+  const BackwardParams& params_;
+  Shared& shared_;
+  Walker<V> walker_;
+  Cursor<V::kStages> at_;
+  Cursor<V::kResidentStages> resident_at_;
+};
+
+template <class V>
+class BackwardConsumer {
+  using Element = typename V::Element;
+  using Does = Computes<V>;
+  using Scores = Fragment<V::kColumns>;
+  using ScoreSum = Fragment<V::kHeadDim>;
+  using ValueSum = Fragment<V::kValueDim>;
+
+ public:
+  FLASH_DEVICE BackwardConsumer(const BackwardParams& params, BackwardShared<V>& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp), turns_(warp / 4), dq_(shared, warp) {}
+
+  FLASH_DEVICE void run() {
+    ScoreSum score_sum;
+    ValueSum value_sum;
+    score_sum.clear();
+    value_sum.clear();
+    for (unsigned serial = 0;; ++serial) {
+      shared_.score_ring.await_full(at_);
+      if (shared_.steps[at_.stage].read().has(Step::kStop)) break;
+      const Work& work = shared_.work[serial];
+      if constexpr (!V::kKeysResident) load_row_statistics(work);
+      shared_.resident_ring.await_full(resident_at_);
+
+      for (bool fresh = true;; fresh = false) {
+        Scores weights, gradients;  // S and then P; dP and then dS
+        start_scores(weights, gradients);
+        const Step step = shared_.steps[at_.stage].read();
+        differentiate(weights, gradients, work.tile, step);
+        accumulate(score_sum, value_sum, weights, gradients, work.tile, step, fresh);
+        at_.advance();
+        if (step.has(Step::kEndsTile)) break;
+        shared_.score_ring.await_full(at_);
+      }
+      resident_at_.advance();
+      store_gradients(score_sum, value_sum, work);
+    }
+    if constexpr (Does::kStreamedGradient) dq_.drain();
+    turns_.end();
+  }
+
+ private:
+  FLASH_DEVICE void start_scores(Scores& weights, Scores& gradients) {
+    const int first_row = warp_ / 4 * kWarpgroupRows;
+    turns_.take();
+    start_product<Element, V::kHeadDim>(weights,
+                                        shared_.resident_score[resident_at_.stage].rows(first_row),
+                                        shared_.streamed_score[at_.stage].rows());
+    if constexpr (Does::kScoreGradient) {
+      shared_.value_ring.await_full(at_);
+      start_product<Element, V::kValueDim>(
+          gradients, shared_.resident_value[resident_at_.stage].rows(first_row),
+          shared_.streamed_value[at_.stage].rows());
+    }
+    turns_.pass();
+  }
+
+  // Awaits S and dP, and turns them into P and dS.
+  FLASH_DEVICE void differentiate(Scores& weights, Scores& gradients, const Tile& tile, Step step) {
+    const Problem& problem = params_.problem;
+    const BlockOf<V> block(problem, tile, step.head, 16 * warp_, step.column);
+    const auto drop = [&](Scores& values) {
+      if constexpr (V::kGeneral) {
+        const OptionValues<V>& options = shared_.options[at_.stage];
+        if (problem.rng_state) block.drop(values, options.row_stream, options.column_keys);
+      }
+    };
+    const auto finish_value_product = [&] {
+      if constexpr (Does::kScoreGradient) finish_products<0>(gradients);
+      if constexpr (!Does::kValueGradient) shared_.value_ring.release(at_);
+      if constexpr (!Does::kStreamedGradient) release_resident(step);
+      if constexpr (Does::kScoreGradient) {
+        drop(gradients);
+        const float keep_scale = V::kGeneral ? problem.keep_scale : 1.f;
+        gradients.each([&](float& dp, Slot at) { dp = fmaf(dp, keep_scale, -delta()[at]); });
+      }
+    };
+    const bool extreme = any_extreme_lse();
+
+    // The plain variant takes its exponentials under the second product. The general one waits,
+    // so that it can fold the cap's derivative into dP rather than hold it in registers.
+    finish_products<Does::kScoreGradient ? 1 : 0>(weights);
+    if constexpr (V::kGeneral) finish_value_product();
+    const bool wants_logit_gradient = Does::kBiasGradient && params_.dbias.data;
+    const float scale = prepare_scores<V>(weights, block, params_, shared_, at_.stage, step,
+                                          16 * warp_, [&](Slot at, float t) {
+                                            if (Does::kScoreGradient && !wants_logit_gradient)
+                                              gradients[at] *= fmaf(-t, t, 1.f);
+                                          });
+    recompute_softmax(weights, scale, lse(), extreme);
+    ptx::pin(weights.values);
+    if constexpr (!V::kGeneral) finish_value_product();
+
+    if constexpr (Does::kScoreGradient) {
+      gradients.each([&](float& gradient, Slot at) { gradient *= weights[at]; });
+      if (wants_logit_gradient) block.add_to_bias_gradient(params_.dbias, gradients);
+    }
+    if constexpr (Does::kValueGradient) drop(weights);
+  }
+
+  FLASH_DEVICE void accumulate(ScoreSum& score_sum, ValueSum& value_sum, const Scores& weights,
+                               const Scores& gradients, const Tile& tile, Step step, bool fresh) {
+    PackedFragment<V::kColumns> packed_weights, packed_gradients;
+    if constexpr (Does::kValueGradient) packed_weights = weights.template pack<Element>();
+    if constexpr (Does::kScoreGradient) {
+      packed_gradients = gradients.template pack<Element>();
+      ptx::pin(packed_gradients.words);
+    } else {
+      shared_.score_ring.release(at_);
+      shared_.value_ring.await_full(at_);
+    }
+
+    if constexpr (Does::kValueGradient) {
+      start_accumulating<Element>(value_sum, packed_weights,
+                                  shared_.streamed_value[at_.stage].columns(), fresh);
+    }
+    if constexpr (Does::kStreamedGradient) dq_.share(packed_gradients);
+    if constexpr (Does::kScoreGradient) {
+      start_accumulating<Element>(score_sum, packed_gradients,
+                                  shared_.streamed_score[at_.stage].columns(), fresh);
+    }
+    // Last, so that the other consumer has had time to share its dS.
+    typename decltype(dq_)::Piece piece;
+    if constexpr (Does::kStreamedGradient)
+      dq_.start(piece, shared_.resident_score[resident_at_.stage]);
+
+    if constexpr (Does::kValueGradient) {
+      finish_products<Does::kScoreGradient + Does::kStreamedGradient>(value_sum);
+      shared_.value_ring.release(at_);
+    }
+    if constexpr (Does::kScoreGradient) {
+      finish_products<Does::kStreamedGradient>(score_sum);
+      shared_.score_ring.release(at_);
+    }
+    if constexpr (Does::kStreamedGradient) {
+      finish_products<0>(piece);
+      release_resident(step);
+      dq_.add_to_sums(piece, params_, tile, step);
+    }
+  }
+
+  FLASH_DEVICE void release_resident(Step step) {
+    if (step.has(Step::kEndsTile)) shared_.resident_ring.release(resident_at_);
+  }
+
+  // The queries' statistics: staged with each block if they are columns, else held in registers.
+  FLASH_DEVICE const auto& lse() const {
+    if constexpr (V::kKeysResident) {
+      return shared_.lse[at_.stage];
+    } else {
+      return row_lse_;
+    }
+  }
+
+  FLASH_DEVICE const auto& delta() const {
+    if constexpr (V::kKeysResident) {
+      return shared_.delta[at_.stage];
+    } else {
+      return row_delta_;
+    }
+  }
+
+  FLASH_DEVICE void load_row_statistics(const Work& work) {
+    const auto [tile, head] = work;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile.row + 16 * warp_ + lane_row() + 8 * half;
+      const int64_t index = params_.problem.statistic_index(tile.batch, head, tile.row_start + row);
+      row_lse_.values[half] = row < tile.row_length ? params_.lse[index] : 0.f;
+      row_delta_.values[half] = row < tile.row_length ? params_.delta[index] : 0.f;
+    }
+  }
+
+  FLASH_DEVICE bool any_extreme_lse() const {
+    bool extreme = false;
+    if constexpr (V::kKeysResident) {
+#pragma unroll
+      for (int first = 0; first < V::kColumns; first += 32) {
+        extreme |= is_extreme(lse().values[lesser(first + lane(), V::kColumns - 1)]);
+      }
+    } else {
+      extreme = is_extreme(row_lse_.values[0]) || is_extreme(row_lse_.values[1]);
+    }
+    return __any_sync(kAllLanes, extreme);
+  }
+
+  FLASH_DEVICE void store_gradients(ScoreSum& score_sum, ValueSum& value_sum, const Work& work) {
+    const Problem& problem = params_.problem;
+    if constexpr (Does::kValueGradient) {
+      store(value_sum, problem.keep_scale, params_.resident_gradient[1], problem.value_dim, work);
+    }
+    if constexpr (Does::kScoreGradient) {
+      store(score_sum, problem.scale, params_.resident_gradient[0], problem.head_dim, work);
+    }
+  }
+
+  template <int kChannels>
+  FLASH_DEVICE void store(Fragment<kChannels>& sum, float factor, const GradientOutput& to,
+                          int channels, const Work& work) {
+    const Problem& problem = params_.problem;
+    const auto [tile, unit] = work;
+    const int row = tile.row + 16 * warp_, rows = tile.row_capacity - row;
+    if (tile.poisoned) factor = CUDART_NAN_F;
+    sum.each([&](float& value, Slot) { value *= factor; });
+
+    if (V::kKeysResident && to.partial_sums) {
+      const int64_t row_stride = params_.schedule.units.size() * channels;
+      const int64_t token =
+          int64_t{problem.packed() ? 0 : tile.batch} * problem.keys.rows + tile.row_start + row;
+      store_rows(sum, to.partial_sums + token * row_stride + unit * channels, row_stride, rows,
+                 channels);
+    } else if (to.tensor.data) {
+      store_rows(sum,
+                 static_cast<Element*>(to.tensor.data) +
+                     to.tensor.offset(tile.batch, tile.row_start + row, unit),
+                 to.tensor.row_stride, rows, channels);
+    }
+  }
+
+  const BackwardParams& params_;
+  BackwardShared<V>& shared_;
+  const int warp_;
+  const Turns<V> turns_;
+  Cursor<V::kStages> at_;
+  Cursor<V::kResidentStages> resident_at_;
+  QueryGradient<V, BackwardShared<V>> dq_;
+
+  RowValues<float> row_lse_, row_delta_;
+};
+
+template <class V>
+__global__ void __launch_bounds__(V::kTiling.threads(), 1)
+    backward_kernel(const __grid_constant__ BackwardParams params) {
+  run_roles<V, BackwardShared<V>, BackwardProducer, BackwardConsumer>(params);
+}
+
+template <class V>
+Kernel describe_backward(const char* name) {
+  return V::template describe<BackwardShared<V>>(name,
+                                                 reinterpret_cast<const void*>(backward_kernel<V>));
+}
+
+}  // namespace flash::sm90

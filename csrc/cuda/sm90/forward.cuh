@@ -1,0 +1,300 @@
+// The forward pass. Each consumer warpgroup holds 64 queries and streams blocks of keys and values.
+//
+// Step j starts S(j) = Q K(j)' and O += P(j-1) V(j-1) together, and computes the softmax of S(j)
+// under the second product. The loop runs straight across tile boundaries: a new tile's first
+// scores overlap the old tile's last values, and storing O takes the place of rescaling it.
+//
+//   ring      the producer fills it with     a consumer warp releases it after
+//   queries   one warpgroup's rows of Q      the tile's last S
+//   keys      K(j), its Step, a tile's Work  S(j)
+//   options   bias and dropout keys          softmax j
+//   values    V(j), one step behind K        P(j) V(j)
+#pragma once
+
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/score_options.cuh"
+#include "cuda/softmax.cuh"
+#include "cuda/store_rows.cuh"
+
+namespace flash::sm90 {
+
+template <class V>
+struct ForwardShared {
+  using QueryTile = SharedTile<kWarpgroupRows, V::kHeadDim>;
+  using KeyTile = SharedTile<V::kColumns, V::kHeadDim>;
+  using ValueTile = SharedTile<V::kColumns, V::kValueDim>;
+
+  QueryTile q[V::kConsumers][V::kResidentStages];
+  KeyTile k[V::kStages];
+  ValueTile v[V::kStages];
+  OptionalBias<V> bias;
+  OptionalValues<V> options;
+  Step steps[V::kStages];
+  WorkBoard work;
+
+  Ring<V::kResidentStages> query_rings[V::kConsumers];
+  Ring<V::kStages> key_ring, option_ring, value_ring;
+
+  FLASH_DEVICE void init_barriers() {
+    for (auto& ring : query_rings) ring.init(1, 4);
+    key_ring.init(1, V::kConsumerWarps);
+    option_ring.init(1, V::kConsumerWarps);
+    value_ring.init(1, V::kConsumerWarps);
+  }
+};
+
+// Loads in the order in which buffers come free, so that no load waits behind a later one.
+template <class V>
+class ForwardProducer {
+  using Shared = ForwardShared<V>;
+
+ public:
+  FLASH_DEVICE ForwardProducer(const ForwardParams& params, Shared& shared)
+      : params_(params), shared_(shared), walker_(params) {}
+
+  FLASH_DEVICE void run() {
+    unsigned serial = 0;
+    for (; walker_.next_tile(); ++serial) {
+      if (lane() == 0) shared_.work[serial] = walker_.work();
+      prefetch_queries();
+      walker_.for_each_step([&](Step step, bool is_first) {
+        const ptx::Corner corner = walker_.streamed_corner(step);
+        post(step, Shared::KeyTile::kBytes, [&](ptx::Barrier& landed) {
+          shared_.k[at_.stage].load(params_.streamed[0], corner, landed);
+        });
+        if constexpr (V::kGeneral) load_options(step);
+        if (serial > 0 || !is_first) load_owed_values();
+        if (is_first) load_queries();
+        owed_corner_ = corner;
+        at_.advance();
+      });
+    }
+    post({Step::kStop}, 0, [](ptx::Barrier&) {});
+    if (serial > 0) load_owed_values();
+  }
+
+ private:
+  template <class StartCopies>
+  FLASH_DEVICE void post(Step step, uint32_t bytes, StartCopies start_copies) {
+    shared_.key_ring.await_empty(at_);
+    if (lane() == 0) shared_.steps[at_.stage] = step;
+    shared_.key_ring.fill(at_, bytes, start_copies);
+  }
+
+  FLASH_DEVICE void load_options(Step step) {
+    const Tile& tile = walker_.work().tile;
+    shared_.option_ring.await_empty(at_);
+    shared_.options[at_.stage].prepare(params_.problem, tile, step);
+    shared_.option_ring.fill(at_, staged_bias_bytes<V>(params_), [&](ptx::Barrier& landed) {
+      load_bias<V>(params_, shared_, at_.stage, tile, step, landed);
+    });
+  }
+
+  FLASH_DEVICE void load_owed_values() {
+    const auto at = at_.previous();
+    shared_.value_ring.await_empty(at);
+    shared_.value_ring.fill(at, Shared::ValueTile::kBytes, [&](ptx::Barrier& landed) {
+      shared_.v[at.stage].load(params_.streamed[1], owed_corner_, landed);
+    });
+  }
+
+  // Queries come from DRAM, and their buffers are the last to come free.
+  FLASH_DEVICE void prefetch_queries() {
+    if (!ptx::elect_one()) return;
+    for (int consumer = 0; consumer < V::kConsumers; ++consumer) {
+      Shared::QueryTile::prefetch(params_.resident[0],
+                                  walker_.resident_corner(consumer * kWarpgroupRows));
+    }
+  }
+
+  FLASH_DEVICE void load_queries() {
+    for (int consumer = 0; consumer < V::kConsumers; ++consumer) {
+      const ptx::Corner corner = walker_.resident_corner(consumer * kWarpgroupRows);
+      auto& ring = shared_.query_rings[consumer];
+      ring.await_empty(query_at_);
+      ring.fill(query_at_, Shared::QueryTile::kBytes, [&](ptx::Barrier& landed) {
+        shared_.q[consumer][query_at_.stage].load(params_.resident[0], corner, landed);
+      });
+    }
+    query_at_.advance();
+  }
+
+  const ForwardParams& params_;
+  Shared& shared_;
+  Walker<V> walker_;
+  Cursor<V::kStages> at_;
+  Cursor<V::kResidentStages> query_at_;
+  ptx::Corner owed_corner_;
+};
+
+template <class V>
+class ForwardConsumer {
+  using Element = typename V::Element;
+  using Scores = Fragment<V::kColumns>;
+  using Weights = PackedFragment<V::kColumns>;
+  using Output = Fragment<V::kValueDim>;
+
+ public:
+  FLASH_DEVICE ForwardConsumer(const ForwardParams& params, ForwardShared<V>& shared, int warp)
+      : params_(params), shared_(shared), consumer_(warp / 4), warp_row_(16 * warp) {}
+
+  FLASH_DEVICE void run() {
+    shared_.key_ring.await_full(at_);
+    if (!open_tile()) return;
+    const Turns<V> turns(consumer_);
+    Scores scores;
+    Output out;
+    out.clear();
+    float row_factors[2];
+
+    turns.take();
+    start_scores(scores);
+    turns.pass();
+    Step step = shared_.steps[at_.stage].read();
+    finish_products<0>(scores);
+    release_keys(step);
+    softmax_.reset();
+    weigh(scores, step, row_factors);
+    await_next_step();
+    Weights weights = scores.template pack<Element>();
+
+    bool out_is_fresh = true;
+    while (true) {
+      const bool new_tile = step.has(Step::kEndsTile);
+      if (new_tile && !open_tile()) break;
+
+      turns.take();
+      start_scores(scores);
+      start_values(out, weights, out_is_fresh);
+      turns.pass();
+      step = shared_.steps[at_.stage].read();
+
+      float normalisers[2];
+      if (new_tile) close_softmax(shared_.work[serial_ - 1], normalisers);
+      finish_products<1>(scores);
+      release_keys(step);
+      weigh(scores, step, row_factors);
+      // Here rather than at the top: ptxas would hoist the next wait above the exponentials if no
+      // branch lay between them.
+      ptx::pin(scores.values);
+      const auto values_at = at_.previous();
+      await_next_step();
+      finish_products<0>(out);
+      shared_.value_ring.release(values_at);
+      weights = scores.template pack<Element>();
+
+      if (new_tile) {
+        store_out(out, shared_.work[serial_ - 1], normalisers);
+      } else {
+        out.scale_rows(row_factors);
+      }
+      out_is_fresh = new_tile;
+    }
+
+    start_values(out, weights, out_is_fresh);
+    close_softmax(shared_.work[serial_], row_factors);
+    finish_products<0>(out);
+    store_out(out, shared_.work[serial_], row_factors);
+    turns.end();
+  }
+
+ private:
+  // False if the step at hand says to stop instead.
+  FLASH_DEVICE bool open_tile() {
+    if (shared_.steps[at_.stage].read().has(Step::kStop)) return false;
+    ++serial_;
+    shared_.query_rings[consumer_].await_full(query_at_);
+    return true;
+  }
+
+  FLASH_DEVICE void start_scores(Scores& scores) {
+    start_product<Element, V::kHeadDim>(scores, shared_.q[consumer_][query_at_.stage].rows(),
+                                        shared_.k[at_.stage].rows());
+  }
+
+  FLASH_DEVICE void release_keys(Step step) {
+    shared_.key_ring.release(at_);
+    if (step.has(Step::kEndsTile)) {
+      shared_.query_rings[consumer_].release(query_at_);
+      query_at_.advance();
+    }
+  }
+
+  FLASH_DEVICE void weigh(Scores& scores, Step step, float (&correction)[2]) {
+    const Problem& problem = params_.problem;
+    const BlockOf<V> block(problem, shared_.work[serial_].tile, step.head, warp_row_, step.column);
+    if constexpr (V::kGeneral) shared_.option_ring.await_full(at_);
+    const float scale = prepare_scores<V>(scores, block, params_, shared_, at_.stage, step,
+                                          warp_row_, [](Slot, float) {});
+    softmax_.absorb(scores, scale, correction);
+    if constexpr (V::kGeneral) {
+      const OptionValues<V>& options = shared_.options[at_.stage];
+      if (problem.rng_state) block.drop(scores, options.row_stream, options.column_keys);
+      shared_.option_ring.release(at_);
+    }
+  }
+
+  FLASH_DEVICE void start_values(Output& out, Weights& weights, bool out_is_fresh) {
+    const auto at = at_.previous();
+    shared_.value_ring.await_full(at);
+    start_accumulating<Element>(out, weights, shared_.v[at.stage].columns(), out_is_fresh);
+  }
+
+  FLASH_DEVICE void await_next_step() {
+    at_.advance();
+    shared_.key_ring.await_full(at_);
+  }
+
+  // Stores the tile's LSE and readies the softmax for the next tile.
+  FLASH_DEVICE void close_softmax(const Work& work, float (&normalisers)[2]) {
+    const Problem& problem = params_.problem;
+    const auto [tile, head] = work;
+    const float sink = problem.sink ? problem.sink[head] : -CUDART_INF_F;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile.row + warp_row_ + lane_row() + 8 * half;
+      FinishedRow finished = softmax_.finish(half, V::kGeneral ? 1.f : problem.scale, sink);
+      if (row >= tile.row_length) finished = {0.f, -CUDART_INF_F};
+      if (tile.poisoned) finished = {CUDART_NAN_F, CUDART_NAN_F};
+      normalisers[half] = finished.normaliser * (V::kGeneral ? problem.keep_scale : 1.f);
+      if (lane_column() == 0 && row < tile.row_capacity) {
+        params_.lse[problem.statistic_index(tile.batch, head, tile.row_start + row)] = finished.lse;
+      }
+    }
+    softmax_.reset();
+    __syncwarp();
+  }
+
+  FLASH_DEVICE void store_out(Output& out, const Work& work, const float (&normalisers)[2]) {
+    const auto [tile, head] = work;
+    const HeadTensor& to = params_.out;
+    const int row = tile.row + warp_row_;
+    out.scale_rows(normalisers);
+    store_rows(out,
+               static_cast<Element*>(to.data) + to.offset(tile.batch, tile.row_start + row, head),
+               to.row_stride, tile.row_capacity - row, params_.problem.value_dim);
+    __syncwarp();
+  }
+
+  const ForwardParams& params_;
+  ForwardShared<V>& shared_;
+  const int consumer_, warp_row_;
+  Cursor<V::kStages> at_;
+  Cursor<V::kResidentStages> query_at_;
+  int serial_ = -1;  // of the tile whose scores are at hand
+  OnlineSoftmax softmax_;
+};
+
+template <class V>
+__global__ void __launch_bounds__(V::kTiling.threads(), 1)
+    forward_kernel(const __grid_constant__ ForwardParams params) {
+  run_roles<V, ForwardShared<V>, ForwardProducer, ForwardConsumer>(params);
+}
+
+template <class V>
+Kernel describe_forward(const char* name) {
+  return V::template describe<ForwardShared<V>>(name,
+                                                reinterpret_cast<const void*>(forward_kernel<V>));
+}
+
+}  // namespace flash::sm90

@@ -1,0 +1,114 @@
+// What the producer stages for a step's score options, and how consumers apply them.
+#pragma once
+
+#include "cuda/ptx/matrix_copy.cuh"
+#include "cuda/score_block.cuh"
+#include "cuda/sm90/shared_tile.cuh"
+#include "cuda/sm90/steps.cuh"
+
+namespace flash::sm90 {
+
+template <class V>
+using BlockOf = ScoreBlock<V::kColumns, V::kKeysResident>;
+
+// A block of the bias, (query, key) in either pass.
+template <class V>
+struct BiasTile : std::conditional_t<V::kKeysResident, SharedTile<V::kColumns, V::kRows>,
+                                     SharedTile<V::kRows, V::kColumns>> {
+  FLASH_DEVICE void load_step(const PassParams& params, const Tile& tile, Step step,
+                              ptx::Barrier& landed) {
+    const int query = V::kKeysResident ? step.column : tile.row;
+    const int key = V::kKeysResident ? tile.row : step.column;
+    this->load(params.bias, {key, query, 0, step.head, tile.batch}, landed);
+  }
+
+  FLASH_DEVICE void add_to(Fragment<V::kColumns>& logits, int warp_row) const {
+#pragma unroll
+    for (int column = 0; column < V::kColumns; column += 16) {
+      uint32_t words[4];
+      if constexpr (V::kKeysResident) {
+        const int query = column + lane() / 16 * 8 + lane() % 8;
+        ptx::load_matrices_transposed(words, this->chunk_address(query, warp_row + (lane() & 8)));
+      } else {
+        const int key = column + lane() / 16 * 8;
+        ptx::load_matrices(words, this->chunk_address(warp_row + lane() % 16, key));
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 pair = unpack_pair<typename V::Element>(words[i]);
+        logits.values[column / 2 + 2 * i] += pair.x;
+        logits.values[column / 2 + 2 * i + 1] += pair.y;
+      }
+    }
+  }
+};
+
+// The small values that a step's options need, worked out once for all consumers.
+template <class V>
+struct OptionValues {
+  ColumnValues<uint32_t, V::kColumns> column_keys;
+  DropoutStream row_stream;
+  float alibi_slope;
+
+  // By the producer warp.
+  FLASH_DEVICE void prepare(const Problem& problem, const Tile& tile, Step step) {
+    if (problem.alibi_slopes && lane() == 0) {
+      alibi_slope = problem.alibi_slopes[tile.batch * problem.alibi_batch_stride +
+                                         step.head * problem.alibi_head_stride];
+    }
+    if (!problem.rng_state) return;
+    // Lane 0 derives the rows' stream while lane 1 derives the columns'.
+    const bool of_keys = (lane() == 0) == V::kKeysResident;
+    const DropoutStream stream = dropout_stream(
+        problem, of_keys ? DropoutAxis::kKeys : DropoutAxis::kQueries, tile.batch, step.head);
+    if (lane() == 0) row_stream = stream;
+    const DropoutStream column_stream{__shfl_sync(kAllLanes, stream.state, 1)};
+    for (int i = lane(); i < V::kColumns; i += 32) {
+      column_keys.values[i] = column_stream.key(step.column + i);
+    }
+  }
+};
+
+template <class V>
+using OptionalBias = Optional<V::kTiling.staged_bias, BiasTile<V>[V::kStages]>;
+template <class V>
+using OptionalValues = Optional<V::kGeneral, OptionValues<V>[V::kStages]>;
+
+// The next three work on either kernel's shared memory, through its `bias` and `options`.
+
+template <class V>
+FLASH_DEVICE uint32_t staged_bias_bytes(const PassParams& params) {
+  return V::kTiling.staged_bias && params.bias_by_tma ? BiasTile<V>::kBytes : 0;
+}
+
+template <class V, class Shared>
+FLASH_DEVICE void load_bias(const PassParams& params, Shared& shared, int stage, const Tile& tile,
+                            Step step, ptx::Barrier& landed) {
+  if constexpr (V::kTiling.staged_bias) {
+    if (params.bias_by_tma) shared.bias[stage].load_step(params, tile, step, landed);
+  }
+}
+
+// Applies everything that comes before the softmax, and returns the factor that is still needed
+// to make logits. The plain variant leaves its scale to the softmax, where it is free.
+template <class V, class Shared, class OnTanh>
+FLASH_DEVICE float prepare_scores(Fragment<V::kColumns>& scores, const BlockOf<V>& block,
+                                  const PassParams& params, const Shared& shared, int stage,
+                                  Step step, int warp_row, OnTanh on_tanh) {
+  const Problem& problem = params.problem;
+  if constexpr (V::kGeneral) {
+    block.scale_and_cap(scores, on_tanh);
+    if (problem.alibi_slopes) block.add_alibi(scores, shared.options[stage].alibi_slope);
+    if (staged_bias_bytes<V>(params)) {
+      if constexpr (V::kTiling.staged_bias) shared.bias[stage].add_to(scores, warp_row);
+    } else if (problem.bias.data) {
+      block.add_bias(scores);
+    }
+  }
+  if (step.has(Step::kCrossesBand | Step::kMixesSegments)) {
+    block.mask(scores, V::kGeneral && step.has(Step::kMixesSegments));
+  }
+  return V::kGeneral ? 1.f : problem.scale;
+}
+
+}  // namespace flash::sm90

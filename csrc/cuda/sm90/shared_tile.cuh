@@ -1,0 +1,112 @@
+// Matrices of 16-bit elements in shared memory, and the products that read them.
+#pragma once
+
+#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/warpgroup.cuh"
+#include "cuda/sm90/variant.cuh"
+#include "wgmma.cuh"
+
+namespace flash::sm90 {
+
+// A wgmma operand in shared memory. The product sums over its columns or, if transposed, its rows.
+template <int kPanelBytes, bool kTransposed_>
+struct Operand {
+  static constexpr bool kTransposed = kTransposed_;
+  uint32_t address;
+
+  // The descriptor of the `step`th 16 of the summed dimension. Its fields count 16 bytes.
+  FLASH_DEVICE uint64_t descriptor(int step) const {
+    constexpr uint64_t kEightRows = uint64_t{1024 / 16} << 32, kSwizzle128 = uint64_t{1} << 62;
+    constexpr uint32_t kNextPanel = kPanelBytes / 16 << 16;
+    const int offset = kTransposed ? step * 16 * 128 : step / 4 * kPanelBytes + step % 4 * 32;
+    return kSwizzle128 | kEightRows | (address / 16 + (kNextPanel + offset / 16));
+  }
+};
+
+// Stored as panels of 64 columns. Within a panel, a row's eight 16-byte chunks are permuted by the
+// row's low three bits: TMA's and wgmma's 128-byte swizzle.
+template <int kRows, int kColumns>
+struct alignas(1024) SharedTile {
+  static_assert(kRows % 8 == 0, "the swizzle repeats every eight rows");
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
+  static constexpr int kPanelBytes = kRows * 128;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+
+  char bytes[kBytes];
+
+  FLASH_DEVICE uint32_t address(int panel = 0) const {
+    return ptx::shared_address(bytes) + panel * kPanelBytes;
+  }
+
+  // Of the eight elements that begin at a column which is a multiple of 8.
+  FLASH_DEVICE uint32_t chunk_address(int row, int column) const {
+    return address(column / kPanelColumns) + row * 128 + (column / 8 % 8 ^ row % 8) * 16;
+  }
+
+  FLASH_DEVICE Operand<kPanelBytes, false> rows(int first = 0) const {
+    return {address() + first * 128};
+  }
+  FLASH_DEVICE Operand<kPanelBytes, true> columns(int first = 0) const {
+    return {address(first / kPanelColumns) + first % kPanelColumns * 2};
+  }
+
+  // One thread calls this. Whatever lies outside the tensor map arrives as zeros.
+  FLASH_DEVICE void load(const CUtensorMap& map, ptx::Corner at, ptx::Barrier& landed) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel, at.x0 += kPanelColumns) {
+      ptx::load_box(address(panel), map, at, landed);
+    }
+  }
+
+  static FLASH_DEVICE void prefetch(const CUtensorMap& map, ptx::Corner at) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel, at.x0 += kPanelColumns) {
+      ptx::prefetch_box_to_l2(map, at);
+    }
+  }
+};
+
+// Stands in for a buffer that a variant does not have.
+struct Absent {};
+
+template <bool kPresent, class T>
+using Optional = std::conditional_t<kPresent, T, Absent>;
+
+// Starts result = left * right', summed over kDepth, as one wgmma group.
+template <class Element, int kDepth, int kColumns, class Left, class Right>
+FLASH_DEVICE void start_product(Fragment<kColumns>& result, Left left, Right right) {
+  using Wgmma = ptx::Wgmma<Element, kColumns>;
+  ptx::wgmma_fence();
+  Wgmma::template assign<Left::kTransposed, Right::kTransposed>(result.values, left.descriptor(0),
+                                                                right.descriptor(0));
+#pragma unroll
+  for (int step = 1; step < kDepth / 16; ++step) {
+    Wgmma::template add<Left::kTransposed, Right::kTransposed>(result.values, left.descriptor(step),
+                                                               right.descriptor(step));
+  }
+  ptx::wgmma_commit();
+}
+
+// Starts sum = (fresh ? 0 : sum) + left * right', as one wgmma group.
+template <class Element, int kDepth, int kColumns, class Right>
+FLASH_DEVICE void start_accumulating(Fragment<kColumns>& sum, PackedFragment<kDepth>& left,
+                                     Right right, bool fresh) {
+  ptx::pin(sum.values);
+  ptx::pin(left.words);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    ptx::Wgmma<Element, kColumns>::template add_from_registers<Right::kTransposed>(
+        sum.values, left.words + 4 * step, right.descriptor(step), step > 0 || !fresh);
+  }
+  ptx::wgmma_commit();
+}
+
+// Waits for all but the latest kStillRunning groups, after which `results` may be used.
+template <int kStillRunning, class... Fragments>
+FLASH_DEVICE void finish_products(Fragments&... results) {
+  ptx::wgmma_wait<kStillRunning>();
+  (ptx::pin(results.values), ...);
+}
+
+}  // namespace flash::sm90

@@ -1,0 +1,141 @@
+// The producer turns the schedule into a stream of steps, one for each block of scores, and posts
+// them beside the data. Consumers just follow, so they hold no scheduling state in registers.
+#pragma once
+
+#include "core/dropout.h"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/sm90/variant.cuh"
+
+namespace flash::sm90 {
+
+struct alignas(16) Step {
+  enum Flag : uint32_t {
+    kEndsTile = 1,
+    kCrossesBand = 2,
+    kMixesSegments = 4,
+    kStop = 8,  // not a block: there is no more work
+  };
+
+  uint32_t flags;
+  int column;  // the first, counted within the sequence
+  int head;    // the query head
+
+  FLASH_DEVICE bool has(uint32_t any_of) const { return flags & any_of; }
+
+  // From shared memory, by a whole warp.
+  FLASH_DEVICE Step read() const { return {uniform(flags), column, head}; }
+};
+
+// The tiles in flight, by serial number. It needs no barrier: to run further ahead than this, the
+// producer would need a resident buffer that the consumers have not released.
+class WorkBoard {
+ public:
+  FLASH_DEVICE Work& operator[](unsigned serial) { return slots_[serial % kSlots]; }
+
+ private:
+  static constexpr int kSlots = 8;
+  Work slots_[kSlots];
+};
+
+// Where row `row` of a sequence lies in a tensor map made by tensor_maps.cpp.
+FLASH_DEVICE ptx::Corner corner_of(const Side& side, int batch, int start, int length, int row,
+                                   int head) {
+  return {0, side.rows + 1 - length + row, start + length, head, batch};
+}
+
+// Walks this block's share of the schedule. All lanes of the producer warp run it together.
+template <class V>
+class Walker {
+ public:
+  FLASH_DEVICE explicit Walker(const PassParams& params)
+      : problem_(params.problem),
+        schedule_(params.schedule),
+        tiles_(schedule_.list ? *schedule_.list_size
+                              : schedule_.batches.size() * schedule_.tiles_per_sequence),
+        ticket_(blockIdx.x) {}
+
+  // Moves to the next tile, if there is one.
+  FLASH_DEVICE bool next_tile() {
+    ticket_ = uniform(ticket_);
+    if (ticket_ >= tiles_ * schedule_.units.size()) return false;
+    work_ = schedule_.list ? listed_work(schedule_, tiles_, ticket_)
+                           : uniform_work(problem_, schedule_, ticket_);
+    return true;
+  }
+
+  FLASH_DEVICE const Work& work() const { return work_; }
+
+  // Calls visit(step, is_first) for each of the tile's steps. There is at least one, perhaps wholly
+  // masked, so that an empty tile needs no path of its own.
+  template <class Visit>
+  FLASH_DEVICE void for_each_step(Visit visit) {
+    const Tile& tile = work_.tile;
+    Interval blocks = visible_blocks(problem_, schedule_, tile);
+    const bool segmented = V::kGeneral && schedule_.tile_segments;
+    const int tile_index = tile.batch * schedule_.tiles_per_sequence + tile.row / V::kRows;
+    if (segmented) blocks = blocks.within(schedule_.matching_blocks[tile_index]);
+    if (blocks.empty()) blocks = {0, 1};
+
+    // The backward must also mask rows past the end, whose recomputed weights may overflow.
+    const bool ragged_rows = V::kPass != Pass::kForward && tile.row + V::kRows > tile.row_length;
+    const Interval unmasked =
+        ragged_rows ? Interval{0, 0}
+                    : band_of(problem_, tile, V::kKeysResident).seen_by_all(tile.row, V::kRows);
+    const int heads = V::kKeysResident ? schedule_.heads_per_unit : 1;
+
+    // From the last block down, so that causal tiles over keys stream the same queries together.
+    bool is_first = true;
+    for (int block = blocks.end - 1; block >= blocks.begin; --block) {
+      uint32_t flags = unmasked.covers(block * V::kColumns, V::kColumns) ? 0 : Step::kCrossesBand;
+      if (segmented) {
+        const SegmentRange rows = schedule_.tile_segments[tile_index];
+        const SegmentRange columns =
+            schedule_.block_segments[int64_t{tile.batch} * schedule_.blocks_per_sequence + block];
+        if (!rows.may_match(columns) && block != blocks.begin) continue;
+        if (!rows.all_match(columns)) flags |= Step::kMixesSegments;
+      }
+      for (int head = 0; head < heads; ++head) {
+        if (block == blocks.begin && head == heads - 1) {
+          flags |= Step::kEndsTile;
+          draw_ticket();
+        }
+        visit(Step{flags, block * V::kColumns, work_.unit * heads + head}, is_first);
+        is_first = false;
+      }
+    }
+  }
+
+  FLASH_DEVICE ptx::Corner resident_corner(int row_in_tile = 0) const {
+    const Tile& tile = work_.tile;
+    const int head = V::kKeysResident ? kv_head(work_.unit * schedule_.heads_per_unit) : work_.unit;
+    return corner_of(V::kKeysResident ? problem_.keys : problem_.queries, tile.batch,
+                     tile.row_start, tile.row_length, tile.row + row_in_tile, head);
+  }
+
+  FLASH_DEVICE ptx::Corner streamed_corner(Step step) const {
+    const Tile& tile = work_.tile;
+    return corner_of(V::kKeysResident ? problem_.queries : problem_.keys, tile.batch,
+                     tile.column_start, tile.column_length, step.column,
+                     V::kKeysResident ? step.head : kv_head(step.head));
+  }
+
+ private:
+  FLASH_DEVICE int kv_head(unsigned head) const { return head / unsigned(problem_.group()); }
+
+  // One step early, to hide the atomic's latency, but no earlier, which would spoil the balance.
+  FLASH_DEVICE void draw_ticket() {
+    if (!schedule_.ticket_counter) {
+      ticket_ += gridDim.x;
+    } else if (lane() == 0) {
+      ticket_ = gridDim.x + atomicAdd(schedule_.ticket_counter, 1);
+    }
+  }
+
+  const Problem& problem_;
+  const Schedule& schedule_;
+  int tiles_;
+  int ticket_;
+  Work work_;
+};
+
+}  // namespace flash::sm90

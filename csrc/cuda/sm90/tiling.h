@@ -1,0 +1,77 @@
+// The one place where tile sizes are chosen. Kernels and host code both read it.
+#pragma once
+
+namespace flash::sm90 {
+
+// What a kernel computes. docs/kernels.md says which backward passes make up a call.
+enum class Pass {
+  kForward,
+  kAllGradients,       // dK and dV, and dQ by atomic addition
+  kKeyValueGradients,  // dK and dV
+  kKeyGradient,
+  kValueGradient,
+  kQueryGradient,
+};
+
+constexpr bool keeps_keys_resident(Pass pass) {
+  return pass != Pass::kForward && pass != Pass::kQueryGradient;
+}
+
+inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kPanelColumns = 64;  // 16-bit elements in the 128-byte swizzle
+
+struct Tiling {
+  int block_columns;
+  int stages = 2;            // buffers for each streamed tensor
+  int resident_stages = 1;   // 2 lets the next tile's rows load a whole tile ahead
+  int consumers = 2;         // warpgroups
+  bool staged_bias = false;  // whether there is room to bring a bias in by TMA
+  bool take_turns = true;    // whether consumers issue their products in strict rotation
+
+  constexpr int tile_rows() const { return consumers * kWarpgroupRows; }
+  constexpr int threads() const { return (consumers + 1) * 128; }
+  // In a single-pass backward, the width of each consumer's 64 rows of a block's dQ.
+  constexpr int dq_piece_channels(int head_dim) const {
+    return block_columns * head_dim / tile_rows();
+  }
+  // Together, what the launch grants: 168 or 128 for each thread.
+  constexpr int producer_registers() const { return consumers == 2 ? 40 : 32; }
+  constexpr int consumer_registers() const { return consumers == 2 ? 232 : 160; }
+};
+
+constexpr Tiling forward_tiling(int head_dim, int value_dim, bool general) {
+  if (general) {
+    if (head_dim <= 64) return {.block_columns = 128, .stages = 3, .staged_bias = true};
+    return {.block_columns = head_dim <= 128 ? 128 : 64, .staged_bias = true};
+  }
+  if (head_dim <= 64) {
+    return {.block_columns = 128, .stages = 4, .resident_stages = 2, .consumers = 3};
+  }
+  if (head_dim <= 128) return {.block_columns = 128, .resident_stages = 2};
+  if (value_dim <= 128) return {.block_columns = 128};
+  return {.block_columns = head_dim <= 192 ? 112 : 80};
+}
+
+constexpr Tiling backward_tiling(Pass pass, int head_dim, int value_dim, bool general) {
+  const bool fused = pass == Pass::kAllGradients;
+  if (head_dim <= 128) {
+    // S and dP each take half a block's columns in registers, beside the accumulators.
+    const bool wide = !general && (head_dim <= 64 || pass == Pass::kQueryGradient);
+    const bool roomy = head_dim <= 64;
+    return {.block_columns = wide ? 128 : 64,
+            .stages = (wide && (fused || !roomy)) || (general && fused && !roomy) ? 2 : 3,
+            .resident_stages = roomy ? 2 : 1,
+            .staged_bias = general};
+  }
+  if (pass == Pass::kValueGradient) return {.block_columns = general ? 64 : 80};
+  if (pass == Pass::kKeyValueGradients) return {.block_columns = general ? 32 : 48, .stages = 3};
+  return {.block_columns = head_dim <= 192 ? 64 : 48};
+}
+
+// `general` kernels carry the score options: softcap, ALiBi, bias, segments and dropout.
+constexpr Tiling tiling_for(Pass pass, int head_dim, int value_dim, bool general) {
+  return pass == Pass::kForward ? forward_tiling(head_dim, value_dim, general)
+                                : backward_tiling(pass, head_dim, value_dim, general);
+}
+
+}  // namespace flash::sm90

@@ -1,0 +1,32 @@
+// A kernel's compile-time configuration.
+#pragma once
+
+#include "cuda/fragment.cuh"
+#include "cuda/sm90/params.h"
+
+namespace flash::sm90 {
+
+using namespace cuda;
+
+template <class Element_, Pass kPass_, int kHeadDim_, int kValueDim_, bool kGeneral_>
+struct Variant {
+  using Element = Element_;
+  static constexpr Pass kPass = kPass_;
+  static constexpr int kHeadDim = kHeadDim_, kValueDim = kValueDim_;
+  static constexpr bool kGeneral = kGeneral_;
+  static constexpr bool kKeysResident = keeps_keys_resident(kPass);
+
+  static constexpr Tiling kTiling = tiling_for(kPass, kHeadDim, kValueDim, kGeneral);
+  static constexpr int kRows = kTiling.tile_rows(), kColumns = kTiling.block_columns;
+  static constexpr int kStages = kTiling.stages, kResidentStages = kTiling.resident_stages;
+  static constexpr int kConsumers = kTiling.consumers, kConsumerWarps = 4 * kConsumers;
+
+  template <class Shared>
+  static Kernel describe(const char* name, const void* function) {
+    static_assert(sizeof(Shared) <= 227 * 1024, "the tiling does not fit in shared memory");
+    const DType dtype = std::is_same_v<Element, Half> ? DType::kFloat16 : DType::kBFloat16;
+    return {name, dtype, kPass, kHeadDim, kValueDim, kGeneral, function, sizeof(Shared)};
+  }
+};
+
+}  // namespace flash::sm90
