@@ -1,6 +1,6 @@
 """Compiles the kernels of one call for a GPU that need not be present, and prints JSON lines.
 
-    python tests/triton_backend/compile_ahead.py gfx942 --dtype float32 --width 512
+    python -m tests.triton_backend.compile_ahead gfx942 --dtype float32 --width 512
 
 It runs in a process of its own because Triton either interprets or compiles, never both.
 """
@@ -30,6 +30,7 @@ GPUS = {
     "gfx1201": Gpu(GPUTarget("hip", "gfx1201", 32), 32, 65536),
     "sm86": Gpu(GPUTarget("cuda", 86, 32), 82, 101376),
     "sm90": Gpu(GPUTarget("cuda", 90, 32), 132, 232448),
+    "sm100": Gpu(GPUTarget("cuda", 100, 32), 148, 232448),
 }
 KERNELS = ("forward", "dq", "dkdv", "dbias", "decode", "merge", "plan")
 
@@ -87,7 +88,9 @@ def resources(binary):
             command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
             usage = subprocess.check_output(command, text=True)
         registers, scratch = re.search(r"REG:(\d+)", usage), re.search(r"STACK:(\d+)", usage)
-    matrix = re.findall(r"\b(v_mfma|v_wmma|wgmma(?=\.mma_async)|mma(?=\.sync))", code)
+    matrix = re.findall(
+        r"\b(v_mfma|v_wmma|wgmma(?=\.mma_async)|tcgen05(?=\.mma)|mma(?=\.sync))", code
+    )
     return {
         "matrix": sorted(set(matrix)),
         "registers": int(registers[1]),

@@ -1,18 +1,26 @@
-"""Makes Triton's interpreter several times faster, without changing what it computes."""
+"""Where the kernels run: in Triton's interpreter if it is switched on, else on the GPU."""
 
 import os
 
 import pytest
 
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
-@pytest.fixture(autouse=os.environ.get("TRITON_INTERPRET") == "1")
+
+@pytest.fixture(params=["cpu" if INTERPRETED else pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=INTERPRETED)
 def fast_interpreter(monkeypatch):
+    """Removes two overheads, without changing what the interpreter computes."""
     from triton.runtime import interpreter
 
     call = interpreter.InterpretedFunction.__call__
     seen = set()
 
-    # The interpreter patches the whole language again on every call of a device function.
+    # It patches the whole language again on every call of a device function.
     def call_patching_once(function, *args, **kwargs):
         if function in seen:
             return function.rewrite()(*args, **kwargs)
@@ -20,6 +28,6 @@ def fast_interpreter(monkeypatch):
         return call(function, *args, **kwargs)
 
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_patching_once)
-    # These checks are computed on every integer operation, but reported only when debugging.
+    # It checks every integer operation for overflow, but reports that only when debugging.
     options = interpreter.InterpreterOptions(sanitize_overflow=False)
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from conformance import catalog, checks
 
-from conformance import catalog
-from conformance.checks import check_case
+from flash_attn import _cases, flash_attn_func
 
 # What SMALL leaves to hardware, but takes a path of its own in these kernels.
 FROM_STANDARD = {
@@ -37,7 +37,44 @@ CASES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def fp16_for_bf16(monkeypatch):
+    """The shared checks build bf16 inputs, which the interpreter computes wrongly."""
+    build = _cases.build
+    monkeypatch.setattr(_cases, "build", lambda case, device: build(interpretable(case), device))
+
+
+def interpretable(case):
+    return case.but(dtype=torch.float16) if case.dtype == torch.bfloat16 else case
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(case):
-    # The interpreter computes bf16 wrongly.
-    check_case(case.but(dtype=torch.float16) if case.dtype == torch.bfloat16 else case, "triton")
+    checks.check_case(interpretable(case), "triton")
+
+
+@pytest.mark.parametrize("check", checks.PROBLEM_CHECKS, ids=lambda check: check.__name__)
+def test_contract(check):
+    check("triton", "cpu", length=20)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_huge_scores(sign):
+    x = torch.full((1, 1, 1, 64), 133120.0)
+    v = x.clone().requires_grad_()
+    out = flash_attn_func(x * sign, x, v, softmax_scale=0.1, backend="triton")
+    out.sum().backward()
+    assert torch.equal(out, x) and (v.grad == 1).all()
+
+
+def test_bf16_is_refused():
+    q = torch.zeros(1, 2, 1, 64, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match="interpreter computes bf16 wrongly"):
+        flash_attn_func(q, q, q, backend="triton")
+
+
+def test_positions_beyond_the_limit_are_refused():
+    q = torch.zeros(1, 1, 1, 8)
+    k = q.expand(1, 2**29 + 1, 1, 8)
+    with pytest.raises(ValueError, match="positions up to 536870912, not 536870913"):
+        flash_attn_func(q, k, k, backend="triton")

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from flash_attn._problem import Gradients, Problem
 
 _OLDEST_TRITON = (3, 6)
+# What the smallest backward tile of the widest fp32 heads takes on NVIDIA GPUs.
+_WIDEST_FP32_SHARED_BYTES = 136 * 1024
 
 
 def refusal(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
@@ -28,9 +30,14 @@ def refusal(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
     if reason := _unavailable(q.device, q.dtype):
         return reason
 
+    from flash_attn.backends.triton._device import describe
     from flash_attn.backends.triton._mask import MAX_ROWS
     from flash_attn.backends.triton._plan import key_capacity
 
+    if q.dtype == torch.float32 and head_size > WIDTHS[-2]:
+        gpu = describe(q.device)
+        if gpu.target.backend == "cuda" and gpu.shared_bytes < _WIDEST_FP32_SHARED_BYTES:
+            return f"this GPU's shared memory holds fp32 heads up to {WIDTHS[-2]}; use fp16 or bf16"
     offsets = abs(problem.row_offset), abs(problem.col_offset)
     if (rows := max(q.shape[-3], key_capacity(k, problem), *offsets)) > MAX_ROWS:
         return f"it takes positions up to {MAX_ROWS}, not {rows}; split the call"

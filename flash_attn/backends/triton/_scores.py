@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import triton
@@ -65,7 +65,7 @@ class Scoring(NamedTuple):
     softcap: Float
     group: Int
     alibi: Alibi
-    bias: Bias | AlignedBias | NoBias
+    bias: Any  # Bias, AlignedBias or NoBias, as the variant says
     mask: Mask
     dropout: Dropout
 
