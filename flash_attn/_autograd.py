@@ -46,7 +46,8 @@ def attention(
         or (sink is not None and sink.requires_grad)
     ):
         return _Eager.apply(q, k, v, bias, sink, problem, backend)  # type: ignore[no-any-return]
-    return _passes.forward(q, k, v, problem, backend)[:2]
+    out, lse, _ = _passes.forward(q, k, v, problem, backend)
+    return out, lse
 
 
 def is_plain(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -145,4 +146,8 @@ class _TransformableBackward(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         pass
 
-    backward = jvp = staticmethod(_operators.refuse_second_derivative)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        _operators.refuse_second_derivative()
+
+    jvp = backward

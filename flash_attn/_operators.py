@@ -23,11 +23,11 @@ _SCHEMA_TYPES = {
     "bool": "bool",
 }
 _FIELD_TYPES = {
-    name: _SCHEMA_TYPES[getattr(annotation, "__forward_arg__", annotation)]
+    name: _SCHEMA_TYPES[str(getattr(annotation, "__forward_arg__", annotation))]
     for name, annotation in Problem.__annotations__.items()
 }
 PROBLEM_SCHEMA = ", ".join(f"{kind} {name}" for name, kind in _FIELD_TYPES.items())
-TENSOR_FIELDS = tuple(i for i, kind in enumerate(_FIELD_TYPES.values()) if kind == "Tensor?")
+_TENSOR_FIELDS = tuple(i for i, kind in enumerate(_FIELD_TYPES.values()) if kind == "Tensor?")
 
 # Positions among the forward's arguments.
 _BIAS = 3 + Problem._fields.index("bias")
@@ -108,7 +108,7 @@ attention_backward = define(
 def save(ctx: Any, tensors: tuple[Tensor, ...], problem: Problem) -> None:
     """Saves the problem's tensors too, so that autograd notices if one is overwritten."""
     ctx.set_materialize_grads(False)
-    ctx.saved_fields = present = [i for i in TENSOR_FIELDS if problem[i] is not None]
+    ctx.saved_fields = present = [i for i in _TENSOR_FIELDS if problem[i] is not None]
     ctx.save_for_backward(*tensors, *[problem[i] for i in present])
     ctx.fields = fields = list(problem)
     for i in present:

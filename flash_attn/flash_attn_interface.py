@@ -58,7 +58,7 @@ def flash_attn_func(
         segment_ids: Integers (B, S), or a pair for queries and keys. Only equal IDs attend.
         learnable_sink: (H) extra logits in the softmax denominator, with a gradient.
         return_lse: Returns (out, lse), with the differentiable log-sum-exp of shape (B, H, Sq).
-        backend: Forces "sm90", "hip", "triton", "neuron" or "tiled".
+        backend: Forces "sm90", "sm80", "hip", "triton", "neuron" or "tiled".
 
     Returns:
         `out` of shape (B, Sq, H, Dv), alone or in a tuple as described above.
@@ -177,7 +177,8 @@ def _attend(
         fields["softcap"] = _checks.softcap(softcap)
     if deterministic is not False:
         fields["deterministic"] = _checks.flag("deterministic", deterministic)
-    if (rate := _checks.dropout_rate(dropout_p)) > 0.0:
+    is_default = type(dropout_p) is float and dropout_p == 0.0
+    if not is_default and (rate := _checks.dropout_rate(dropout_p)) > 0.0:
         fields["dropout_p"], fields["rng_state"] = rate, draw_rng_state(q.device)
     problem = Problem(scale, lower, upper, **fields)
     out, lse = attention(q, k, v, problem, backend, only_qkv)

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
 # Name -> (module, attribute). Without an attribute the module is the backend. Besides the
 # contract, one may have `vetted(q, k, v, problem)`: a refusal that forcing it overrides.
-_LOCATIONS: dict[str, tuple[str, str | None] | None] = {
+_LOCATIONS: dict[str, tuple[str, str | None]] = {
     "sm90": ("flash_attn.backends.native", "sm90"),
-    "sm80": None,
+    "sm80": ("flash_attn.backends.decode", "sm80"),
     "hip": ("flash_attn.backends.hip", None),
     "triton": ("flash_attn.backends.triton", None),
     "neuron": ("flash_attn.backends.neuron", None),
@@ -66,7 +66,7 @@ def select(
         return forced, backend
 
     refused: tuple[Verdict, ...] = ()
-    for name in order(q.device):
+    for name in _candidates(q, k, v, problem):
         backend = _loaded.get(name) or load(name)
         if isinstance(backend, str):
             refused += (Verdict(name, backend),)
@@ -87,7 +87,7 @@ def explain(
     """What each candidate says to a call, in order. The first without a refusal gets it."""
     forced = forced or forced_backend()
     verdicts = []
-    for name in (forced,) if forced else order(q.device):
+    for name in (forced,) if forced else _candidates(q, k, v, problem):
         backend = load(name)
         if isinstance(backend, str):
             verdicts.append(Verdict(name, backend))
@@ -99,7 +99,7 @@ def explain(
 
 
 def order(device: torch.device) -> tuple[str, ...]:
-    """The backends that a device tries, fastest first."""
+    """The general-purpose backends that a device tries, fastest first."""
     names = _orders.get(device)
     if names is None:
         names = _orders[device] = _device_order(device)
@@ -148,6 +148,18 @@ def substitute(name: str, backend: Backend) -> Iterator[None]:
         _loaded[name] = original
 
 
+def _candidates(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[str, ...]:
+    names = order(q.device)
+    if names[0] != "triton" or torch.version.hip:
+        return names
+    # On NVIDIA GPUs other than Hopper the only native kernel is for decoding, so for any other
+    # call Triton is the first choice and no fallback.
+    from flash_attn.backends import decode
+
+    decodes = decode.is_wanted(q, k, problem) and not decode.sm80.vetted(q, k, v, problem)
+    return ("sm80", *names) if decodes else names
+
+
 def _device_order(device: torch.device) -> tuple[str, ...]:
     if device.type == "cuda":
         if torch.version.hip:
@@ -163,10 +175,7 @@ def _device_order(device: torch.device) -> tuple[str, ...]:
 
 
 def _import(name: str) -> Backend | str:
-    location = _LOCATIONS[name]
-    if location is None:
-        return f"this release has no {name} kernels; use the 'triton' backend on these GPUs"
-    path, attribute = location
+    path, attribute = _LOCATIONS[name]
     try:
         module: Any = importlib.import_module(path)
     except ImportError as error:

@@ -28,6 +28,11 @@ def load(name):
     return backend
 
 
+def within_reach(case, backend):
+    """The case without the options that a backend leaves to the next one by design."""
+    return case.but(bias=None, segments=None) if backend == "hip" else case
+
+
 def check_case(case, backend, device="cpu", backward=True):
     """Runs a case through the public functions if they can express it, else on the backend."""
     inputs = _cases.build(case, device)

@@ -3,7 +3,7 @@
 import pytest
 
 from conformance import catalog
-from conformance.checks import check_case, load
+from conformance.checks import check_case, load, within_reach
 from flash_attn import _cases
 
 
@@ -13,13 +13,13 @@ def cases(listed):
 
 @cases(catalog.SMALL + catalog.STANDARD)
 def test_case(backend, device, case):
-    check_case(case, backend, device)
+    check_case(within_reach(case, backend), backend, device)
 
 
 @pytest.mark.gpu
 @cases(catalog.LARGE)
 def test_large_case(backend, device, case):
-    check_case(case, backend, device)
+    check_case(within_reach(case, backend), backend, device)
 
 
 @cases(catalog.WIDE)

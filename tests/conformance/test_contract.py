@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from conformance import catalog
-from conformance.checks import PROBLEM_CHECKS, load
+from conformance.checks import PROBLEM_CHECKS, load, within_reach
 from flash_attn import _cases, _oracle
 from flash_attn._cases import Case
 
@@ -32,17 +32,19 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_strides(backend, device, layout):
     case = Case("strides", 150, 200, heads=4, kv_heads=2, **catalog.DENSE_OPTIONS)
+    case = within_reach(case, backend)
     q, k, v, problem, dout, dlse = _cases.build(case, device)
     change = LAYOUTS[layout]
     slopes = reversed_layout(problem.alibi_slopes)
-    problem = problem._replace(bias=change(problem.bias), alibi_slopes=slopes)
+    problem = problem._replace(bias=case.bias and change(problem.bias), alibi_slopes=slopes)
     inputs = _cases.Inputs(change(q), change(k), change(v), problem, change(dout), change(dlse))
     results, inputs = _cases.run_public(case, inputs, backend)
     _oracle.verify(results, *inputs)
 
 
 def test_inputs_are_left_unchanged(backend, device):
-    inputs = _cases.build(Case("unchanged", 150, **catalog.DENSE_OPTIONS), device)
+    case = Case("unchanged", 150, **catalog.DENSE_OPTIONS)
+    inputs = _cases.build(within_reach(case, backend), device)
     tensors = [x for x in (*inputs, *inputs.problem) if isinstance(x, torch.Tensor)]
     copies = [x.clone() for x in tensors]
     _cases.run_backend(load(backend), inputs)
@@ -67,6 +69,7 @@ def test_dropout_mask_is_the_shared_one(backend, device, lengths):
 def test_deterministic_gradients_repeat(backend, device, head_dim):
     case = Case("repeat", 1100, heads=4, kv_heads=2, head_dim=head_dim, deterministic=True)
     for variant in (case.but(bias="11qk", sink=True), case.but(bias="111k", causal=True)):
+        variant = within_reach(variant, backend)
         inputs = _cases.build(variant, device)
         first, *others = (_cases.run_public(variant, inputs, backend)[0] for _ in range(6))
         for other in others:
@@ -78,7 +81,7 @@ def test_deterministic_gradients_repeat(backend, device, head_dim):
 def test_never_waits_for_the_device(backend, device):
     dense = Case("dense", 200, **catalog.DENSE_OPTIONS)
     packed = Case("packed", (70, 200), (9, 150), causal=True, **catalog.PACKED_OPTIONS)
-    for case in (dense, packed):
+    for case in (within_reach(dense, backend), packed):
         inputs = _cases.build(case, device)
         _cases.run_public(case, inputs, backend)
         inputs.q.requires_grad_()

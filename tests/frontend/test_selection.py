@@ -84,6 +84,14 @@ def test_falling_back_warns_once_with_the_reason(stand_ins):
         assert chosen() == "tiled"
 
 
+def test_sm80_is_tried_only_for_decoding(stand_ins, monkeypatch):
+    monkeypatch.setitem(selection._orders, X.device, ("triton", "tiled"))
+    paged = Problem(1.0, block_table=torch.zeros(1, 1, dtype=torch.int32))
+    with selection.substitute("sm80", StandIn()):
+        assert chosen() == "triton"
+        assert selection.select(X, X, X, paged)[0] == "sm80"
+
+
 def test_forcing(stand_ins, monkeypatch):
     monkeypatch.setenv("FLASH_ATTN_BACKEND", "tiled")
     assert chosen() == "tiled"
@@ -98,7 +106,7 @@ def test_forcing(stand_ins, monkeypatch):
     assert chosen() == "hip"
 
 
-@pytest.mark.parametrize(("name", "reason"), [("sm80", "no sm80 kernels"), ("sm90", "cpu is not")])
+@pytest.mark.parametrize(("name", "reason"), [("sm80", "NVIDIA GPU"), ("sm90", "cpu is not")])
 def test_forcing_a_backend_that_is_not_here(name, reason):
     with pytest.raises(ValueError, match=reason):
         chosen(backend=name)

@@ -94,8 +94,10 @@ import resource, sys, torch
 from flash_attn import flash_attn_func
 
 def peak():
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Here getrusage would start from the parent's peak.
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
 
 before = peak()
 qkv = [torch.randn(1, 32768, 1, 64, requires_grad=True) for _ in range(3)]
