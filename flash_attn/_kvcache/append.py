@@ -34,16 +34,23 @@ def capacity(k_cache: Tensor, table: Tensor | None) -> int:
     return k_cache.shape[1] * (1 if table is None else table.shape[1])
 
 
+def check_ends(k_cache: Tensor, problem: Problem, count: int = 0) -> None:
+    """Checks that each sequence's slots exist, with `count` more, naming the public arguments."""
+    ends, room = problem.seqused_k, capacity(k_cache, problem.block_table)
+    holder = "the cache" if problem.block_table is None else "a row of block_table"
+    meaning = f"for {holder} to hold {count} more" if count else f"what {holder} holds"
+    _indices.check_range("cache_seqlens", ends, room - count, meaning)
+    used = room if ends is None else ends
+    _indices.check_range("cache_leftpad", problem.leftpad_k, used, "its sequence's end")
+
+
 def check(q: Tensor, k_cache: Tensor, update: Update, problem: Problem) -> None:
     """Names the first index that the append, or the attention after it, would find out of range."""
     old_ends, table, count = _old_ends(problem), problem.block_table, update.k.shape[1]
-    room = capacity(k_cache, table) - count
-    holder = "the cache" if table is None else "a row of block_table"
-    _indices.check_range("cache_seqlens", old_ends, room, f"for {holder} to hold {count} more")
+    check_ends(k_cache, problem, count)
     if update.cos is not None:
         room = len(update.cos) - _rotary_span(q, update, problem)
         _indices.check_range("cache_seqlens", old_ends, room, "to stay within rotary_cos")
-    _indices.check_range("cache_leftpad", problem.leftpad_k, old_ends, "its cache_seqlens")
     if table is not None:
         entries = (old_ends[:, None] + torch.arange(count, device=q.device)) // k_cache.shape[1]
         written = torch.zeros_like(table, dtype=torch.bool).scatter_(1, entries, True)

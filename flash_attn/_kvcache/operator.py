@@ -42,9 +42,14 @@ def _attend(
     problem: Problem,
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
+    is_direct = not torch.compiler.is_dynamo_compiling() and _autograd.is_plain(
+        q, k_cache, v_cache if update is None else update.k
+    )
     if update is None:
+        if is_direct and _indices.checks_enabled(q):
+            append.check_ends(k_cache, problem)
         return _autograd.attention(q, k_cache, v_cache, problem, backend)
-    if torch.compiler.is_dynamo_compiling() or not _autograd.is_plain(q, k_cache, update.k):
+    if not is_direct:
         return _operator(q, k_cache, v_cache, *update, *problem, backend)  # type: ignore[no-any-return]
     return _append_and_attend(q, k_cache, v_cache, update, problem, backend)
 

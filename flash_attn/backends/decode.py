@@ -60,21 +60,20 @@ class DecodeBackend(NativeBackend):
         return _extension.absence(self.vendor) if self.module is None else None
 
     def refusal(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
-        if not q.is_cuda or torch.version.hip:
-            return f"it needs an NVIDIA GPU, which {q.device} is not"
         if feature := _missing_feature(problem):
             return f"its decode kernel takes no {feature}"
-        if not is_wanted(q, k, problem):
+        if problem.seqused_k is None and not is_wanted(q, k, problem):
             return "it has only a decode kernel, for KV caches and for few queries over many keys"
-        if reason := super().refusal(q, k, v, problem):
-            return reason
+        return super().refusal(q, k, v, problem) or self.device_refusal(q)
+
+    def device_refusal(self, q: Tensor) -> str | None:
+        if not q.is_cuda or torch.version.hip:
+            return f"it needs an NVIDIA GPU, which {q.device} is not"
         device = q.get_device()
         if device not in self._runs_on:
             self._runs_on[device] = self.module.can_decode(device)
         if not self._runs_on[device]:
-            return (
-                f"this installation has no decode kernel for {q.device}; reinstall on this machine"
-            )
+            return f"this installation has no decode kernel for {q.device}; reinstall on it"
         return None
 
     def vetted(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:

@@ -14,7 +14,7 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kThreads = 128;
+constexpr int kAppendThreads = 128;
 constexpr int kChunk = 8;
 
 struct alignas(16) Chunk {
@@ -83,10 +83,11 @@ FLASH_DEVICE bool fits(const AppendArgs& args, int sequence, int old_end) {
 }
 
 template <class Element>
-__global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant__ AppendArgs args) {
+__global__ void __launch_bounds__(kAppendThreads)
+    append_kernel(const __grid_constant__ AppendArgs args) {
   const int sequence = blockIdx.x / tokens_per_sequence(args);
   const int token = blockIdx.x % tokens_per_sequence(args);
-  const int index = blockIdx.y * kThreads + threadIdx.x;
+  const int index = blockIdx.y * kAppendThreads + threadIdx.x;
   const int chunk = index % chunks_per_head(args);
   const int head = index / chunks_per_head(args);
   ptx::follow_previous_kernel();
@@ -125,10 +126,10 @@ void run(const AppendArgs& args, Queue queue) {
   const int64_t tokens = int64_t{args.batch} * tokens_per_sequence(args);
   if (tokens > INT_MAX) throw std::invalid_argument("too many tokens for one append");
   const int heads = 2 * args.kv_heads + (args.queries > 0 ? args.heads : 0);
-  const dim3 blocks(tokens, ceil_div(heads * chunks_per_head(args), kThreads));
+  const dim3 blocks(tokens, ceil_div(heads * chunks_per_head(args), kAppendThreads));
   const DeviceScope scope(queue.device);
   launch(args.dtype == DType::kFloat16 ? append_kernel<Half> : append_kernel<BFloat16>,
-         {blocks, kThreads}, args, queue);
+         {blocks, kAppendThreads}, args, queue);
 }
 
 }  // namespace flash

@@ -79,7 +79,8 @@ void launch_kernels(const Params& params, Queue queue) {
 bool can_decode(int device) {
   const cuda::DeviceScope scope(device);
   cudaFuncAttributes attributes;
-  if (cudaFuncGetAttributes(&attributes, merge_kernel<cuda::Half>) != cudaSuccess) {
+  void (*const kernel)(Params) = merge_kernel<cuda::Half>;
+  if (cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)) != cudaSuccess) {
     cudaGetLastError();
     return false;
   }
