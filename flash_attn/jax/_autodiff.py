@@ -1,0 +1,94 @@
+"""Differentiable attention on a checked problem. Internal."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from flash_attn.jax import _passes
+from flash_attn.jax._problem import Problem, accumulator_dtype, lse_shape
+from flash_attn.jax._selection import Choice, choose
+from flash_attn.jax._types import call_untyped
+
+
+def attend(
+    q: Array, k: Array, v: Array, problem: Problem, backend: str | None
+) -> tuple[Array, Array]:
+    """`out` and `lse`."""
+    return _attend(choose(backend, q, k, v, problem), q, k, v, problem)
+
+
+@partial(jax.jit, static_argnums=0)
+def _attend(choice: Choice, q: Array, k: Array, v: Array, problem: Problem) -> tuple[Array, Array]:
+    return call_untyped(partial(_attend_any_size, choice), q, k, v, problem)
+
+
+def _attend_any_size(
+    choice: Choice, q: Array, k: Array, v: Array, problem: Problem
+) -> tuple[Array, Array]:
+    if q.size == 0 or (problem.cu_seqlens_q is not None and problem.cu_seqlens_q.size == 1):
+        out = jnp.zeros_like(q, shape=(*q.shape[:-1], v.shape[-1]))
+        return out, jnp.full_like(q, -jnp.inf, accumulator_dtype(q), lse_shape(q))
+    if k.size == 0:
+        # One key that nobody sees stands in for none.
+        k, v = (jnp.zeros_like(x, shape=(*x.shape[:-3], 1, *x.shape[-2:])) for x in (k, v))
+        if not problem.packed:
+            hidden = jnp.zeros_like(q, jnp.bool_, (1, 1, 1, 1))
+            problem = replace(problem, bias=hidden, segment_ids_q=None, segment_ids_k=None)
+    return _attention(choice, q, k, v, problem.bias, problem.sink, replace(problem, bias=None))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attention(
+    choice: Choice,
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Array | None,
+    sink: Array | None,
+    problem: Problem,
+) -> tuple[Array, Array]:
+    return _passes.forward(choice, q, k, v, replace(problem, bias=bias, sink=sink))
+
+
+def _save(choice: Choice, *primals: Any) -> tuple[tuple[Array, Array], Any]:
+    q, k, v, bias, sink, problem = custom_vjp_primal_tree_values(primals)
+    problem = replace(problem, bias=bias, sink=sink)
+    out, lse = checkpoint_name(_passes.forward(choice, q, k, v, problem), problem.checkpoint_name)
+    # Residuals are pytrees, so a static flag has to be structure.
+    bias_marker = () if bias is not None and primals[3].perturbed else None
+    return (out, lse), (q, k, v, out, lse, problem, bias_marker)
+
+
+def output_cotangents(out: Array, cotangents: tuple[Any, Any]) -> tuple[Array, Array | None]:
+    dout, dlse = cotangents
+    return (
+        jnp.zeros_like(out) if isinstance(dout, SymbolicZero) else dout,
+        None if isinstance(dlse, SymbolicZero) else dlse,
+    )
+
+
+def _differentiate(choice: Choice, saved: Any, cotangents: tuple[Any, Any]) -> tuple[Any, ...]:
+    q, k, v, out, lse, problem, bias_marker = saved
+    dout, dlse = output_cotangents(out, cotangents)
+    dq, dk, dv, delta, dbias = _passes.backward(
+        choice, dout, dlse, q, k, v, out, lse, problem, needs_dbias=bias_marker is not None
+    )
+    if dbias is not None:
+        dbias = dbias.astype(problem.bias.dtype)
+    dsink = None
+    if problem.sink is not None:
+        share = jnp.exp(problem.sink[:, None] - lse)
+        per_row = jnp.where(lse == -jnp.inf, 0, -share * delta)
+        dsink = per_row.sum(-1) if problem.packed else per_row.sum((0, 2))
+    return dq, dk, dv, dbias, dsink, None
+
+
+_attention.defvjp(_save, _differentiate, symbolic_zeros=True)

@@ -1,0 +1,51 @@
+"""Runs a backend's forward or backward wherever the arrays are, without autodiff. Internal."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from jax import Array, lax
+
+from flash_attn.jax._batching import mappable
+from flash_attn.jax._operands import Arrays, Pass, present, problem_arrays
+from flash_attn.jax._partitioning import run_partitioned
+from flash_attn.jax._problem import Gradients, Problem
+from flash_attn.jax._selection import Choice
+from flash_attn.jax._types import varying_like
+
+
+def forward(choice: Choice, q: Array, k: Array, v: Array, problem: Problem) -> tuple[Array, Array]:
+    results = _run(choice, {"q": q, "k": k, "v": v}, problem, needs_dbias=False)
+    return results["out"], results["lse"]
+
+
+def backward(
+    choice: Choice,
+    dout: Array,
+    dlse: Array | None,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    problem: Problem,
+    needs_dbias: bool = False,
+) -> Gradients:
+    tensors = present({"dout": dout, "dlse": dlse, "q": q, "k": k, "v": v, "out": out, "lse": lse})
+    return Gradients(**_run(choice, tensors, problem, needs_dbias))
+
+
+def _run(choice: Choice, tensors: Arrays, problem: Problem, needs_dbias: bool) -> Arrays:
+    arrays = tensors | problem_arrays(problem)
+    unfused = Pass.of(choice.unfused, problem, needs_dbias)
+    if choice.kernels is None:
+        return unfused(arrays)
+    call = mappable(partial(run_partitioned, Pass.of(choice.kernels, problem, needs_dbias)))
+
+    def fused(arrays: Arrays) -> Arrays:
+        return varying_like(call(arrays), arrays["q"])
+
+    if choice.platform is None:
+        return fused(arrays)
+    # Only lowering knows where the call runs: a process with a GPU may still compute on its CPU.
+    return lax.platform_dependent(arrays, default=unfused, **{choice.platform: fused})

@@ -1,0 +1,97 @@
+"""What a JAX backend receives and returns. Internal."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def _static(default: Any) -> Any:
+    return field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """`flash_attn._problem.Problem` as a pytree; that class defines layouts and mathematics."""
+
+    scale: float = _static(1.0)
+    lower: int | None = _static(None)
+    upper: int | None = _static(None)
+    bottom_right: bool = _static(True)
+    softcap: float = _static(0.0)
+    dropout_p: float = _static(0.0)
+    deterministic: bool = _static(False)
+    # What a `jax.checkpoint` policy calls `out` and `lse`. Backends have no use for it.
+    checkpoint_name: str = _static("flash_attn")
+
+    cu_seqlens_q: Array | None = None
+    cu_seqlens_k: Array | None = None
+    seqused_q: Array | None = None
+    seqused_k: Array | None = None
+
+    # fp32 (1, H) or (B, H).
+    alibi_slopes: Array | None = None
+    bias: Array | None = None
+    # Both of one integer dtype, 32 or 64 bits wide.
+    segment_ids_q: Array | None = None
+    segment_ids_k: Array | None = None
+    sink: Array | None = None
+
+    # Both are None exactly when nothing is dropped. The state is uint32 (4): the seed and the
+    # offset, low word first. The origin is int32 (batch, head, row, column), added to the dropout
+    # coordinates: an array, because every shard runs the same program.
+    rng_state: Array | None = None
+    dropout_origin: Array | None = None
+
+    @property
+    def packed(self) -> bool:
+        return self.cu_seqlens_q is not None
+
+
+class Gradients(NamedTuple):
+    """`dbias` and `delta` have the LSE's dtype; the others have their inputs'."""
+
+    dq: Array
+    dk: Array
+    dv: Array
+    delta: Array
+    dbias: Array | None = None
+
+
+class Backend(Protocol):
+    """`flash_attn.backends.contract.Backend`, returning arrays instead of filling them.
+
+    `refusal` sees the whole call. The other two see one device's share of the batch and heads,
+    never an empty array, and are neither differentiated nor vmapped.
+    """
+
+    def refusal(self, q: Array, k: Array, v: Array, problem: Problem) -> str | None: ...
+
+    def forward(self, q: Array, k: Array, v: Array, problem: Problem) -> tuple[Array, Array]: ...
+
+    def backward(
+        self,
+        dout: Array,
+        dlse: Array | None,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        lse: Array,
+        problem: Problem,
+        needs_dbias: bool,
+    ) -> Gradients: ...
+
+
+def accumulator_dtype(x: Array) -> jnp.dtype:
+    return jnp.promote_types(x.dtype, jnp.float32)
+
+
+def lse_shape(q: Array) -> tuple[int, ...]:
+    *batch, rows, heads, _ = q.shape
+    return (*batch, heads, rows)

@@ -1,0 +1,77 @@
+"""Which backend takes a JAX call. Internal."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from flash_attn._environment import forced_backend
+from flash_attn.jax._fused import FusedBackend, Sm90Backend, local_devices
+from flash_attn.jax._problem import Backend, Problem
+from flash_attn.jax._unfused import Unfused
+
+
+class Kernels(NamedTuple):
+    platform: str
+    load: Callable[[], Any]  # gives a Backend, the same one every time
+
+
+KERNELS = {
+    "sm90": Kernels("cuda", functools.cache(lambda: Sm90Backend("sm90", "cuda", "cuda"))),
+    "hip": Kernels("rocm", functools.cache(lambda: FusedBackend("hip", "hip", "rocm"))),
+    "neuron": Kernels(
+        "neuron", lambda: importlib.import_module("flash_attn.backends.neuron.jax_backend")
+    ),
+}
+UNFUSED = Unfused()
+# "tiled" is PyTorch's name for the same algorithm, so one FLASH_ATTN_BACKEND serves both.
+_UNFUSED_NAMES = ("unfused", "tiled")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`kernels` runs on `platform`, or everywhere if that is None; `unfused` runs elsewhere."""
+
+    name: str = "unfused"
+    kernels: Backend | None = None
+    platform: str | None = None
+    unfused: Backend = field(default_factory=lambda: UNFUSED)
+
+
+def choose(backend: str | None, q: Array, k: Array, v: Array, problem: Problem) -> Choice:
+    source = "backend"
+    if backend is None:
+        source, backend = "FLASH_ATTN_BACKEND", forced_backend() or None
+    if backend in _UNFUSED_NAMES:
+        return Choice()
+    if backend in (None, "fused"):
+        names = [name for name, entry in KERNELS.items() if local_devices(entry.platform)]
+    elif isinstance(backend, str) and backend in KERNELS:
+        names = [backend]
+    else:
+        known = ", ".join(map(repr, ("fused", *KERNELS, *_UNFUSED_NAMES)))
+        raise ValueError(f"{source} is {backend!r}, but JAX's backends are {known}")
+
+    refusals = []
+    for name in names:
+        kernels = KERNELS[name].load()
+        if (reason := kernels.refusal(q, k, v, problem)) is None:
+            return Choice(name, kernels, None if backend else KERNELS[name].platform)
+        refusals.append(f"{name} cannot take the call: {reason}")
+    if backend:
+        reasons = "; ".join(refusals) or "JAX has no CUDA, ROCm or Neuron device"
+        raise ValueError(f"{source} is {backend!r}, but {reasons}")
+    for refusal in refusals:
+        _warn_once(f"flash_attn.jax uses its slower unfused backend, because {refusal}")
+    return Choice()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
