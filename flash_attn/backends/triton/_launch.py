@@ -82,6 +82,7 @@ def compile_kernel(
     shared_bytes: int,
 ) -> CompiledKernel:
     """Compiles without a GPU, with leaner loops until the kernel fits in shared memory."""
+    _hash_callees_first(kernel)
     *names, variant_name = kernel.arg_names
     hints: dict[tuple[int, ...], Any] = {}
     signature = {
@@ -108,6 +109,14 @@ def compile_kernel(
                 f'has {shared_bytes}; pass backend="tiled"'
             )
         variant = leaner
+
+
+def _hash_callees_first(function: Any) -> None:
+    """Else the key in Triton's disk cache depends on which kernel a process compiled first."""
+    for name in function.fn.__code__.co_names:
+        if isinstance(callee := function.fn.__globals__.get(name), triton.JITFunction):
+            _hash_callees_first(callee)
+    hash(function)
 
 
 def _declare(group: Any, path: tuple[int, ...], hints: dict[tuple[int, ...], Any]) -> Any:
