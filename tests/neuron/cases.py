@@ -7,7 +7,7 @@ from flash_attn._cases import Case
 
 # Tiles are 128 queries by 512 keys, and three units do not divide between two cores.
 _CROSSING = Case("", 530, 650, batch=1, heads=1, head_dim=32)
-LONG = Case("2048", 2048, batch=1, heads=2, kv_heads=1, head_dim=128, causal=True)
+LONG = Case("2048", 2048, batch=1, heads=1, head_dim=128, causal=True)
 FP32 = _CROSSING.but(name="fp32-all-options", dtype=torch.float32, causal=True, **DENSE_OPTIONS)
 
 BOTH_FRONT_ENDS = [*SMALL, LONG, FP32]

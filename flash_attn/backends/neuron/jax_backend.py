@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,19 +13,23 @@ from flash_attn.backends.neuron import call, sdk
 from flash_attn.jax._dropout import dropout_keys
 from flash_attn.jax._problem import Gradients, Problem
 
+PLATFORM = "neuron"
+
 
 def refusal(q: Array, k: Array, v: Array, problem: Problem) -> str | None:
     if reason := call.refusal(q, k, v):
         return reason
-    if (platform := jax.default_backend()) != "neuron":
-        return f"JAX's platform is {platform!r}, not 'neuron': run on Trainium, with jax-neuronx"
+    if (platform := jax.default_backend()) != PLATFORM:
+        return f"JAX's platform is {platform!r}: run on Trainium, with jax-neuronx"
     return None
 
 
+@jax.jit
 def forward(q: Array, k: Array, v: Array, problem: Problem) -> tuple[Array, Array]:
     return call.Call(_Jax(), q, k, v, problem).forward()
 
 
+@partial(jax.jit, static_argnames="needs_dbias")
 def backward(
     dout: Array,
     dlse: Array | None,

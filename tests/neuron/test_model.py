@@ -1,0 +1,252 @@
+"""The model rejects each kind of violation."""
+
+import numpy as np
+import pytest
+
+from .nki_model import Violation, simulate
+from .nki_model import isa as nisa
+from .nki_model import language as nl
+
+
+@pytest.fixture
+def run(monkeypatch):
+    def run(body, generation="trn1", cores=1):
+        monkeypatch.setenv("NEURON_PLATFORM_TARGET_OVERRIDE", generation)
+        monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", str(cores))
+
+        def kernel(argument):
+            result = body(argument)
+            return argument if result is None else result
+
+        return simulate(kernel)(np.arange(8, dtype=np.float32).reshape(2, 4))
+
+    return run
+
+
+def tile(rows=2, columns=4, dtype=nl.float32, buffer=nl.sbuf, value=1):
+    result = nl.ndarray((rows, columns), dtype, buffer)
+    nisa.memset(result, float(value) if "float" in dtype else value)
+    return result
+
+
+def psum(rows=2, columns=4, dtype=nl.float32):
+    return tile(rows, columns, dtype, nl.psum)
+
+
+def integers(dtype=nl.int32):
+    return tile(dtype=dtype)
+
+
+def hbm(rows=2, columns=4):
+    return nl.ndarray((rows, columns), nl.float32, nl.shared_hbm)
+
+
+def matmul(dst=None, stationary=None, moving=None, accumulate=False):
+    dst = dst or psum(4, 4)
+    nisa.nc_matmul(dst, stationary or tile(), moving or tile(), accumulate=accumulate)
+
+
+def transpose(dst, data, engine=nisa.engine.tensor):
+    nisa.nc_transpose(dst, data, engine)
+
+
+def read_past_what_was_written(_):
+    half = nl.ndarray((2, 4), nl.float32)
+    nisa.memset(half[:, :2], 0.0)
+    nisa.tensor_copy(tile(), half)
+
+
+def return_half_written(_):
+    out = hbm()
+    nisa.dma_copy(out[:, :2], tile(2, 2))
+    return out
+
+
+def keep_a_tile_after_its_loop(_):
+    kept = []
+    nl.fori_loop(0, 1, lambda _: kept.append(tile()))
+    nisa.tensor_copy(tile(), kept[0])
+
+
+def in_loop(body, count=1):
+    return lambda argument: nl.fori_loop(0, count, lambda index: body(argument, index))
+
+
+def sum_with(**options):
+    return lambda _: nisa.activation(tile(), nl.exp, tile(), reduce_res=tile(2, 1), **options)
+
+
+def scalar(data, op, operand):
+    nisa.tensor_scalar(tile(*data.shape, data.dtype), data, op, operand)
+
+
+VIOLATIONS = [
+    # Tiles and partitions.
+    ("at most 128 partitions", lambda _: tile(129)),
+    ("at least 2 dimensions", lambda _: nl.ndarray((4,), nl.float32)),
+    ("positive sizes", lambda _: tile(2, 0)),
+    ("cannot be strided", lambda _: tile(8)[::2]),
+    ("partition axis cannot be broadcast", lambda _: tile(1).broadcast(0, 2)),
+    ("dimension of size 1", lambda x: x.broadcast(0, 4)),
+    ("misaligned first partition", lambda _: nisa.memset(tile(128)[16:32], 0.0)),
+    ("misaligned first partition", lambda _: nisa.memset(tile(128)[32:96], 0.0)),
+    ("misaligned first partition", lambda _: nisa.memset(tile(128)[32:128], 0.0)),
+    ("stationary tile is at most 128", lambda _: matmul(stationary=tile(2, 129))),
+    ("moving tile is at most 512", lambda _: matmul(psum(4, 513), moving=tile(2, 513))),
+    ("at most 32x32", lambda _: transpose(tile(33, 2), tile(2, 33), nisa.engine.vector)),
+    # Shapes.
+    ("slice out of bounds", lambda x: x[:, 2:5]),
+    ("index out of bounds", lambda x: x[2]),
+    ("index out of bounds", in_loop(lambda x, i: x[i] and None, 3)),
+    ("DMA needs equal shapes", lambda x: nisa.dma_copy(tile(2, 3), x)),
+    (
+        "tiles must have equal shapes",
+        lambda _: nisa.tensor_tensor(tile(), tile(), tile(2, 1), nl.add),
+    ),
+    ("contracted partitions differ", lambda _: matmul(moving=tile(3))),
+    ("wrong shape for the product", lambda _: matmul(psum(4, 5))),
+    ("wrong shape for the transpose", lambda _: transpose(psum(), tile())),
+    ("one element per partition", lambda _: scalar(tile(), nl.add, tile(1, 4))),
+    ("only free axes", lambda _: nisa.tensor_reduce(tile(1, 4), nl.add, tile(), 0)),
+    ("pattern must fill", lambda _: nisa.iota(tile(), [[1, 3]])),
+    # Memory spaces.
+    ("DMA cannot reach PSUM", lambda _: nisa.dma_copy(hbm(), psum())),
+    ("cannot reach HBM", lambda x: nisa.tensor_copy(tile(), x)),
+    ("matmul reads SBUF", lambda _: matmul(moving=psum())),
+    ("matmul writes fp32 PSUM", lambda _: matmul(tile(4, 4))),
+    ("from SBUF to PSUM", lambda _: transpose(tile(4, 2), tile())),
+    ("iota writes SBUF", lambda _: nisa.iota(psum(), [[1, 4]])),
+    ("one input can be in PSUM", lambda _: nisa.tensor_tensor(tile(), psum(), psum(), nl.add)),
+    (
+        "one input can be in PSUM",
+        lambda _: nisa.scalar_tensor_tensor(tile(), psum(), nl.add, 1.0, nl.add, psum()),
+    ),
+    ("1x1 tile in SBUF", lambda _: nisa.scalar_load(psum(1, 1, nl.int32))),
+    ("result must be in shared HBM", lambda _: tile()),
+    ("write to an argument", lambda x: nisa.dma_copy(x, tile())),
+    ("or a broadcast view", lambda _: nisa.memset(tile(2, 1).broadcast(1, 4), 0.0)),
+    # Dtypes and operators.
+    ("unsupported dtype", lambda _: tile(dtype="float64")),
+    ("matmul writes fp32 PSUM", lambda _: matmul(psum(4, 4, nl.bfloat16))),
+    ("fp32 partner", lambda _: matmul(moving=tile(dtype=nl.bfloat16))),
+    ("multiplies floats", lambda _: matmul(None, integers(), integers())),
+    ("transpose keeps its dtype", lambda _: transpose(psum(4, 2), tile(dtype=nl.float16))),
+    ("operand is fp32", lambda _: scalar(tile(), nl.add, tile(2, 1, nl.bfloat16))),
+    ("bitwise operators need integers", lambda _: scalar(tile(), nl.bitwise_and, 1)),
+    ("do not cast", lambda _: scalar(integers(), nl.bitwise_xor, tile(2, 1))),
+    ("overflow", lambda _: nisa.tensor_tensor(integers(), integers(), integers(), nl.multiply)),
+    ("inexact cast", lambda _: nisa.tensor_copy(integers(), tile(value=0.5))),
+    ("unsigned integer", lambda _: nisa.tensor_copy_predicated(tile(), 0.0, integers())),
+    ("constant float", lambda _: nisa.tensor_copy_predicated(tile(), 0, integers(nl.uint8))),
+    ("scalar is int32", lambda _: nisa.scalar_load(tile(1, 1))),
+    ("not an activation", lambda _: nisa.activation(tile(), nl.add, tile())),
+    ("not an arithmetic", lambda _: scalar(tile(), nl.exp, 1.0)),
+    ("not a reduction", lambda _: nisa.tensor_reduce(tile(2, 1), nl.less, tile(), 1)),
+    ("can only sum", sum_with(reduce_op=nl.maximum, reduce_cmd=nisa.reduce_cmd.reset_reduce)),
+    ("log is out of its range", lambda _: nisa.activation(tile(), nl.log, tile(value=0))),
+    # Undefined contents.
+    ("read of unwritten memory", read_past_what_was_written),
+    ("read of unwritten memory", lambda _: nisa.dma_copy(tile(), hbm())),
+    ("unwritten elements", return_half_written),
+    ("accumulated onto", lambda _: matmul(accumulate=True)),
+    ("stale registers", sum_with(reduce_op=nl.add)),
+    # Loops on the device.
+    ("no Python value", in_loop(lambda _, i: range(i))),
+    ("no Python value", in_loop(lambda _, i: i == 0)),
+    ("one runtime index", in_loop(lambda x, i: x[i][i])),
+    ("cannot return a value", in_loop(lambda x, i: x[i])),
+    ("outside its loop body", keep_a_tile_after_its_loop),
+    ("positive constant", lambda _: nl.fori_loop(1, 0, print, step=-1)),
+]
+
+ILLEGAL_ON_TRN1 = [
+    ("bias as a tile", lambda _: nisa.activation(tile(), nl.exp, tile(), bias=1.0)),
+    ("Inf or NaN", lambda _: transpose(psum(4, 2), tile(value=-np.inf))),
+    ("writes fp32", lambda _: transpose(psum(4, 2, nl.bfloat16), tile(dtype=nl.bfloat16))),
+]
+
+
+def each(violations):
+    return pytest.mark.parametrize(("rule", "body"), violations, ids=[v[0] for v in violations])
+
+
+@each(VIOLATIONS)
+@pytest.mark.parametrize("generation", ["trn1", "trn2"])
+def test_violation(run, generation, rule, body):
+    with pytest.raises(Violation, match=rule):
+        run(body, generation)
+
+
+@each(ILLEGAL_ON_TRN1)
+def test_only_trn2_allows(run, rule, body):
+    run(body, "trn2")
+    with pytest.raises(Violation, match=rule):
+        run(body, "trn1")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda _: nisa.tensor_tensor(tile(), tile(), op=nl.add),
+        lambda _: nisa.tensor_copy(dst=tile(), data=tile()),
+        lambda _: nisa.nc_matmul(psum(4, 4), tile(), tile(), False),
+        lambda _: nisa.reciprocal(tile(), tile(), dtype=nl.float32),
+    ],
+    ids=["no destination", "wrong keyword", "wrong position", "retired keyword"],
+)
+def test_wrong_signature(run, body):
+    with pytest.raises(TypeError, match="argument"):
+        run(body)
+
+
+@pytest.mark.parametrize(("generation", "kibibytes"), [("trn1", 192), ("trn2", 224)])
+def test_capacity_counts_live_tiles(run, generation, kibibytes):
+    def fill(sbuf_tiles, psum_tiles):
+        def body(_):
+            for _ in range(2):
+                live = [tile(1, 256) for _ in range(sbuf_tiles)]
+                live += [psum(1, 513) for _ in range(psum_tiles)]  # two banks each
+                live.clear()
+
+        run(body, generation)
+
+    fill(kibibytes, 4)
+    with pytest.raises(Violation, match="SBUF capacity"):
+        fill(kibibytes + 1, 0)
+    with pytest.raises(Violation, match="PSUM capacity"):
+        fill(0, 5)
+
+
+@each(
+    [
+        ("race", lambda _: nisa.dma_copy(hbm(), tile())),
+        ("equally long", lambda _: nl.fori_loop(0, 1 + nl.program_id(), lambda _: None)),
+        ("cores disagree", lambda _: hbm(1 + nl.program_id())),
+    ]
+)
+def test_two_core_violation(run, rule, body):
+    with pytest.raises(Violation, match=rule):
+        run(body, "trn2", cores=2)
+
+
+def test_only_trn2_pairs_cores(run):
+    def each_core_doubles_a_row(x):
+        out, row, values = hbm(), slice(nl.program_id(), nl.program_id() + 1), tile(1)
+        nisa.dma_copy(values, x[row])
+        nisa.tensor_scalar(values, values, nl.multiply, 2.0)
+        nisa.dma_copy(out[row], values)
+        return out
+
+    assert run(each_core_doubles_a_row, "trn2", cores=2).tolist() == [[0, 2, 4, 6], [8, 10, 12, 14]]
+    with pytest.raises(Violation, match="no LNC 2"):
+        run(each_core_doubles_a_row, "trn1", cores=2)
+
+
+def test_arithmetic_rounds_integers_to_fp32(run):
+    def body(_):
+        differs, out = tile(), hbm()
+        nisa.tensor_scalar(differs, tile(dtype=nl.int32, value=2**24 + 1), nl.not_equal, 2.0**24)
+        nisa.dma_copy(out, differs)
+        return out
+
+    assert not run(body).any()
