@@ -32,6 +32,7 @@ GPUS = {
     "sm90": Gpu(GPUTarget("cuda", 90, 32), 132, 232448),
     "sm100": Gpu(GPUTarget("cuda", 100, 32), 148, 232448),
 }
+MATRIX_INSTRUCTION = r"\b(v_mfma|v_wmma|wgmma(?=\.mma_async)|tcgen05(?=\.mma)|mma(?=\.sync))"
 KERNELS = ("forward", "dq", "dkdv", "dbias", "decode", "merge", "plan")
 
 
@@ -88,14 +89,12 @@ def resources(binary):
             command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
             usage = subprocess.check_output(command, text=True)
         registers, scratch = re.search(r"REG:(\d+)", usage), re.search(r"STACK:(\d+)", usage)
-    matrix = re.findall(
-        r"\b(v_mfma|v_wmma|wgmma(?=\.mma_async)|tcgen05(?=\.mma)|mma(?=\.sync))", code
-    )
     return {
-        "matrix": sorted(set(matrix)),
+        "matrix": sorted(set(re.findall(MATRIX_INSTRUCTION, code))),
         "registers": int(registers[1]),
         "scratch": int(scratch[1]),
         "shared": binary.metadata.shared,
+        "hash": binary.hash,
     }
 
 

@@ -46,6 +46,14 @@ def test_the_widest_general_kernels_fit_an_mi300():
         assert reports[kernel]["matrix"] == ["v_mfma"] and reports[kernel]["shared"] <= 65536
 
 
+def test_the_disk_cache_key_does_not_depend_on_the_order_of_compiling():
+    first, second = (
+        compile_ahead("gfx942", "--width", "64", "--kernels", *order)
+        for order in (("forward", "dq"), ("dq", "forward"))
+    )
+    assert first == second
+
+
 def test_key_tiles_step_within_the_statistics_of_one_query_tile():
     for table in _tiles._SIXTEEN_BIT_TILES.values():
         for width in _tiles.WIDTHS:
