@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -26,8 +27,7 @@ class BuildPython(build_py):
         super().run()
         package = Path("" if self.editable_mode else self.build_lib, "flash_attn")
         for vendor in {"cuda", "hip"} - plan.modules.keys():
-            for stale in package.glob(f"_C_{vendor}.*.so"):
-                stale.unlink()
+            (package / f"_C_{vendor}{EXTENSION_SUFFIXES[0]}").unlink(missing_ok=True)
         record = plan.record()
         (package / "_build_info.json").write_text(json.dumps(record, indent=2) + "\n")
         print("flash-attn:", json.dumps(record, indent=2))

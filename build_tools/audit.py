@@ -12,10 +12,10 @@ import re
 import shutil
 import subprocess
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from build_tools.control_flow import ControlFlow
 from build_tools.errors import BuildError
 from build_tools.sass import Instruction, Kernel, read_kernels
 
@@ -54,42 +54,8 @@ def steady_spills(kernel: Kernel) -> list[Instruction]:
     """Local-memory traffic in any loop that multiplies matrices and holds no other such loop."""
     matrix = {i.address for i in kernel.instructions if i.opcode in MATRIX_OPCODES}
     spills = [i for i in kernel.instructions if i.opcode in SPILL_OPCODES]
-    if not (matrix and spills):
-        return []
-    multiplying = [loop for loop in natural_loops(kernel.instructions) if loop & matrix]
-    steady = [loop for loop in multiplying if not any(inner < loop for inner in multiplying)]
-    return [spill for spill in spills if any(spill.address in loop for loop in steady)]
-
-
-def natural_loops(instructions: list[Instruction]) -> list[set[int]]:
-    """The addresses in each loop.
-
-    A backward branch alone proves nothing: ptxas moves cold code, such as the retry of a barrier
-    wait, to the end and jumps back from there. So a branch closes a loop only if every path to it
-    passes through its target.
-    """
-    predecessors: dict[int, list[int]] = defaultdict(list)
-    for instruction, following in zip(instructions, [*instructions[1:], None], strict=True):
-        if instruction.target is not None:
-            predecessors[instruction.target].append(instruction.address)
-        leaves = instruction.opcode in ("BRA", "EXIT", "RET") and not instruction.conditional
-        if following and not leaves:
-            predecessors[following.address].append(instruction.address)
-
-    loops: dict[int, set[int]] = defaultdict(set)
-    for branch in instructions:
-        header = branch.target
-        if header is None or header > branch.address:
-            continue
-        body, pending = {header}, [branch.address]
-        while pending:
-            address = pending.pop()
-            if address not in body:
-                body.add(address)
-                pending += predecessors[address]
-        if instructions[0].address not in body - {header}:
-            loops[header] |= body
-    return list(loops.values())
+    loops = ControlFlow(kernel.instructions).innermost_loops(matrix) if spills else []
+    return [spill for spill in spills if any(spill.address in loop for loop in loops)]
 
 
 def _demangle(name: str) -> str:

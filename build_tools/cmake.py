@@ -28,8 +28,7 @@ def build(plan: Plan, parent: Path) -> Path:
         "Python_EXECUTABLE": sys.executable,
         "FLASH_CUDA_ARCHS": architectures.get("cuda", ""),
         "FLASH_HIP_ARCHS": architectures.get("hip", ""),
-        "FLASH_SM90_KERNELS": plan.kernel_filter,
-        "FLASH_HIP_KERNELS": plan.kernel_filter,
+        "FLASH_KERNELS": plan.kernel_filter,
         "FLASH_TRAP_ON_DEADLOCK": os.environ.get("FLASH_ATTN_TRAP_ON_DEADLOCK") == "1",
         "FLASH_PYBIND11_INCLUDE": headers.pybind11_include(),
         "FLASH_DLPACK_HEADER": headers.dlpack_header(),
@@ -37,7 +36,7 @@ def build(plan: Plan, parent: Path) -> Path:
     }
     jobs = job_count()
     definitions = [f"-D{name}={value}" for name, value in settings.items()]
-    _cmake("-S", SOURCE, "-B", folder, "-G", "Ninja", "--no-warn-unused-cli", *definitions)
+    _cmake("-S", SOURCE, "-B", folder, "-G", "Ninja", *definitions)
     _cmake("--build", folder, "--parallel", str(jobs))
     return folder
 

@@ -8,7 +8,7 @@ enable_language(CUDA)
 
 # Without a Hopper target the generator is still run, for its empty registry of kernels.
 set(generated "${PROJECT_BINARY_DIR}/generated")
-set(only "${FLASH_SM90_KERNELS}")
+set(only "${FLASH_KERNELS}")
 if(NOT "sm_90a" IN_LIST FLASH_CUDA_ARCHS)
   set(only "^$")
 endif()
@@ -38,7 +38,8 @@ set_property(SOURCE ${sm90_sources} PROPERTY COMPILE_OPTIONS "-gencode=arch=comp
 
 # No fast math, and no relocatable device code, under which ptxas ignores setmaxnreg.
 add_library(flash_cuda STATIC ${generated_sources} ${portable_sources} ${host_sources})
-target_compile_options(flash_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+target_compile_options(
+  flash_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr> $<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>)
 target_include_directories(flash_cuda PUBLIC "${csrc}" "${generated}")
 target_include_directories(flash_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 if(FLASH_TRAP_ON_DEADLOCK)

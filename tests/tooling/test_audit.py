@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from build_tools import audit, compilers, keep_log, sass
+from build_tools.control_flow import ControlFlow
 from build_tools.errors import BuildError
 
 SAMPLES = Path(__file__).with_name("audit_samples.cu")
@@ -51,9 +52,8 @@ def test_slow_code_fails(compile_sample, name, fault):
 def test_a_spill_in_an_outer_loop_passes(compile_sample):
     path = compile_sample("SPILLING_OUTSIDE")
     (kernel,) = sass.read_kernels(path)
-    loops = audit.natural_loops(kernel.instructions)
     loads = {i.address for i in kernel.instructions if i.opcode == "LDL"}
-    assert any(loop & loads for loop in loops)
+    assert ControlFlow(kernel.instructions).innermost_loops(loads)
     audit.audit([path])
 
 
@@ -80,6 +80,16 @@ def test_a_barrier_wait_inside_the_steady_loop_hides_no_spill():
         "BRA.U UP0, 0x10",
         "EXIT",
     ) == [0x10]
+
+
+def test_a_loop_entered_in_its_middle_is_a_loop():
+    assert spill_addresses(
+        "BRA 0x30",
+        "HMMA.16816.F32 R4, R8, R12, R4",
+        "LDL R0, [R1]",
+        "@P0 BRA 0x10",
+        "EXIT",
+    ) == [0x20]
 
 
 def test_a_jump_back_from_cold_code_is_no_loop():
