@@ -4,6 +4,7 @@
 #include <limits>
 #include <stdexcept>
 
+#include "core/planning.h"
 #include "core/workspace.h"
 #include "hip/config.h"
 #include "hip/runtime.h"
@@ -75,7 +76,7 @@ void run_pass(Pass pass, const Args& args, Grid grid, Queue queue) {
   const Side& resident = keys_resident ? problem.keys : problem.queries;
   const int heads = keys_resident ? problem.kv_heads : problem.heads;
   const int64_t tiles =
-      tile_count(resident, problem.batch, tiling(pass, tile_dim(problem)).resident_rows());
+      tile_bound(problem, resident, tiling(pass, tile_dim(problem)).resident_rows());
   if (tiles == 0 || heads == 0) return;
 
   const int tiles_per_launch = max_workgroups(queue.device) / heads;

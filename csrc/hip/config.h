@@ -41,12 +41,6 @@ constexpr Tiling tiling(Pass pass, int dim) {
   return {.blocks = blocks, .streamed_rows = 32, .waves_per_simd = 1};
 }
 
-// Tiles of resident rows that a call gives each head. schedule.h explains the packed count.
-inline int64_t tile_count(const Side& resident, int batch, int tile_rows) {
-  if (resident.starts != nullptr) return int64_t{resident.rows} / tile_rows + batch + 2;
-  return int64_t{batch} * ceil_div(resident.rows, tile_rows);
-}
-
 struct Grid {
   int first_tile = 0;                   // a call too large for one launch takes several
   const int32_t* bad_starts = nullptr;  // the verdict of CheckStarts, if the call is packed

@@ -36,6 +36,7 @@ struct CheckStarts {
 // A packed tensor as batch + 2 runs of rows: the padding before the first sequence, the sequences,
 // and the padding after the last. Numbering run r's tiles from begin(r) / tile_rows + r leaves room
 // for all of them, so a tile finds its run by bisection, with no table and no maximum length.
+// That makes tile_bound() tiles, some of them idle.
 struct PackedRuns {
   const Side& side;
   int batch, tile_rows;

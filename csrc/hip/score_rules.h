@@ -20,8 +20,9 @@ class ScoreRules {
                                     head * problem.alibi_head_stride];
     }
     if (drops()) {
-      const DropoutStream queries = stream(DropoutAxis::kQueries, head);
-      const DropoutStream keys = stream(DropoutAxis::kKeys, head);
+      const DropoutStream queries =
+          dropout_stream(problem, DropoutAxis::kQueries, work.sequence, head);
+      const DropoutStream keys = dropout_stream(problem, DropoutAxis::kKeys, work.sequence, head);
       resident_stream_ = C::kKeysResident ? keys : queries;
       streamed_stream_ = C::kKeysResident ? queries : keys;
     }
@@ -48,22 +49,15 @@ class ScoreRules {
   // Calls visit(block, slot, kept) for every score. Only if drops().
   template <class Visitor>
   FLASH_DEVICE void draw(int first, Visitor visit) const {
-    const SlotValues<C, uint32_t> streamed(
-        streamed_stream_.key(streamed_side<C>(problem_).offset + first + lane_index()));
+    const SlotValues<C, uint32_t> streamed(streamed_stream_.key(first + lane_index()));
     Scores<C>::for_each([&](int block, int slot) {
-      const uint32_t resident =
-          resident_stream_.key(resident_side<C>(problem_).offset + work_.row(block));
+      const uint32_t resident = resident_stream_.key(work_.row(block));
       visit(block, slot,
             dropout_keeps(resident, streamed.values[slot], problem_.dropout_threshold));
     });
   }
 
  private:
-  FLASH_DEVICE DropoutStream stream(DropoutAxis axis, int head) const {
-    return DropoutStream::of(axis, problem_.rng_state[0], problem_.rng_state[1],
-                             problem_.batch_offset + work_.sequence, problem_.head_offset + head);
-  }
-
   FLASH_DEVICE void add_alibi(Scores<C>& scores, int first) const {
     const int shift = diagonal_shift(problem_, work_.queries().length, work_.keys().length);
     const int key_lead = problem_.keys.offset - problem_.queries.offset - shift;

@@ -1,0 +1,106 @@
+"""Builds the real extension and the wave emulator that stands in for its GPU.
+
+The extension is the product's own build for gfx942, but for accepting CPU tensors. It finds the
+emulator as it would the HIP runtime, and launches the same kernel source compiled for the host.
+"""
+
+import ctypes
+import hashlib
+import importlib.machinery
+import importlib.util
+import os
+import platform
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+from build_tools import cmake, compilers, headers, hip, hip_kernels
+from build_tools.plan import Module, Plan
+from flash_attn.backends.hip import HipBackend
+
+ARCHITECTURE = "gfx942"
+SOURCES = Path(__file__).with_name("emulator")
+# Kept between runs, so that only what changed is compiled again.
+BUILD = hip.CSRC.parent / "build" / "hip-tests"
+
+
+def build_extension(compiler):
+    """The folder with _C_hip, and with its kernels' bundles under csrc/hip."""
+    module = Module(
+        (ARCHITECTURE,), compilers.Compiler(compiler, ""), compilers.find_host_compiler()
+    )
+    with (
+        mock.patch.dict(os.environ, CXXFLAGS="-DFLASH_HOST_TENSORS"),
+        mock.patch.object(headers, "xla_include", lambda: None),
+    ):
+        return cmake.build(Plan({"hip": module}, "", ()), BUILD)
+
+
+def import_extension(folder):
+    path = folder / f"_C_hip{importlib.machinery.EXTENSION_SUFFIXES[0]}"
+    spec = importlib.util.spec_from_file_location("_C_hip", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def build_emulator(compiler, kernels, folder):
+    """Compiles `kernels`, a source with entry points, into a library named like HIP's runtime."""
+    flags = [f"-I{SOURCES}", *hip.SEMANTIC_FLAGS, "-O2", "-fPIC", "-shared", "-fvisibility=hidden"]
+    if platform.machine() == "x86_64":
+        flags += ["-march=x86-64-v3"]
+    inputs = [*SOURCES.rglob("*.*"), *hip.CSRC.glob("hip/*.h"), *hip.CSRC.glob("core/*.h")]
+    state = repr([str(compiler), flags, kernels, [path.read_bytes() for path in sorted(inputs)]])
+    library = folder / f"libamdhip64-emulated-{hashlib.sha256(state.encode()).hexdigest()[:8]}.so"
+    if not library.exists():
+        for stale in folder.glob("libamdhip64-emulated-*"):
+            stale.unlink()
+        source = folder / "kernels.cpp"
+        source.write_text(kernels)
+        subprocess.run(
+            [compiler, *flags, source, *SOURCES.glob("*.cpp"), "-o", library], check=True
+        )
+    return library
+
+
+def load_emulator(compiler):
+    kernels = hip_kernels.entry_points(hip_kernels.select())
+    return Controls(ctypes.CDLL(str(build_emulator(compiler, kernels, BUILD))))
+
+
+def _variable(name, kind=ctypes.c_int):
+    def cell(controls):
+        return kind.in_dll(controls.library, f"emulator_{name}")
+
+    def write(controls, value):
+        cell(controls).value = value
+
+    return property(lambda controls: cell(controls).value, write)
+
+
+class Controls:
+    """The `emulator_*` variables of emulator/runtime.cpp."""
+
+    max_workgroups = _variable("max_workgroups")
+    ignored_barrier = _variable("ignored_barrier")
+    launches = _variable("launches")
+    current_device = _variable("current_device")
+    launch_device = _variable("launch_device")
+    launch_stream = _variable("launch_stream", ctypes.c_void_p)
+
+    def __init__(self, library):
+        self.library = library
+
+
+class EmulatedBackend(HipBackend):
+    """The HIP backend, told that the CPU is an AMD GPU."""
+
+    def __init__(self, extension):
+        super().__init__()
+        self.module = extension
+
+    def architecture(self, device):
+        return ARCHITECTURE
+
+    def capturing(self):
+        return False

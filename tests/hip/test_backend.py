@@ -1,0 +1,138 @@
+"""Which calls the backend takes, and its check on first use."""
+
+import pytest
+import torch
+from conformance import catalog
+
+from build_tools import hip as hip_build
+from flash_attn import _cases, _oracle
+from flash_attn.backends import hip, selection
+
+CASE = _cases.Case("choice", 20, batch=1, heads=1)
+
+
+@pytest.fixture
+def amd_order(emulated, monkeypatch):
+    """Makes the CPU try the HIP backend first. `tiled` stands in for Triton."""
+    monkeypatch.setitem(selection._orders, torch.device("cpu"), ("hip", "tiled"))
+    monkeypatch.setattr(selection, "_warned", set())
+
+
+def run_automatically(case=CASE):
+    """The backends that ran a correct forward and backward."""
+    with selection.record() as runs:
+        results, inputs = _cases.run_public(case, _cases.build(case))
+    _oracle.verify(results, *inputs)
+    return {run.backend for run in runs}
+
+
+def test_package_and_build_know_the_same_architectures():
+    assert hip.ARCHITECTURES == hip_build.ARCHITECTURES
+
+
+def test_cpu_is_refused():
+    with pytest.raises(ValueError, match="needs an AMD GPU under a ROCm build of PyTorch"):
+        _cases.call(CASE, _cases.build(CASE), "hip")
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"bias": "1hqk"}, "no bias"),
+        ({"segments": "sorted"}, "no segment_ids"),
+        ({"dtype": torch.float32}, "float16 and bfloat16"),
+        ({"value_dim": 264}, "head sizes up to 256"),
+    ],
+)
+def test_other_calls_fall_through(amd_order, changes, reason):
+    with pytest.warns(selection.FallbackWarning, match=reason):
+        assert run_automatically(CASE.but(**changes)) == {"tiled"}
+
+
+@pytest.mark.parametrize("field", ["block_table", "cache_batch_idx", "leftpad_k"])
+def test_indexed_caches_are_refused(emulated, field):
+    q, k, v, problem, *_ = _cases.build(CASE)
+    problem = problem._replace(**{field: torch.zeros(1, dtype=torch.int32)})
+    assert "caches" in emulated.refusal(q, k, v, problem)
+
+
+@pytest.mark.parametrize("changes", [{"bias": "1hqk"}, {"segments": "sorted"}])
+def test_kernels_reject_what_they_would_ignore(emulated, changes):
+    with pytest.raises(ValueError, match="the HIP kernels take no"):
+        emulated.forward(*_cases.build(CASE.but(**changes))[:4])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "reason"),
+    [("gfx1100", "are for gfx90a, gfx942, gfx950"), ("gfx90a", "PYTORCH_ROCM_ARCH=gfx90a")],
+)
+def test_other_gpus_are_refused(emulated, monkeypatch, architecture, reason):
+    monkeypatch.setattr(emulated, "architecture", lambda device: architecture)
+    assert reason in emulated.refusal(*_cases.build(CASE)[:4])
+
+
+@pytest.mark.parametrize("dim", [64, 128, 192, 256])
+@pytest.mark.parametrize("dtype", [catalog.FP16, catalog.BF16], ids=catalog.DTYPE_NAMES.get)
+def test_every_variant_passes_its_self_check_with_room(emulated, monkeypatch, dtype, dim):
+    monkeypatch.setattr(hip, "_TOLERANCE", hip._TOLERANCE / 2)
+    assert emulated.vetted(*_cases.build(CASE.but(dtype=dtype, head_dim=dim))[:4]) is None
+
+
+def test_self_check_runs_once_for_a_variant(amd_order, emulator):
+    def launches(case):
+        before = emulator.launches
+        assert run_automatically(case) == {"hip"}
+        return emulator.launches - before
+
+    assert launches(CASE) > 3
+    assert launches(CASE.but(head_dim=40, causal=True)) == 3
+    assert launches(CASE.but(dtype=torch.float16)) > 3
+
+
+def test_self_check_neither_feels_nor_changes_global_state(emulated):
+    call = _cases.build(CASE)[:4]
+    state = torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert emulated.vetted(*call) is None
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_wrong_kernels_warn_and_are_not_used(amd_order, emulator, monkeypatch):
+    monkeypatch.setattr(emulator, "ignored_barrier", 1)
+    with pytest.warns(selection.FallbackWarning, match="failed their self-check.*out is off by"):
+        assert run_automatically() == {"tiled"}
+
+
+def test_wrong_gradients_fail_the_self_check(emulated, monkeypatch):
+    sound = emulated.backward
+
+    def backward(*arguments):
+        sound(*arguments)
+        arguments[-1].dk[..., -1, :, :] += 0.25
+
+    monkeypatch.setattr(emulated, "backward", backward)
+    assert "dk is off by" in emulated.vetted(*_cases.build(CASE)[:4])
+
+
+def test_failed_launch_fails_the_self_check(emulated, emulator, monkeypatch):
+    monkeypatch.setattr(emulator, "max_workgroups", 0)
+    assert "failed their self-check" in emulated.vetted(*_cases.build(CASE)[:4])
+
+
+def test_capture_uses_only_checked_variants(amd_order, emulated, emulator, monkeypatch):
+    before = emulator.launches
+    with monkeypatch.context() as capture:
+        capture.setattr(emulated, "capturing", lambda: True)
+        with pytest.warns(selection.FallbackWarning, match="once before capturing"):
+            assert run_automatically() == {"tiled"}
+    assert emulator.launches == before
+
+    assert run_automatically() == {"hip"}
+    monkeypatch.setattr(emulated, "capturing", lambda: True)
+    assert run_automatically() == {"hip"}
+
+
+def test_forcing_skips_the_self_check(emulated, emulator):
+    before = emulator.launches
+    _cases.call(CASE, _cases.build(CASE), "hip")
+    assert emulator.launches == before + 1

@@ -1,0 +1,109 @@
+"""What the compiler makes of the kernels, and how the build finds that compiler."""
+
+import importlib.util
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from build_tools import hip, hip_audit, hip_kernels
+from build_tools.errors import BuildError
+
+KERNELS = hip_kernels.select()
+ONE_OF_EACH_FAMILY = hip_kernels.select("forward_bf16_d128|dq_fp16_d64|dkv_bf16_d256")
+
+
+def by_name(kernel):
+    return kernel.name
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=by_name)
+def test_every_kernel_passes_the_audit_for_gfx942(compiler, build_folder, extension, kernel):
+    (code,) = hip_audit.read_bundle(build_folder / f"csrc/hip/{kernel.name}.hipfb", compiler)
+    assert (code.name, code.architecture, code.faults()) == (kernel.name, "gfx942", [])
+    assert ("hip", f"gfx942/{kernel.name}") in extension.built_kernels()
+    if kernel != hip_kernels.CHECK_STARTS:
+        assert code.count("global_load_dwordx4") and code.count("ds_read_b128")
+
+
+@pytest.mark.parametrize("kernel", ONE_OF_EACH_FAMILY, ids=by_name)
+def test_each_family_passes_the_audit_for_other_targets(compiler, kernel, tmp_path):
+    bundle = hip_kernels.compile_kernel(kernel, compiler, ["gfx90a", "gfx950"], tmp_path)
+    cdna2, cdna4 = hip_audit.read_bundle(bundle, compiler)
+    assert (cdna2.architecture, cdna4.architecture) == ("gfx90a", "gfx950")
+    assert cdna2.faults() == cdna4.faults() == []
+    assert cdna2.count("v_mfma_f32_16x16x16") == 2 * cdna4.count("v_mfma_f32_16x16x32")
+
+
+def test_audit_finds_scratch_flat_loads_and_no_mfma(compiler, tmp_path):
+    source, bundle = tmp_path / "slow.hip", tmp_path / "slow.hipfb"
+    source.write_text("""
+        extern "C" __attribute__((global)) void slow(int** data) {
+          volatile int spilled[300];
+          int* mine = data[__builtin_amdgcn_workitem_id_x()];
+          spilled[mine[0]] = 1;
+          mine[1] = spilled[mine[2]] + *reinterpret_cast<int*>(long(mine[3]));
+        }
+    """)
+    subprocess.run([*hip.compile_command(compiler, ["gfx942"]), source, "-o", bundle], check=True)
+    with pytest.raises(BuildError, match=r"no v_mfma.*\n.*bytes of scratch\n.*flat loads"):
+        hip_audit.audit([bundle])
+
+
+@pytest.mark.parametrize(("architecture", "fits"), [("gfx942", False), ("gfx950", True)])
+def test_audit_knows_each_targets_lds(architecture, fits):
+    code = hip_audit.CodeObject("k", architecture, 8, 65540, 0, Counter(v_mfma_f32=1))
+    assert (code.faults() == []) == fits
+
+
+def test_runtime_declarations_match_the_hip_headers(compiler):
+    triton = importlib.util.find_spec("triton") or pytest.skip("needs triton, for HIP's headers")
+    include = Path(triton.submodule_search_locations[0], "backends/amd/include")
+    source = Path(__file__).with_name("declarations.cpp")
+    flags = [*hip.SEMANTIC_FLAGS, "-D__HIP_PLATFORM_AMD__", "-isystem", include, "-fsyntax-only"]
+    answer = subprocess.run([compiler, *flags, source], capture_output=True, text=True)
+    assert answer.returncode == 0, answer.stderr
+
+
+def test_supported_leaves_out_targets_without_mfma(compiler):
+    assert hip.supported(compiler, ["gfx1100", "gfx950", "gfx9999"]) == ["gfx950"]
+
+
+@pytest.fixture
+def bare_machine(monkeypatch, tmp_path):
+    """No compiler anywhere. `install(path, works)` adds one under a temporary folder."""
+    for name in ("HIPCXX", "ROCM_PATH", "ROCM_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr(hip, "DEFAULT_ROCM_PATH", tmp_path / "opt/rocm")
+
+    def install(relative_path, works=True):
+        path = tmp_path / relative_path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"#!/bin/sh\nexit {0 if works else 1}\n")
+        path.chmod(0o755)
+        return path
+
+    return install
+
+
+def test_compilers_are_tried_from_the_most_specific(bare_machine, monkeypatch, tmp_path):
+    assert hip.find_compiler() is None
+    bare_machine("bin/clang++-30", works=False)
+    assert hip.find_compiler() is None
+    for path in ("bin/clang++", "bin/clang++-9", "bin/clang++-22", "opt/rocm/llvm/bin/clang++"):
+        installed = bare_machine(path)
+        assert hip.find_compiler() == installed
+    installed = bare_machine("mine/lib/llvm/bin/clang++")
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "mine"))
+    assert hip.find_compiler() == installed
+    monkeypatch.setenv("HIPCXX", "clang++-9")
+    assert hip.find_compiler() == tmp_path / "bin/clang++-9"
+
+
+def test_missing_hipcxx_is_an_error(bare_machine, monkeypatch):
+    bare_machine("bin/clang++")
+    monkeypatch.setenv("HIPCXX", "/nowhere/clang++")
+    with pytest.raises(BuildError, match="HIPCXX is /nowhere/clang"):
+        hip.find_compiler()

@@ -1,0 +1,56 @@
+"""The emulator fails kernels that are wrong, or its passing ours would mean little."""
+
+import ctypes
+import math
+
+import pytest
+
+from flash_attn import _cases, _oracle, _passes
+
+CASE = _cases.Case("barriers", 140, batch=1, heads=1)
+
+
+def wrong_results(results, inputs):
+    return {each.name for each in _oracle.compare(results, *inputs) if not each.ok}
+
+
+# Each tile has two barriers: one after it is written, and one before the next overwrites it.
+@pytest.mark.parametrize("barrier", [0, 1], ids=["read-after-write", "write-after-read"])
+def test_missing_barrier_gives_wrong_results(emulated, emulator, monkeypatch, barrier):
+    inputs = q, k, v, problem, dout, _ = _cases.build(CASE)
+    sound = _cases.run_backend(emulated, inputs)
+    assert not wrong_results(sound, inputs)
+
+    monkeypatch.setattr(emulator, "ignored_barrier", barrier)
+    out, lse = emulated.forward(q, k, v, problem)
+    gradients = _passes.empty_gradients(q, k, v, lse, None)
+    emulated.backward(dout, None, q, k, v, sound.out, sound.lse, problem, gradients)
+    racy = _oracle.Results(out, lse, *gradients)
+    assert wrong_results(racy, inputs) == {"out", "lse", "dq", "dk", "dv"}
+
+
+def launch(emulator, name):
+    """The error message, if any, and the float that the kernel wrote."""
+    library, result = emulator.library, ctypes.c_float(0)
+    params = ctypes.pointer(ctypes.pointer(ctypes.pointer(result)))
+    error = library.hipModuleLaunchKernel(library[name], 1, 1, 1, 256, 1, 1, 0, None, params, None)
+    library.hipGetErrorString.restype = ctypes.c_char_p
+    return error and library.hipGetErrorString(error).decode(), result.value
+
+
+@pytest.mark.parametrize(
+    ("kernel", "complaint"),
+    [
+        ("divergent_shuffle", "lanes of a wave diverged"),
+        ("divergent_barrier", "one wave ended while another waited"),
+    ],
+)
+def test_divergence_is_reported_and_recovered_from(emulated, emulator, kernel, complaint):
+    assert complaint in launch(emulator, kernel)[0]
+    inputs = _cases.build(CASE.but(q_length=20))
+    assert not wrong_results(_cases.run_backend(emulated, inputs), inputs)
+
+
+def test_lds_starts_as_nan(emulator):
+    error, value = launch(emulator, "uninitialised_lds")
+    assert not error and math.isnan(value)
