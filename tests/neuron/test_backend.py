@@ -100,7 +100,7 @@ def test_on_chip_memory_does_not_grow_with_length(generation):
     )
     assert shorter == longer
     # The figures in docs/neuron.md.
-    assert all(0 < sbuf <= 40 * 1024 and banks <= 4 for sbuf, banks in longer), longer
+    assert all(0 < sbuf <= 25 * 1024 and banks <= 2 for sbuf, banks in longer), longer
 
 
 def test_tiles_outside_the_band_are_skipped():
