@@ -3,8 +3,10 @@
 import importlib.util
 
 from flash_attn import _extension
+from flash_attn.bench.cells import recorded_cells
 
 assert importlib.util.find_spec("torch") is None, "torch is installed, so this would prove nothing"
+assert recorded_cells(), "the benchmark's table is empty"
 for vendor, backend in (("cuda", "sm90"), ("hip", "hip")):
     module = _extension.load(vendor)
     assert module is not None, _extension.absence(vendor)

@@ -34,12 +34,12 @@ foreach(code IN LISTS FLASH_CUDA_ARCHS)
   list(APPEND every_target "-gencode=arch=${virtual},code=${code}")
 endforeach()
 set_property(SOURCE ${portable_sources} PROPERTY COMPILE_OPTIONS ${every_target})
-set_property(SOURCE ${sm90_sources} PROPERTY COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
+set_property(SOURCE ${sm90_sources} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 
 # No fast math, and no relocatable device code, under which ptxas ignores setmaxnreg.
 add_library(flash_cuda STATIC ${generated_sources} ${portable_sources} ${host_sources})
-target_compile_options(
-  flash_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr> $<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>)
+target_compile_options(flash_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>
+                                          $<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>)
 target_include_directories(flash_cuda PUBLIC "${csrc}" "${generated}")
 target_include_directories(flash_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 if(FLASH_TRAP_ON_DEADLOCK)

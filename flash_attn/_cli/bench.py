@@ -11,7 +11,7 @@ from pathlib import Path
 
 from flash_attn.bench import cells, report
 from flash_attn.bench.cells import Cell
-from flash_attn.bench.results import DRIFT_PEERS, METHODS, OURS, Machine, Result, Run, Settings
+from flash_attn.bench.results import METHODS, OURS, Machine, Result, Run, Settings
 from flash_attn.bench.runner import Runner
 
 SUMMARY = "Verify and time attention beside every peer that imports."
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=cells.BYTES_PER_ELEMENT, help="default: bfloat16 on a GPU, else float32")
     add("--device", help="default: the GPU if there is one, else the CPU")
     add("--backend", help="force this backend")
+    add("--jax", action="store_true", help="time the JAX front end, which has no decode cells")
     add("--peers", nargs="*", metavar="PEER", help="default: all that import; empty for none")
     add("--rounds", type=int, default=5, help="samples whose median counts (default: 5)")
     add(
@@ -54,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise ModuleNotFoundError(name="matplotlib")
         arguments.out.mkdir(parents=True, exist_ok=True)
 
-    with closing(Runner()) as runner:
+    with closing(Runner(arguments.jax)) as runner:
         machine = runner.describe(arguments.device, arguments.backend)
         peers = choose_peers(arguments, machine)
         settings = Settings(machine.device, peers, arguments.rounds, arguments.backend)
@@ -79,8 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
 def choose_peers(arguments: argparse.Namespace, machine: Machine) -> tuple[str, ...]:
     if arguments.peers is None:
         # FA4 compiles each shape, which would not fit in a quick run.
-        quick_peers = tuple(peer for peer in machine.peers if peer in (*DRIFT_PEERS, "sdpa"))
-        return quick_peers if arguments.quick else machine.peers
+        return tuple(peer for peer in machine.peers if not (arguments.quick and peer == "fa4"))
     if absent := [peer for peer in arguments.peers if peer not in machine.peers]:
         raise ValueError(f"--peers names {absent[0]}, but here are only {', '.join(machine.peers)}")
     return tuple(dict.fromkeys(arguments.peers))
@@ -109,8 +109,10 @@ def choose_cells(arguments: argparse.Namespace, machine: Machine, dtype: str) ->
     else:
         pool = cells.cpu_cells(arguments.quick)
     pool = [cell.in_dtype(dtype) for cell in pool if cell.group in arguments.groups]
+    if arguments.jax and not arguments.shape:
+        pool = [cell for cell in pool if not cell.decodes]
     if not pool:
-        raise ValueError(f"no --shape has the pass {' or '.join(arguments.groups)}")
+        raise ValueError(f"none of these cells has the pass {' or '.join(arguments.groups)}")
 
     names = list(dict.fromkeys(cell.name for cell in pool))
     wanted = set() if arguments.filter else set(names)

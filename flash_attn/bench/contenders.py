@@ -36,7 +36,8 @@ class Attention:
 
 def ours(work: Workload, backend: str | None) -> Attention:
     cell, qkv = work.cell, (work.q, work.k, work.v)
-    options = {"causal": cell.causal, "window_size": (cell.window_left, -1), "backend": backend}
+    options: dict[str, Any] = {"causal": cell.causal, "backend": backend}
+    options["window_size"] = (cell.window_left, -1)
     if cell.decodes:
         options |= {"cache_seqlens": work.cache_seqlens, "block_table": work.block_table}
         return Attention(partial(flash_attn.flash_attn_with_kvcache, *qkv, **options))
@@ -68,15 +69,18 @@ def _sdpa(work: Workload, kernel: SDPBackend | None = None) -> Attention | None:
         return None
     if causal and (cell.seqlen_q != cell.seqlen_k or work.bias is not None):
         return None
+    q, k, v = (tensor.transpose(1, 2) for tensor in (work.q, work.k, work.v))
     call = partial(
         scaled_dot_product_attention,
-        *(tensor.transpose(1, 2) for tensor in (work.q, work.k, work.v)),
+        q,
+        k,
+        v,
         attn_mask=work.bias,
         dropout_p=cell.dropout_p,
         is_causal=causal,
         enable_gqa=cell.heads != cell.kv_heads,
     )
-    context = nullcontext if kernel is None else partial(sdpa_kernel, kernel)
+    context: Any = nullcontext if kernel is None else partial(sdpa_kernel, kernel)
     return Attention(call, context, heads_first=True)
 
 

@@ -37,7 +37,7 @@ def measure(cell: Cell, method: str, settings: Settings) -> Result:
     device = torch.device(settings.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    with _noting_failure(result, OURS):
+    with noting_failure(result, OURS):
         entrants = _verified_entrants(make_workload(cell, device), settings, result)
         # A sustained sample is already the mean of a second's calls.
         rounds = 1 if method == "sustained" else settings.rounds
@@ -60,26 +60,26 @@ def _verified_entrants(work: Workload, settings: Settings, result: Result) -> En
     entrants: Entrants = {}
     drops = work.cell.dropout_p > 0
     samples = verify.take_samples(work, None)
-    with _noting_failure(result, OURS):
+    with noting_failure(result, OURS):
         attention = contenders.ours(work, settings.backend)
         own_samples = samples
         if drops:
             own_samples = verify.take_samples(work, _cases.next_rng_state(work.q.device))
         with selection.record() as runs:
-            call, outputs = _first_call(work, attention)
+            call, outputs = first_call(work, attention)
         result.backend = runs[-1].backend if runs else ""
         verify.verify(work, own_samples, outputs)
         entrants[OURS] = attention, call
     for name in settings.peers:
-        with _noting_failure(result, name):
+        with noting_failure(result, name):
             if peer := contenders.peer(name, work):
-                call, outputs = _first_call(work, peer)
+                call, outputs = first_call(work, peer)
                 verify.verify(work, samples, outputs, own_mask=drops)
                 entrants[name] = peer, call
     return entrants
 
 
-def _first_call(
+def first_call(
     work: Workload, attention: Attention
 ) -> tuple[Callable[[], object], tuple[Tensor, ...]]:
     """The call to time, and what it gives."""
@@ -100,7 +100,7 @@ def _race(entrants: Entrants, rounds: int, device: torch.device, result: Result)
             if name in result.failures:
                 continue
             attention, call = entrants[name]
-            with _noting_failure(result, name), attention.context():
+            with noting_failure(result, name), attention.context():
                 if name not in stopwatches:
                     stopwatches[name] = timing.stopwatch(result.method, call, device)
                 samples[name].append(stopwatches[name]())
@@ -108,7 +108,7 @@ def _race(entrants: Entrants, rounds: int, device: torch.device, result: Result)
 
 
 @contextlib.contextmanager
-def _noting_failure(result: Result, name: str) -> Iterator[None]:
+def noting_failure(result: Result, name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a peer may raise anything

@@ -13,7 +13,8 @@ from flash_attn.bench.results import OURS, Machine, Result, Settings
 
 
 class Runner:
-    def __init__(self) -> None:
+    def __init__(self, jax: bool = False) -> None:
+        self._module = "flash_attn.bench.jax_mode" if jax else "flash_attn.bench.measure"
         self._pool: ProcessPoolExecutor | None = None
 
     def describe(self, device: str | None, backend: str | None) -> Machine:
@@ -38,9 +39,9 @@ class Runner:
     def _call(self, function: str, *arguments: object) -> Any:
         if self._pool is None:
             self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        return self._pool.submit(_in_child, function, *arguments).result()
+        return self._pool.submit(_in_child, self._module, function, *arguments).result()
 
 
-def _in_child(function: str, *arguments: object) -> Any:
+def _in_child(module: str, function: str, *arguments: object) -> Any:
     # By name, so that only the child pays for importing torch.
-    return getattr(importlib.import_module("flash_attn.bench.measure"), function)(*arguments)
+    return getattr(importlib.import_module(module), function)(*arguments)

@@ -21,13 +21,13 @@ Stopwatch = Callable[[], float]
 def stopwatch(method: str, call: Callable[[], object], device: torch.device) -> Stopwatch:
     """`call` has run before, so it has nothing left to compile or plan."""
     if method == "host":
-        return lambda: _wall_clock(call, HOST_CALLS, device, wait=False)
+        return lambda: wall_clock(call, HOST_CALLS, device, wait=False)
     if method == "sustained":
         return lambda: _sustained(call, device)
     if device.type == "cuda":
         return _RestedGpu(call, device)
-    calls = _burst_length(_wall_clock(call, 1, device), least=1)
-    return lambda: _wall_clock(call, calls, device)
+    calls = burst_length(wall_clock(call, 1, device), least=1)
+    return lambda: wall_clock(call, calls, device)
 
 
 def synchronize(device: torch.device) -> None:
@@ -43,9 +43,9 @@ class _RestedGpu:
 
     def __init__(self, call: Callable[[], object], device: torch.device) -> None:
         self.call = call
-        host_us = _wall_clock(call, 1, device, wait=False)
+        host_us = wall_clock(call, 1, device, wait=False)
         self.spin_us = 1_000 + 2 * host_us
-        self.calls = _burst_length(self._burst(1)[0], least=3)
+        self.calls = burst_length(self._burst(1)[0], least=3)
         self.spin_us = min(1_000 + 2 * host_us * self.calls, LONGEST_SPIN_US)
 
     def __call__(self) -> float:
@@ -68,18 +68,18 @@ class _RestedGpu:
         return start.elapsed_time(end) * 1e3 / calls, host_was_late
 
 
-def _burst_length(call_us: float, least: int) -> int:
+def burst_length(call_us: float, least: int) -> int:
     return min(max(round(BURST_US / call_us), least), 20)
 
 
 def _sustained(call: Callable[[], object], device: torch.device) -> float:
     """The pace of the second second of uninterrupted calls."""
-    calls = max(round(SUSTAIN_SECONDS * 1e6 / _wall_clock(call, 3, device)), 1)
-    _wall_clock(call, calls, device)
-    return _wall_clock(call, calls, device)
+    calls = max(round(SUSTAIN_SECONDS * 1e6 / wall_clock(call, 3, device)), 1)
+    wall_clock(call, calls, device)
+    return wall_clock(call, calls, device)
 
 
-def _wall_clock(
+def wall_clock(
     call: Callable[[], object], calls: int, device: torch.device, wait: bool = True
 ) -> float:
     synchronize(device)

@@ -143,7 +143,9 @@ def test_a_crash_costs_one_cell():
 
 @pytest.fixture
 def in_this_process(monkeypatch):
-    monkeypatch.setattr(runner.Runner, "_call", lambda _, *call: runner._in_child(*call))
+    monkeypatch.setattr(
+        runner.Runner, "_call", lambda self, *call: runner._in_child(self._module, *call)
+    )
 
 
 def test_the_command_writes_files_named_after_the_architecture(in_this_process, tmp_path, capsys):
@@ -182,7 +184,7 @@ def test_cells_are_chosen_by_name_and_pass(monkeypatch, capsys, arguments, count
         (f"--shape {SHAPE},batch=0", "integer from 1 up"),
         (f"--shape {SHAPE},kv_heads=3", "no multiple of 3"),
         (f"--shape {SHAPE},bias,dropout", "not bias and dropout"),
-        (f"--shape {SHAPE} --pass decode", "no --shape has the pass"),
+        (f"--shape {SHAPE} --pass decode", "has the pass decode"),
         ("--peers fa9", "--peers names fa9"),
         ("--backend fast", "must be one of"),
         ("--device abacus", "--device abacus cannot be used"),
