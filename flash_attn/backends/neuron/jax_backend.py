@@ -46,7 +46,7 @@ def backward(
 
 
 class _Jax:
-    xp = jnp
+    xp: Any = jnp
 
     def cast(self, x: Array, dtype: Any) -> Array:
         return x.astype(dtype)

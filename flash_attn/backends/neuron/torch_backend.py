@@ -61,7 +61,7 @@ def backward(
 
 
 class _Torch:
-    xp = torch
+    xp: Any = torch
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
