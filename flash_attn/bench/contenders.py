@@ -43,7 +43,8 @@ def ours(work: Workload, backend: str | None) -> Attention:
         return Attention(partial(flash_attn.flash_attn_with_kvcache, *qkv, **options))
     options |= {"dropout_p": cell.dropout_p, "deterministic": cell.extra == "deterministic"}
     if cell.lengths:
-        return Attention(partial(flash_attn.flash_attn_varlen_func, *qkv, **_seqs(work), **options))
+        options |= _seqs(work)
+        return Attention(partial(flash_attn.flash_attn_varlen_func, *qkv, **options))
     return Attention(partial(flash_attn.flash_attn_func, *qkv, bias=work.bias, **options))
 
 
