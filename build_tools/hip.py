@@ -80,7 +80,7 @@ def companion(compiler: Path, name: str) -> str:
 
 
 def _candidates() -> Iterator[str]:
-    roots = [Path(root) for name in ("ROCM_PATH", "ROCM_HOME") if (root := os.environ.get(name))]
+    roots = [Path(os.environ[name]) for name in ("ROCM_PATH", "ROCM_HOME") if os.environ.get(name)]
     if hipconfig := shutil.which("hipconfig"):
         roots.append(Path(hipconfig).resolve().parents[1])
     for root in (*roots, DEFAULT_ROCM_PATH):
