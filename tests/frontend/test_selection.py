@@ -106,7 +106,9 @@ def test_forcing(stand_ins, monkeypatch):
     assert chosen() == "hip"
 
 
-@pytest.mark.parametrize(("name", "reason"), [("sm80", "NVIDIA GPU"), ("sm90", "cpu is not")])
+@pytest.mark.parametrize(
+    ("name", "reason"), [("sm80", "only a decode kernel"), ("sm90", "cpu is not")]
+)
 def test_forcing_a_backend_that_is_not_here(name, reason):
     with pytest.raises(ValueError, match=reason):
         chosen(backend=name)
