@@ -55,35 +55,40 @@ FLASH_DEVICE void write_piece(const Params& params, const Piece& piece, int kv_h
   for (int row = threadIdx.x / kThreadsPerRow; row < piece.tile.rows;
        row += kThreads / kThreadsPerRow) {
     const int first_warp = row / kWarpRows * ways;
-    Partial partial = results.read(first_warp, row % kWarpRows, channel);
+    Partial parts[kWarps];
 #pragma unroll
-    for (int way = 1; way < kWarps; ++way) {
-      if (way < ways) partial.absorb(results.read(first_warp + way, row % kWarpRows, channel));
+    for (int way = 0; way < kWarps; ++way) {
+      if (way < ways) parts[way] = results.read(first_warp + way, row % kWarpRows, channel);
     }
+    Partial partial = combine(parts);
     if (poisoned) partial.statistics.sum = CUDART_NAN_F;
     if (piece.partial_slot < 0) {
-      finish<typename Config::Element>(forward, piece.tile, kv_head, row, channel, partial);
+      finish<typename Config::Element>(params, piece.tile, kv_head, row, channel, partial);
       continue;
     }
-    const int64_t index = plan.partial_row(forward.problem, piece.partial_slot, kv_head, row);
+    const int64_t index = plan.partial_row(piece.partial_slot, kv_head, row);
     if (channel == 0) plan.statistics[index] = partial.statistics;
     *reinterpret_cast<float4*>(plan.outputs + index * forward.problem.value_dim + channel) =
         partial.output;
   }
 }
 
-template <class Config>
-FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, char* shared) {
+template <class Config, class Chore>
+FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, char* shared,
+                         Chore while_waiting) {
   static_assert(sizeof(WarpResults<Config>) <= kSharedBytes);
   const uint32_t ring = ptx::shared_address(shared);
-  const int ways = key_ways(piece.tile);
-  const int first_row = warp() / ways * kWarpRows;
-  const int first_step = first_row < piece.tile.rows ? warp() % ways * kStepKeys : kMaxRows;
+  BlockLoader<Config> loader(params, piece, kv_head);
+  loader.load_next(ring);
 
-  BlockLoader<Config> loader(params.args, piece, kv_head);
-  WarpAttention<Config> attention(params.args.forward, piece, kv_head, first_row);
-#pragma unroll 1
-  for (int stage = 0; stage < kStages - 1; ++stage) loader.load_next(ring + stage * kStageBytes);
+  // The queries arrive with the first block, ahead of the others.
+  const int ways = key_ways(piece.tile);
+  const int first_row = (ways == 4 ? 0 : ways == 2 ? warp() / 2 : warp()) * kWarpRows;
+  const int first_step = first_row < piece.tile.rows ? (warp() & (ways - 1)) * kStepKeys : kMaxRows;
+  WarpAttention<Config> attention(params, piece, kv_head, first_row);
+#pragma unroll
+  for (int stage = 1; stage < kStages - 1; ++stage) loader.load_next(ring + stage * kStageBytes);
+  while_waiting();
 
   int stage = 0, free_stage = kStages - 1;
   for (int block = piece.keys.begin; block < piece.keys.end; block += Config::kBlockKeys) {
@@ -115,8 +120,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   __shared__ Run run;
   __shared__ Piece piece;
   const ForwardArgs& forward = params.args.forward;
-  const int kv_head = blockIdx.x % forward.problem.kv_heads;
-  const Schedule<Config> schedule(params, blockIdx.x / forward.problem.kv_heads, kv_head == 0);
+  const auto [worker, kv_head] = params.plan.kv_heads.divide(blockIdx.x);
+  const Schedule<Config> schedule(params, worker, kv_head == 0);
   ptx::follow_previous_kernel();
 
   if (threadIdx.x == 0) schedule.clear_job();
@@ -126,7 +131,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (lane() == 0) run = whole_run;
   }
   while (__syncthreads_or(threadIdx.x == 0 && schedule.take_piece(run, piece))) {
-    attend<Config>(params, piece, kv_head, shared);
+    attend<Config>(params, piece, kv_head, shared, [&] {
+      if (threadIdx.x == 0) schedule.file_job(run, piece);
+    });
   }
 }
 

@@ -1,5 +1,4 @@
 // Plans a decode call and launches its two kernels.
-#include <climits>
 #include <stdexcept>
 
 #include "core/workspace.h"
@@ -43,16 +42,25 @@ Plan make_plan(const DecodeArgs& args, int device, Workspace& workspace) {
   const int64_t workers = greater<int64_t>(
       balanced ? balanced_workers(args, tiles, device) : tiles * args.num_splits, 1);
 
-  Plan plan{.workers = int(workers),
-            .tile_rows = int(lesser<int64_t>(rows, kTileRows)),
-            .opening_slot_offset = balanced ? int(workers) : 0,
-            .jobs_by_tile = !problem.packed() && tiles <= workers};
-  if (rows > kMaxRows || workers * problem.kv_heads * plan.tile_rows > INT_MAX) {
+  const int tile_rows = lesser<int64_t>(rows, kTileRows);
+  if (greater(greater(rows, tiles), workers * problem.kv_heads * tile_rows) > kMaxRows) {
     throw std::invalid_argument("too many queries for one decode call; divide the batch");
   }
+  const double cache_bytes = 2. * problem.batch * args.cache.capacity() * problem.kv_heads *
+                             (problem.head_dim + problem.value_dim);
+
+  Plan plan{.workers = Divisor(workers),
+            .kv_heads = Divisor(problem.kv_heads),
+            .group = Divisor(problem.group()),
+            .page_size = Divisor(greater(args.cache.page_size, 1)),
+            .tile_rows = Divisor(tile_rows),
+            .most_units = int(kMaxRows / greater<int64_t>(tiles, 1)),
+            .outgrows_l2 = cache_bytes > cuda::device_info(device).l2_bytes,
+            .opening_slot_offset = balanced ? int(workers) : 0,
+            .jobs_by_tile = !problem.packed() && tiles <= workers};
   if (args.num_splits == 1 || workers == 1) return plan;
   plan.job_count = plan.jobs_by_tile ? tiles : workers;
-  const size_t partial_rows = plan.partial_row(problem, workers + plan.opening_slot_offset, 0, 0);
+  const size_t partial_rows = plan.partial_row(workers + plan.opening_slot_offset, 0, 0);
   plan.jobs = workspace.take<MergeJob>(plan.job_count);
   plan.statistics = workspace.take<RowStatistics>(partial_rows);
   plan.outputs = workspace.take<float>(partial_rows * problem.value_dim);
@@ -67,10 +75,10 @@ void launch_kernels(const Params& params, Queue queue) {
   const auto attention = dim == 64    ? attention_kernel<Config<Element, 64>>
                          : dim == 128 ? attention_kernel<Config<Element, 128>>
                                       : attention_kernel<Config<Element, 256>>;
-  const unsigned blocks = plan.workers * problem.kv_heads;
+  const unsigned blocks = plan.workers.value() * problem.kv_heads;
   cuda::launch(attention, {blocks, kThreads, kSharedBytes}, params, queue);
   if (plan.job_count == 0) return;
-  const unsigned rows = plan.job_count * problem.kv_heads * plan.tile_rows;
+  const unsigned rows = plan.job_count * problem.kv_heads * plan.tile_rows.value();
   cuda::launch(merge_kernel<Element>, {rows, merge_threads(problem.value_dim)}, params, queue);
 }
 

@@ -23,21 +23,26 @@ FLASH_DEVICE uint32_t slice_address(uint32_t first, int slice) {
 template <class Config>
 class BlockLoader {
  public:
-  FLASH_DEVICE BlockLoader(const DecodeArgs& args, const Piece& piece, int kv_head)
-      : args_(args),
-        sequence_(piece.tile.sequence),
+  FLASH_DEVICE BlockLoader(const Params& params, const Piece& piece, int kv_head)
+      : params_(params),
+        piece_(piece),
         kv_head_(kv_head),
         block_slot_(piece.first_slot + piece.keys.begin),
-        end_slot_(piece.first_slot + piece.keys.end) {
-    look_up();
-  }
+        end_slot_(piece.first_slot + piece.keys.end),
+        next_(look_up()) {}
 
   // Commits a group even after the last block, so that waiting can count groups.
   FLASH_DEVICE void load_next(uint32_t stage) {
     if (block_slot_ < end_slot_) {
-      copy(stage);
+      const Location current = next_;
+      // First, or the table's entry would queue behind the copies.
       block_slot_ += Config::kBlockKeys;
-      look_up();
+      next_ = look_up();
+      const bool exists = current.row >= 0 && params_.args.cache.has_page(current.page);
+      met_bad_page_ |= current.row >= 0 && !exists;
+      const ForwardArgs& forward = params_.args.forward;
+      copy(stage, forward.k, forward.problem.head_dim, current, exists);
+      copy(stage + Config::kValuesOffset, forward.v, forward.problem.value_dim, current, exists);
     }
     ptx::commit_copies();
   }
@@ -49,49 +54,44 @@ class BlockLoader {
   static constexpr int kWarpKeys = Config::kBlockKeys / kWarps;
   static_assert(kWarpKeys <= 32 && kWarpKeys % 4 == 0, "a lane per key, four keys per pass");
 
-  FLASH_DEVICE void look_up() {
-    const int slot = block_slot_ + warp() * kWarpKeys + lane() % kWarpKeys;
-    row_ = -1;
-    if (slot < end_slot_) {
-      const int entry = args_.cache.table_width > 1 ? slot / args_.cache.page_size : 0;
-      page_ = args_.cache.page_of(sequence_, entry);
-      row_ = slot - entry * args_.cache.page_size;
-    }
+  // Of this lane's key. Past the piece's end the row is -1.
+  struct Location {
+    int page, row;
+  };
+
+  FLASH_DEVICE Location look_up() const {
+    const int slot = block_slot_ + warp() * kWarpKeys + threadIdx.x % kWarpKeys;
+    if (slot >= end_slot_) return {0, -1};
+    const auto [entry, row] = params_.plan.page_size.divide(slot);
+    return {params_.args.cache.page_of(piece_.tile.sequence, entry), row};
   }
 
   // Eight lanes copy one 128-byte line.
-  FLASH_DEVICE void copy(uint32_t stage) {
-    if (row_ >= 0 && !args_.cache.has_page(page_)) {
-      met_bad_page_ = true;
-      row_ = -1;
-    }
-    const ForwardArgs& forward = args_.forward;
+  FLASH_DEVICE void copy(uint32_t block, const HeadTensor& tensor, int dim, Location own,
+                         bool exists) const {
+    const int64_t own_offset = exists ? tensor.offset(own.page, own.row, kv_head_) : 0;
+    const unsigned existing = __ballot_sync(kAllLanes, exists);
+    const uint64_t policy = ptx::l2_policy(piece_.read_once);
+    const int chunk = threadIdx.x % 8;
+    const Element* base = static_cast<const Element*>(tensor.data) + 8 * chunk;
 #pragma unroll
     for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
-      const int owner = 4 * pass + lane() / 8;
-      const int page = __shfl_sync(kAllLanes, page_, owner);
-      const int row = __shfl_sync(kAllLanes, row_, owner);
-      const uint32_t first_chunk =
-          stage + chunk_offset<Config>(warp() * kWarpKeys + owner, lane() % 8);
-      const auto copy_row = [&](uint32_t destination, const HeadTensor& tensor, int dim) {
-        const int channel = lane() % 8 * 8;
-        const Element* source =
-            static_cast<const Element*>(tensor.data) + tensor.offset(page, row, kv_head_) + channel;
+      const int owner = 4 * pass + threadIdx.x / 8 % 4;
+      const Element* source = base + __shfl_sync(kAllLanes, own_offset, owner);
+      const uint32_t destination = block + chunk_offset<Config>(warp() * kWarpKeys + owner, chunk);
 #pragma unroll
-        for (int line = 0; line < Config::kDim / 64; ++line) {
-          ptx::copy_16_or_zero(destination + 128 * line, source + 64 * line,
-                               row >= 0 && channel + 64 * line < dim);
-        }
-      };
-      copy_row(first_chunk, forward.k, forward.problem.head_dim);
-      copy_row(first_chunk + Config::kValuesOffset, forward.v, forward.problem.value_dim);
+      for (int line = 0; line < Config::kDim / 64; ++line) {
+        const bool wanted = (existing >> owner & 1) && 8 * chunk + 64 * line < dim;
+        ptx::copy_16_or_zero(destination + 128 * line, source + 64 * line, wanted, policy);
+      }
     }
   }
 
-  const DecodeArgs& args_;
-  int sequence_, kv_head_;
+  const Params& params_;
+  const Piece& piece_;
+  int kv_head_;
   int block_slot_, end_slot_;
-  int page_ = 0, row_;  // of this lane's key in the next block; no key if the row is -1
+  Location next_;
   bool met_bad_page_ = false;
 };
 

@@ -22,39 +22,39 @@ FLASH_DEVICE Partial from_lane_across(const Partial& own, int distance) {
 
 template <class Element>
 __global__ void merge_kernel(const __grid_constant__ Params params) {
-  const Problem& problem = params.args.forward.problem;
   const Plan& plan = params.plan;
-  const int row = blockIdx.x % plan.tile_rows;
-  const int kv_head = blockIdx.x / plan.tile_rows % problem.kv_heads;
-  const int channel = threadIdx.x / 32 * 32 + lane() % 8 * 4;
-  const int group = lane() / 8;
+  const int value_dim = params.args.forward.problem.value_dim;
+  const auto [job_and_head, row] = plan.tile_rows.divide(blockIdx.x);
+  const auto [job_index, kv_head] = plan.kv_heads.divide(job_and_head);
+  const int channel = threadIdx.x / 32 * 32 + threadIdx.x % 8 * 4;
+  const int group = threadIdx.x / 8 % kMergeGroups;
   ptx::follow_previous_kernel();
 
-  const MergeJob job = plan.jobs[blockIdx.x / plan.tile_rows / problem.kv_heads];
+  const MergeJob job = plan.jobs[job_index];
   if (job.pieces <= 1 || row >= job.tile.rows) return;
-  const bool has_channel = channel < problem.value_dim;
+  const int pieces = channel < value_dim ? job.pieces : 0;
+  const int64_t first_row = plan.partial_row(job.worker, kv_head, row);
+  const RowStatistics* statistics = plan.statistics + first_row;
+  const float* outputs = plan.outputs + first_row * value_dim + channel;
+  const int slot_rows = plan.partial_row(1, 0, 0);
 
   Partial whole;
-  for (int first = group; has_channel && first < job.pieces;
-       first += kMergeGroups * kMergeLoadsInFlight) {
-    Partial loaded[kMergeLoadsInFlight];
+  for (int first = group; first < pieces; first += kMergeGroups * kMergeLoadsInFlight) {
+    Partial parts[kMergeLoadsInFlight + 1] = {whole};
 #pragma unroll
     for (int i = 0; i < kMergeLoadsInFlight; ++i) {
-      const int piece = first + i * kMergeGroups;
-      if (piece >= job.pieces) continue;
-      const int slot = job.worker + (piece == 0 ? plan.opening_slot_offset : piece);
-      const int64_t index = plan.partial_row(problem, slot, kv_head, row);
-      loaded[i] = {plan.statistics[index], *reinterpret_cast<const float4*>(
-                                               plan.outputs + index * problem.value_dim + channel)};
+      // Reading the last piece again, rather than branching, keeps all the loads in flight.
+      const int piece = lesser(first + i * kMergeGroups, pieces - 1);
+      const int rows = (piece == 0 ? plan.opening_slot_offset : piece) * slot_rows;
+      parts[i + 1] = {statistics[rows],
+                      *reinterpret_cast<const float4*>(outputs + int64_t{rows} * value_dim)};
+      if (first + i * kMergeGroups >= pieces) parts[i + 1].statistics.max = -INFINITY;
     }
-#pragma unroll
-    for (const Partial& partial : loaded) whole.absorb(partial);
+    whole = combine(parts);
   }
-  whole.absorb(from_lane_across(whole, 8));
-  whole.absorb(from_lane_across(whole, 16));
-  if (has_channel && group == 0) {
-    finish<Element>(params.args.forward, job.tile, kv_head, row, channel, whole);
-  }
+  whole = combine({whole, from_lane_across(whole, 8)});
+  whole = combine({whole, from_lane_across(whole, 16)});
+  if (pieces > 0 && group == 0) finish<Element>(params, job.tile, kv_head, row, channel, whole);
 }
 
 }  // namespace flash::cuda::decode

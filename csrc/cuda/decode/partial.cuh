@@ -19,29 +19,33 @@ FLASH_DEVICE float weight_of(float logit, float max) {
 struct Partial {
   RowStatistics statistics = {-INFINITY, 0.f};
   float4 output = {};
-
-  FLASH_DEVICE void absorb(const Partial& other) {
-    const float max = fmaxf(statistics.max, other.statistics.max);
-    const float own_share = weight_of(statistics.max, max);
-    const float other_share = weight_of(other.statistics.max, max);
-    const auto mix = [&](float own, float others) {
-      return fmaf(own, own_share, others * other_share);
-    };
-    statistics = {max, mix(statistics.sum, other.statistics.sum)};
-    output = {mix(output.x, other.output.x), mix(output.y, other.output.y),
-              mix(output.z, other.output.z), mix(output.w, other.output.w)};
-  }
 };
+
+template <int kCount>
+FLASH_DEVICE Partial combine(const Partial (&parts)[kCount]) {
+  Partial whole;
+  auto& [max, sum] = whole.statistics;
+#pragma unroll
+  for (const Partial& part : parts) max = fmaxf(max, part.statistics.max);
+#pragma unroll
+  for (const Partial& part : parts) {
+    const float share = weight_of(part.statistics.max, max);
+    sum += share * part.statistics.sum;
+    whole.output.x += share * part.output.x;
+    whole.output.y += share * part.output.y;
+    whole.output.z += share * part.output.z;
+    whole.output.w += share * part.output.w;
+  }
+  return whole;
+}
 
 // A row of a tile. The token counts from the start of its sequence.
 struct QueryRow {
   int token, head;
 
-  static FLASH_DEVICE QueryRow of(const Problem& problem, const QueryTile& tile, int kv_head,
-                                  int row) {
-    const int group = problem.group();
-    const int token = (tile.first_row + row) / group;
-    return {token, (kv_head - token) * group + tile.first_row + row};
+  static FLASH_DEVICE QueryRow of(const Plan& plan, const QueryTile& tile, int kv_head, int row) {
+    const auto [token, member] = plan.group.divide(tile.first_row + row);
+    return {token, kv_head * plan.group.value() + member};
   }
 };
 
@@ -57,11 +61,12 @@ FLASH_DEVICE void store_result(const ForwardArgs& forward, int sequence, int row
 
 // Adds the sink to a result over all of a row's keys, normalises it and stores it.
 template <class Element>
-FLASH_DEVICE void finish(const ForwardArgs& forward, const QueryTile& tile, int kv_head, int row,
+FLASH_DEVICE void finish(const Params& params, const QueryTile& tile, int kv_head, int row,
                          int channel, Partial whole) {
-  const auto [token, head] = QueryRow::of(forward.problem, tile, kv_head, row);
+  const ForwardArgs& forward = params.args.forward;
+  const auto [token, head] = QueryRow::of(params.plan, tile, kv_head, row);
   if (const float* sink = forward.problem.sink) {
-    whole.absorb({.statistics = {sink[head], 1.f}});
+    whole = combine({whole, Partial{.statistics = {sink[head], 1.f}}});
   }
   const auto [max, sum] = whole.statistics;
   const float factor = sum == 0.f ? 0.f : ptx::reciprocal(sum);

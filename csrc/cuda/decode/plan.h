@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/kvcache.h"
+#include "cuda/decode/divisor.h"
 
 namespace flash::cuda::decode {
 
@@ -19,7 +20,7 @@ inline constexpr int kSharedBytes = kStages * kStageBytes;
 
 // Balancing counts work in units of one block of keys.
 inline constexpr int kTileOverheadUnits = 1;
-inline constexpr int kShortestRun = 2;
+inline constexpr int kShortestRun = 4;
 
 constexpr int keys_per_block(int padded_dim) { return kStageBytes / (2 * 2 * padded_dim); }
 
@@ -40,7 +41,7 @@ struct QueryTile {
 };
 
 // A tile that `worker` began and left to the next `pieces - 1` workers.
-struct MergeJob {
+struct alignas(16) MergeJob {
   QueryTile tile;
   int worker, pieces;
 };
@@ -52,8 +53,10 @@ struct alignas(8) RowStatistics {
 // A worker is one thread block per KV head. They walk the same keys at the same time, and so read
 // the cache in whole tokens.
 struct Plan {
-  int workers = 0;
-  int tile_rows = 0;  // the most that any tile has
+  Divisor workers, kv_heads, group, page_size;
+  Divisor tile_rows;   // the most that any tile has
+  int most_units = 0;  // of one tile, so that the batch's total fits an int
+  bool outgrows_l2 = false;
   // A balanced worker may finish one shared tile and begin another, so it has a second slot, this
   // far from its first.
   int opening_slot_offset = 0;
@@ -65,8 +68,8 @@ struct Plan {
   RowStatistics* statistics = nullptr;  // (slots, kv_heads, tile_rows)
   float* outputs = nullptr;             // (slots, kv_heads, tile_rows, value_dim), unnormalised
 
-  FLASH_INLINE int64_t partial_row(const Problem& problem, int slot, int kv_head, int row) const {
-    return (int64_t{slot} * problem.kv_heads + kv_head) * tile_rows + row;
+  FLASH_INLINE int64_t partial_row(int slot, int kv_head, int row) const {
+    return (int64_t{slot} * kv_heads.value() + kv_head) * tile_rows.value() + row;
   }
 };
 

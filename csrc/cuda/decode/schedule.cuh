@@ -21,15 +21,18 @@ struct Piece {
   Interval keys;
   int first_slot;    // of the sequence in the cache
   bool poisoned;     // the sequence's bounds are out of range
+  bool read_once;    // its keys will not be wanted again while they could still be in L2
   int partial_slot;  // or -1 if the piece is the whole tile
+  int job;           // the merge job that it files, or -1
+  int later_units;   // of the tile, left to the next workers
 };
 
 // What is left of a worker's run.
 struct Run {
-  int64_t position, end;
-  int length;    // of every worker's whole run, capped at more than any tile's
+  int position, end;
+  int length;    // of every worker's whole run
   int sequence;  // one that starts at or before the position
-  int64_t sequence_start;
+  int sequence_start;
 };
 
 template <class Config>
@@ -42,26 +45,18 @@ class Schedule {
         worker_(worker),
         files_jobs_(files_jobs && params.plan.job_count > 0) {}
 
-  // The workspace is uninitialised, and a worker may begin no tile.
-  FLASH_DEVICE void clear_job() const {
-    if (files_jobs_ && !plan_.jobs_by_tile) plan_.jobs[worker_].pieces = 0;
-  }
-
   // Called by a whole warp.
   FLASH_DEVICE Run find_run() const {
-    const int batch = args_.forward.problem.batch;
-    if (costs_are_equal()) {
-      const int64_t cost = describe(0).cost();
-      Run run = run_within(cost * batch);
-      run.sequence = run.position / cost;
-      run.sequence_start = run.sequence * cost;
-      return run;
+    const Problem& problem = args_.forward.problem;
+    if (args_.num_splits > 0 && !problem.packed()) {
+      const int cost = describe(0).cost();
+      return {worker_, worker_ + 1, 1, worker_ / cost, worker_ / cost * cost};
     }
     // A 32-way search over running totals.
     Run run{};
-    Interval candidates{0, batch};
+    Interval candidates{0, problem.batch};
     for (bool first = true; first || candidates.end - candidates.begin > 1; first = false) {
-      const Share share = survey(candidates);
+      const Interval share = survey(candidates);
       if (first) run = run_within(__shfl_sync(kAllLanes, share.end, 31));
       if (run.position >= run.end) break;
       const bool reaches = run.sequence_start + share.end > run.position;
@@ -73,7 +68,7 @@ class Schedule {
     return run;
   }
 
-  // Called by one thread. False once the run is used up.
+  // This and the next two are called by one thread. False once the run is used up.
   FLASH_DEVICE bool take_piece(Run& run, Piece& piece) const {
     if (run.position >= run.end) return false;
     Sequence sequence;
@@ -84,35 +79,47 @@ class Schedule {
       ++run.sequence;
     }
     const int units = sequence.tile_units;
-    const int turn = (run.position - run.sequence_start) / units;
-    const int first_unit = run.position - run.sequence_start - int64_t{turn} * units;
-    const int end_unit = lesser<int64_t>(units, first_unit + run.end - run.position);
+    const int offset = run.position - run.sequence_start;
+    const int turn = offset < units ? 0 : offset / units;
+    const int first_unit = offset - turn * units;
+    const int end_unit = lesser(units, first_unit + run.end - run.position);
     run.position += end_unit - first_unit;
 
     // Causal tiles grow along the sequence, so taking them from both ends evens out the runs.
-    const int tile = turn % 2 ? sequence.tiles - 1 - turn / 2 : turn / 2;
-    const int group = args_.forward.problem.group();
+    const int tile = turn & 1 ? sequence.tiles - 1 - (turn >> 1) : turn >> 1;
     const int first_row = tile * kTileRows;
-    const int rows = lesser(sequence.band.rows * group - first_row, kTileRows);
-    const int first_token = first_row / group;
-    const int tokens = (first_row + rows - 1) / group - first_token + 1;
-    const Interval seen = sequence.band.seen_by_any(first_token, tokens);
-    const auto key_at = [&](int unit) {
-      return seen.begin + int(int64_t{blocks_in(seen)} * unit / units) * Config::kBlockKeys;
-    };
+    const int rows = lesser(sequence.band.rows * plan_.group.value() - first_row, kTileRows);
+    const int first_token = plan_.group.divide(first_row).quotient;
+    const int last_token = plan_.group.divide(first_row + rows - 1).quotient;
+    const Interval seen = sequence.band.seen_by_any(first_token, last_token - first_token + 1);
+    const int blocks = blocks_in(seen);
+    const int unit_keys = (blocks <= units ? 1 : ceil_div(blocks, units)) * Config::kBlockKeys;
 
-    const int opening_slot = end_unit < units ? worker_ + plan_.opening_slot_offset : -1;
-    piece = Piece{.tile = {run.sequence, sequence.query_start, first_row, rows},
-                  .band = sequence.band,
-                  .keys = {key_at(first_unit), lesser(key_at(end_unit), seen.end)},
-                  .first_slot = sequence.first_slot,
-                  .poisoned = sequence.poisoned,
-                  .partial_slot = first_unit == 0 ? opening_slot : worker_};
-    if (files_jobs_ && first_unit == 0) {
-      const int job = plan_.jobs_by_tile ? run.sequence * sequence.tiles + tile : worker_;
-      plan_.jobs[job] = {piece.tile, worker_, 1 + ceil_div(units - end_unit, run.length)};
+    piece.tile = {run.sequence, sequence.query_start, first_row, rows};
+    piece.band = sequence.band;
+    piece.keys = {lesser(seen.begin + first_unit * unit_keys, seen.end),
+                  lesser(seen.begin + end_unit * unit_keys, seen.end)};
+    piece.first_slot = sequence.first_slot;
+    piece.poisoned = sequence.poisoned;
+    piece.read_once = plan_.outgrows_l2 && sequence.tiles == 1;
+    piece.later_units = units - end_unit;
+    piece.partial_slot = worker_;
+    piece.job = -1;
+    if (first_unit == 0) {
+      piece.partial_slot = end_unit < units ? worker_ + plan_.opening_slot_offset : -1;
+      piece.job = plan_.jobs_by_tile ? run.sequence * sequence.tiles + tile : worker_;
     }
     return true;
+  }
+
+  // The workspace is uninitialised, and a worker may begin no tile.
+  FLASH_DEVICE void clear_job() const {
+    if (files_jobs_ && !plan_.jobs_by_tile) plan_.jobs[worker_].pieces = 0;
+  }
+
+  FLASH_DEVICE void file_job(const Run& run, const Piece& piece) const {
+    if (!files_jobs_ || piece.job < 0) return;
+    plan_.jobs[piece.job] = {piece.tile, worker_, 1 + ceil_div(piece.later_units, run.length)};
   }
 
  private:
@@ -122,28 +129,17 @@ class Schedule {
     bool poisoned;
     int tiles, tile_units;
 
-    FLASH_DEVICE int64_t cost() const { return int64_t{tiles} * tile_units; }
-  };
-
-  // A stretch of the line, counted from the start of the surveyed sequences.
-  struct Share {
-    int64_t begin, end;
+    FLASH_DEVICE int cost() const { return tiles * tile_units; }
   };
 
   static FLASH_DEVICE int blocks_in(Interval keys) {
-    return ceil_div(greater(keys.end - keys.begin, 0), Config::kBlockKeys);
+    return ceil_div<unsigned>(greater(keys.end - keys.begin, 0), Config::kBlockKeys);
   }
 
   static FLASH_DEVICE Interval part_of(Interval sequences, int owner) {
-    const int size = ceil_div(sequences.end - sequences.begin, 32);
+    const int size = ceil_div<unsigned>(sequences.end - sequences.begin, 32);
     const int begin = sequences.begin + owner * size;
     return {begin, lesser(begin + size, sequences.end)};
-  }
-
-  FLASH_DEVICE bool costs_are_equal() const {
-    const Problem& problem = args_.forward.problem;
-    const bool equal_keys = problem.batch == 1 || !(problem.keys.used || args_.cache.first_slots);
-    return !problem.packed() && (args_.num_splits > 0 || equal_keys);
   }
 
   // Query offsets have been checked by now.
@@ -158,37 +154,35 @@ class Schedule {
     const bool poisoned = first_slot < 0 || end_slot < first_slot || end_slot > cache.capacity();
     const Band band =
         make_band(problem, query_end - query_start, poisoned ? 0 : end_slot - first_slot);
-    const int balanced_units = blocks_in(band.seen_by_any(0, band.rows)) + kTileOverheadUnits;
+    const int balanced_units =
+        lesser(blocks_in(band.seen_by_any(0, band.rows)) + kTileOverheadUnits, plan_.most_units);
     return {.band = band,
             .query_start = query_start,
             .first_slot = poisoned ? 0 : first_slot,
             .poisoned = poisoned,
-            .tiles = ceil_div(band.rows * problem.group(), kTileRows),
+            .tiles = int(ceil_div<unsigned>(band.rows * plan_.group.value(), kTileRows)),
             .tile_units = args_.num_splits > 0 ? args_.num_splits : balanced_units};
   }
 
-  // Where this lane's part of the sequences lies.
-  FLASH_DEVICE Share survey(Interval sequences) const {
+  // The stretch of the line that this lane's part of the sequences takes, from their start.
+  FLASH_DEVICE Interval survey(Interval sequences) const {
     const Interval own = part_of(sequences, lane());
-    int64_t cost = 0;
-#pragma unroll 2
+    int cost = 0;
+#pragma unroll 1
     for (int index = own.begin; index < own.end; ++index) cost += describe(index).cost();
-    int64_t end = cost;
+    int end = cost;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
-      const int64_t earlier = __shfl_up_sync(kAllLanes, end, distance);
+      const int earlier = __shfl_up_sync(kAllLanes, end, distance);
       if (lane() >= distance) end += earlier;
     }
     return {end - cost, end};
   }
 
-  FLASH_DEVICE Run run_within(int64_t total) const {
-    const int64_t balanced =
-        greater<int64_t>(ceil_div<int64_t>(total, plan_.workers), kShortestRun);
-    const int64_t length = args_.num_splits > 0 ? 1 : balanced;
-    return {.position = worker_ * length,
-            .end = lesser((worker_ + 1) * length, total),
-            .length = int(lesser<int64_t>(length, kMaxRows))};
+  FLASH_DEVICE Run run_within(int total) const {
+    const int balanced = plan_.workers.divide(total + plan_.workers.value() - 1).quotient;
+    const int length = args_.num_splits > 0 ? 1 : greater(balanced, kShortestRun);
+    return {worker_ * length, lesser((worker_ + 1) * length, total), length, 0, 0};
   }
 
   const DecodeArgs& args_;

@@ -24,15 +24,15 @@ template <class Config>
 class WarpAttention {
  public:
   // Takes the tile's rows from `first_row` on. Those that do not exist see no key.
-  FLASH_DEVICE WarpAttention(const ForwardArgs& forward, const Piece& piece, int kv_head,
-                             int first_row)
-      : problem_(forward.problem) {
+  FLASH_DEVICE WarpAttention(const Params& params, const Piece& piece, int kv_head, int first_row)
+      : problem_(params.args.forward.problem) {
+    const ForwardArgs& forward = params.args.forward;
     const QueryTile& tile = piece.tile;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane_row() + 8 * half;
       const bool exists = row < tile.rows;
-      const auto [token, head] = QueryRow::of(problem_, tile, kv_head, row);
+      const auto [token, head] = QueryRow::of(params.plan, tile, kv_head, row);
       const Element* query = static_cast<const Element*>(forward.q.data) + lane_column() +
                              forward.q.offset(tile.sequence, tile.query_start + token, head);
 #pragma unroll

@@ -5,11 +5,25 @@
 
 namespace flash::ptx {
 
+FLASH_DEVICE uint64_t l2_policy(bool evict_first) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return evict_first ? first : normal;
+}
+
 // Copies 16 bytes past L1, or writes zeros without touching `source` if not `wanted`.
-FLASH_DEVICE void copy_16_or_zero(uint32_t destination, const void* source, bool wanted) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
-               "l"(source), "r"(wanted ? 16 : 0)
-               : "memory");
+FLASH_DEVICE void copy_16_or_zero(uint32_t destination, const void* source, bool wanted,
+                                  uint64_t policy) {
+  asm volatile(
+      "{\n"
+      ".reg .pred unwanted;\n"
+      "setp.eq.u32 unwanted, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, unwanted, %3;\n"
+      "}"
+      :
+      : "r"(destination), "l"(source), "r"(uint32_t{wanted}), "l"(policy)
+      : "memory");
 }
 
 FLASH_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -117,7 +117,9 @@ inline uint32_t shared_address(const void* pointer) {
   return static_cast<const char*>(pointer) - shared;
 }
 
-inline void copy_16_or_zero(uint32_t destination, const void* source, bool wanted) {
+inline uint64_t l2_policy(bool) { return 0; }
+
+inline void copy_16_or_zero(uint32_t destination, const void* source, bool wanted, uint64_t) {
   std::memset(shared + destination, 0xFF, 16);
   emulator::copy_queues[threadIdx.x].open.push_back(
       {shared + destination, wanted ? source : nullptr});

@@ -13,10 +13,10 @@ inline int multiprocessors = 1;
 namespace flash::cuda {
 
 struct DeviceInfo {
-  int architecture, multiprocessors, shared_bytes;
+  int architecture, multiprocessors, shared_bytes, l2_bytes;
 };
 
-inline DeviceInfo device_info(int) { return {80, emulator::multiprocessors, 227 * 1024}; }
+inline DeviceInfo device_info(int) { return {80, emulator::multiprocessors, 227 << 10, 50 << 20}; }
 
 struct DeviceScope {
   explicit DeviceScope(int) {}
