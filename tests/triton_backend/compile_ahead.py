@@ -70,6 +70,8 @@ def sample_launches(gpu, dtype, width, general):
     launches = record_launches(gpu, lambda: decode(dtype, width))
     launches["decode"] = launches["forward"]
     biased = Problem(0.1, bias=torch.empty(1, 1, 64, 64, dtype=dtype))
+    if general:
+        biased = biased._replace(softcap=1.0, dropout_p=0.1, rng_state=torch.tensor([1, 2]))
     launches |= record_launches(gpu, lambda: train(dtype, width, biased))
     if not general:
         launches |= record_launches(gpu, lambda: train(dtype, width, Problem(0.1)))

@@ -48,7 +48,7 @@ def streams_of(
     """The states from which one head's queries and keys draw."""
     queries = tl.full([], 0x243F6A88, tl.uint32)
     keys = tl.full([], 0x13198A2E, tl.uint32)
-    if variant.general and dropout.threshold != 0:
+    if variant.dropout:
         seed = tl.load(dropout.rng_state)
         offset = tl.load(dropout.rng_state + 1)
         batch = sequence + dropout.batch_offset

@@ -177,7 +177,7 @@ def forward_kernel(
     end = tl.minimum(begin + share, end)
 
     # Plain variants leave the scale out of the scores, and apply it with the change of base.
-    unit = 1.0 if variant.general else scoring.scale
+    unit = 1.0 if variant.transforms else scoring.scale
     row_max = tl.full([variant.rows], float("-inf"), tl.float32)
     row_sum = tl.zeros([variant.rows], tl.float32)
     total = tl.zeros([variant.rows, variant.width], tl.float32)
@@ -185,7 +185,7 @@ def forward_kernel(
         key = tl.multiple_of(start, variant.step) + tl.arange(0, variant.step)
         k = _load_step(call.k, call.pages, work, start, key_head, variant)
         scores = tl.dot(q, tl.trans(k), input_precision=variant.precision)
-        if variant.general:
+        if variant.transforms:
             scores = transform(
                 scores, query[:, None], key[None, :], head[:, None], slope, scoring, work, variant
             )[0]
@@ -201,7 +201,7 @@ def forward_kernel(
         rescale = tl.exp2((row_max - base) * (unit * LOG2_E))
         row_sum = row_sum * rescale + tl.sum(weights, 1)
         row_max = new_max
-        if variant.general and scoring.dropout.threshold != 0:
+        if variant.dropout:
             kept = keeps(scoring.dropout, streams, query[:, None], key[None, :])
             weights = tl.where(kept, weights, 0.0)
         v = _load_step(call.v, call.pages, work, start, key_head, variant)

@@ -118,7 +118,8 @@ def differentiate(
     The tile's columns begin at `start`, and are queries if `by_keys`. Rows that do not exist
     may come out as anything.
     """
-    row = work.first + tl.arange(0, variant.rows)
+    # The rounding changes nothing, but shows the compiler that a bias can be read in vectors.
+    row = work.first // variant.rows * variant.rows + tl.arange(0, variant.rows)
     column = tl.multiple_of(start, variant.step) + tl.arange(0, variant.step)
     if by_keys:
         query, key = column[None, :], row[:, None]
@@ -127,7 +128,7 @@ def differentiate(
         query, key = row[:, None], column[None, :]
         divisor, delta = divisor[:, None], delta[:, None]
 
-    if variant.general:
+    if variant.transforms:
         scores, derivative = transform(
             products, query, key, head.number, head.slope, scoring, work, variant
         )
@@ -136,7 +137,7 @@ def differentiate(
     scores = hide(scores, row, start, scoring.mask, schedule, work, by_keys, variant)
     weights = tl.exp2((scores - divisor) * LOG2_E)
     survivors = weights
-    if variant.general and scoring.dropout.threshold != 0:
+    if variant.dropout:
         kept = keeps(scoring.dropout, head.streams, query, key)
         survivors = tl.where(kept, weights, 0.0)
         dweights = tl.where(kept, dweights * scoring.dropout.keep_scale, 0.0)

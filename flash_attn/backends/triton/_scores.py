@@ -132,11 +132,11 @@ def transform(
     """Scores, and the softcap's derivative. `query`, `key` and `head` broadcast to the tile."""
     scores = products * scoring.scale
     derivative = tl.full(products.shape, 1.0, tl.float32)
-    if scoring.softcap > 0:
+    if variant.general and scoring.softcap > 0:
         capped = _tanh(scores * (1.0 / scoring.softcap))
         derivative = tl.fma(-capped, capped, 1.0)
         scores = capped * scoring.softcap
-    if scoring.alibi.present != 0:
+    if variant.general and scoring.alibi.present != 0:
         diagonal = query + diagonal_shift(scoring.mask, work) - scoring.alibi.shift
         scores -= slope * tl.abs((key - diagonal).to(tl.float32))
     if variant.bias != "":

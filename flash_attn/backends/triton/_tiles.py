@@ -41,12 +41,18 @@ class Variant:
     dtype: str = ""
     width: int = 0
     precision: str = "ieee"
-    # Softcap, ALiBi, segments and dropout, each behind a run-time branch.
+    # Softcap, ALiBi and segments, each behind a run-time branch.
     general: bool = False
+    dropout: bool = False
     # The bias's dtype, or empty without one.
     bias: str = ""
     bias_aligned: bool = False
     paged: bool = False
+
+    @property
+    def transforms(self) -> bool:
+        """Whether a score can be more than a positive multiple of the product."""
+        return self.general or self.bias != ""
 
     def leaner(self) -> Variant | None:
         """The same work in less shared memory and with the same grid, if there is such."""
@@ -64,9 +70,9 @@ def _by_width(*tiles: tuple[int, ...]) -> dict[int, Tile]:
 _SIXTEEN_BIT_TILES = {
     "hopper": {
         "forward": _by_width((64, 64, 4, 3, 128), (64, 64, 4, 3), (128, 64, 8, 2), (32, 32, 8, 2)),
-        "decode": _by_width((16, 64, 4, 3), (16, 64, 4, 3), (16, 32, 4, 3), (16, 32, 4, 2)),
-        "dq": _by_width((64, 64, 4, 3, 168), (128, 64, 8, 3), (64, 32, 4, 2), (16, 32, 8, 2)),
-        "dkdv": _by_width((64, 64, 4, 3), (64, 32, 4, 3), (32, 32, 8, 2), (16, 16, 8, 2)),
+        "decode": _by_width((16, 128, 4, 2), (16, 128, 4, 2), (16, 64, 4, 2), (16, 32, 4, 2)),
+        "dq": _by_width((64, 64, 4, 3, 168), (128, 64, 8, 3), (128, 32, 8, 3), (16, 32, 8, 2)),
+        "dkdv": _by_width((64, 32, 4, 3, 168), (64, 32, 4, 3), (64, 32, 8, 3), (16, 16, 8, 2)),
     },
     "ampere": {
         "forward": _by_width((128, 32, 4, 3), (128, 32, 8, 3), (64, 32, 4, 2), (16, 16, 4, 2)),
@@ -97,11 +103,9 @@ def choose_variant(
     """The variant of "forward", "decode", "dq", "dkdv" or "dbias" for a call."""
     bias = problem.bias
     general = (
-        bias is not None
-        or problem.softcap > 0
+        problem.softcap > 0
         or problem.alibi_slopes is not None
         or problem.segment_ids_q is not None
-        or problem.rng_state is not None
         or problem.scale < _SMALLEST_PLAIN_SCALE
     )
     tf32 = (
@@ -116,6 +120,7 @@ def choose_variant(
         max(q.shape[-1], v.shape[-1]),
         tf32,
         general,
+        problem.rng_state is not None,
         None if bias is None else bias.dtype,
         bias is not None and bias_is_aligned(bias),
         problem.block_table is not None,
@@ -146,6 +151,7 @@ def _variant(
     head_size: int,
     tf32: bool,
     general: bool,
+    dropout: bool,
     bias: torch.dtype | None,
     bias_aligned: bool,
     paged: bool,
@@ -157,15 +163,19 @@ def _variant(
         tile = _SIXTEEN_BIT_TILES[family]["dkdv"][width]._replace(stages=1)
     else:
         tile = _SIXTEEN_BIT_TILES[family][kernel][width]
-    if general and kernel != "decode":
-        # The options keep more score tiles in registers.
-        tile = tile._replace(step=min(tile.step, 64 if kernel == "forward" else 32), registers=None)
+    # Each option takes registers, and softcap's derivative takes a whole tile of them.
+    if general or dropout or paged or bias is not None:
+        tile = tile._replace(step=min(tile.step, 64), registers=None)
+    if general and kernel in ("dq", "dkdv"):
+        crowded = kernel == "dkdv" and width > WIDTHS[0]
+        tile = tile._replace(step=min(tile.step, SMALLEST_TILE if crowded else 32))
     return Variant(
         *tile,
         dtype=str(dtype),
         width=width,
         precision="tf32" if tf32 else "ieee",
         general=general,
+        dropout=dropout,
         bias="" if bias is None else str(bias),
         bias_aligned=bias_aligned,
         paged=paged,
