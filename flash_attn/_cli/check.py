@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-    from flash_attn._cases import Case
+    from flash_attn._cases import Case, Inputs
+    from flash_attn._oracle import Results
 
 SUMMARY = "Compare every backend that works here with the float64 oracle, gradients included."
 
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     names = [arguments.device] if arguments.device else [None, "cpu"]
     outcomes: list[bool | None] = []
     for device in dict.fromkeys(map(_devices.choose, names)):
-        for backend in selection.order(device):
+        for backend in _backends(device):
             if arguments.backend in (None, backend):
                 print(f"{backend} on {device} ({_devices.describe(device)[0]})", flush=True)
                 outcomes += [_check(case, device, backend) for case in _make_cases()]
@@ -37,6 +38,16 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{arguments.backend} takes no call here; `flash-attn info` says more")
     print(f"{passed} passed, {failed} failed, {outcomes.count(None)} not taken by their backend")
     return int(failed > 0)
+
+
+def _backends(device: torch.device) -> tuple[str, ...]:
+    from flash_attn import _devices
+    from flash_attn.backends import selection
+
+    order = selection.order(device)
+    # On NVIDIA, calls on a KV cache try the decode kernel first, which sm90 includes.
+    nvidia = _devices.describe(device)[1].startswith("sm")
+    return ("sm80", *order) if nvidia and order[0] == "triton" else order
 
 
 def _make_cases() -> list[Case]:
@@ -52,7 +63,34 @@ def _make_cases() -> list[Case]:
         Case("packed", (150, 0, 1, 277), head_dim=128, causal=True, deterministic=True),
         Case("softcap, ALiBi, dropout", 197, softcap=2.0, alibi="h", dropout_p=0.2),
         Case("bias, segments, sink", 197, bias="1hqk", segments="sorted", sink=True),
+        Case("paged decode", 3, 704, heads=4, kv_heads=2, causal=True, k_used=(700, 77)),
     ]
+
+
+def _into_pages(inputs: Inputs) -> Inputs:
+    """The same keys and values in pages of 16, stored in reverse order."""
+    import torch
+
+    k, v = (x.reshape(-1, 16, *x.shape[2:]).flip(0) for x in (inputs.k, inputs.v))
+    pages = torch.arange(len(k), dtype=torch.int32, device=k.device).flip(0)
+    problem = inputs.problem._replace(block_table=pages.view(len(inputs.q), -1))
+    return inputs._replace(k=k, v=v, problem=problem)
+
+
+def _decode(case: Case, inputs: Inputs, backend: str) -> Results:
+    from flash_attn import _oracle, flash_attn_with_kvcache
+
+    out, lse = flash_attn_with_kvcache(
+        inputs.q,
+        inputs.k,
+        inputs.v,
+        cache_seqlens=inputs.problem.seqused_k,
+        block_table=inputs.problem.block_table,
+        causal=case.causal,
+        return_softmax_lse=True,
+        backend=backend,
+    )
+    return _oracle.Results(out, lse)
 
 
 def _check(case: Case, device: torch.device, backend: str) -> bool | None:
@@ -64,15 +102,19 @@ def _check(case: Case, device: torch.device, backend: str) -> bool | None:
         print(f"  {case.name:24} {outcome}", flush=True)
 
     try:
-        inputs = _cases.build(case, device)
+        inputs, on_cpu = _cases.build(case, device), _cases.build(case)
+        if case.k_used:
+            inputs = _into_pages(inputs)
         if refusal := selection.explain(*inputs[:4], backend)[0].refusal:
             say(f"not taken: {refusal}")
             return None
-        results, inputs = _cases.run_public(case, inputs, backend)
+        if case.k_used:
+            results = _decode(case, inputs, backend)
+        else:
+            results, inputs = _cases.run_public(case, inputs, backend)
+        if (drawn := inputs.problem.rng_state) is not None:
+            on_cpu = on_cpu._replace(problem=on_cpu.problem._replace(rng_state=drawn.cpu()))
         # Judged on the CPU, which has float64 and is not the device in doubt.
-        problem = inputs.problem
-        tensors = {name: x.cpu() for name, x in problem._asdict().items() if hasattr(x, "cpu")}
-        on_cpu = _cases.build(case)._replace(problem=problem._replace(**tensors))
         comparisons = _oracle.compare(results, *on_cpu)
     except Exception as error:  # the other cases are still worth knowing
         say(f"FAILED: {type(error).__name__}: {error}")
