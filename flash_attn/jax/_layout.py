@@ -25,9 +25,10 @@ def arrange_sequence(x: Array, ranks: int, layout: str, axis: int = 1) -> Array:
     Apply it once to a model's tokens and positions, not in each layer: it moves data.
     """
     order = chunks_by_rank(ranks, layout).ravel()
-    padding = [(0, 0)] * x.ndim
-    padding[axis] = (0, -x.shape[axis] % len(order))
-    return _reorder(jnp.pad(x, padding), order, axis)
+    padding = list(x.shape)
+    padding[axis] = -x.shape[axis] % len(order)
+    # Not `jnp.pad`: XLA can leave its gradient padded when the result is sharded (jax 0.10.2).
+    return _reorder(jnp.concatenate([x, jnp.zeros(padding, x.dtype)], axis), order, axis)
 
 
 def restore_sequence(

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from flash_attn._environment import forced_backend
-from flash_attn.jax._fused import FusedBackend, Sm90Backend, local_devices
+from flash_attn.jax._fused import Sm90Backend, local_devices
 from flash_attn.jax._problem import Backend, Problem
+from flash_attn.jax._rocm import HipBackend
 from flash_attn.jax._unfused import Unfused
 
 
@@ -24,7 +25,7 @@ class Kernels(NamedTuple):
 
 KERNELS = {
     "sm90": Kernels("cuda", functools.cache(lambda: Sm90Backend("sm90", "cuda", "cuda"))),
-    "hip": Kernels("rocm", functools.cache(lambda: FusedBackend("hip", "hip", "rocm"))),
+    "hip": Kernels("rocm", functools.cache(lambda: HipBackend("hip", "hip", "rocm"))),
     "neuron": Kernels(
         "neuron", lambda: importlib.import_module("flash_attn.backends.neuron.jax_backend")
     ),
@@ -44,22 +45,26 @@ class Choice:
     unfused: Backend = field(default_factory=lambda: UNFUSED)
 
 
+def candidates(backend: str | None, source: str) -> list[str]:
+    """The kernels to try. `source` says where the name came from."""
+    if backend in _UNFUSED_NAMES:
+        return []
+    if backend in (None, "fused"):
+        return [name for name, entry in KERNELS.items() if local_devices(entry.platform)]
+    if isinstance(backend, str) and backend in KERNELS:
+        return [backend]
+    known = ", ".join(map(repr, ("fused", *KERNELS, *_UNFUSED_NAMES)))
+    raise ValueError(f"{source} is {backend!r}, but JAX's backends are {known}")
+
+
 def choose(backend: str | None, q: Array, k: Array, v: Array, problem: Problem) -> Choice:
     source = "backend"
     if backend is None:
         source, backend = "FLASH_ATTN_BACKEND", forced_backend() or None
     if backend in _UNFUSED_NAMES:
         return Choice()
-    if backend in (None, "fused"):
-        names = [name for name, entry in KERNELS.items() if local_devices(entry.platform)]
-    elif isinstance(backend, str) and backend in KERNELS:
-        names = [backend]
-    else:
-        known = ", ".join(map(repr, ("fused", *KERNELS, *_UNFUSED_NAMES)))
-        raise ValueError(f"{source} is {backend!r}, but JAX's backends are {known}")
-
     refusals = []
-    for name in names:
+    for name in candidates(backend, source):
         kernels = KERNELS[name].load()
         if (reason := kernels.refusal(q, k, v, problem)) is None:
             return Choice(name, kernels, None if backend else KERNELS[name].platform)

@@ -204,7 +204,7 @@ def bias_window(bias: Array, rows: Block, columns: Block) -> tuple[list[Array], 
 
 def _product(subscripts: str, a: Array, b: Array) -> Array:
     # JAX's own default would round fp32 operands to TF32 or bf16 on an accelerator.
-    exact = b.dtype.itemsize >= 4 and jax.config.jax_default_matmul_precision is None
+    exact = b.dtype.itemsize >= 4 and jax.default_matmul_precision.value is None
     return jnp.einsum(
         subscripts,
         a.astype(b.dtype),

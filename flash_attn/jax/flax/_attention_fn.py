@@ -95,7 +95,7 @@ def single_batch_scores(x: Array | None, batch: tuple[int, ...]) -> Array | None
 
 
 def _check_precision(precision: Any) -> None:
-    setting = jax.config.jax_default_matmul_precision
+    setting = jax.default_matmul_precision.value
     if precision is None or (
         precision in (lax.Precision.HIGHEST, "highest", "float32")
         and setting in (None, "highest", "float32")

@@ -1,0 +1,168 @@
+"""The shared conformance cases, judged by the shared oracle."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from conformance.catalog import LARGE, SMALL, STANDARD, WIDE
+from conformance.checks import load
+
+from flash_attn import _cases, _oracle
+from flash_attn.jax import flash_attn_func, flash_attn_varlen_func
+from flash_attn.jax._arguments import rng_state
+from flash_attn.jax._autodiff import attend
+from flash_attn.jax._operands import _PROBLEM_ARRAYS
+from flash_attn.jax._problem import Problem
+
+from .support import normals, to_jax, to_torch, torch_rng_state, verify, with_gradients
+
+# What SMALL leaves out of this front end's own paths.
+_EXTRA_NAMES = {
+    "packed-no-sequences",
+    "packed-no-keys",
+    "packed-many-short",
+    "sink-no-keys",
+    "bias-1hq1-fp32-deterministic-causal",
+    "bias-1111-fp32-deterministic-causal",
+}
+EXTRA = [case for case in STANDARD if case.name in _EXTRA_NAMES]
+assert len(EXTRA) == len(_EXTRA_NAMES)
+
+
+def cases(*groups):
+    return pytest.mark.parametrize(
+        "case", [case for group in groups for case in group], ids=lambda case: case.name
+    )
+
+
+def jax_problem(case, problem, key):
+    arrays = {
+        name: getattr(problem, name)
+        for name in _PROBLEM_ARRAYS
+        if name not in ("rng_state", "dropout_origin")
+    }
+    if case.segments and not jax.config.jax_enable_x64:
+        for name in ("segment_ids_q", "segment_ids_k"):
+            arrays[name] = (arrays[name] % 1_000_003 - 500_000).int()
+    if case.alibi:
+        arrays["alibi_slopes"] = torch.atleast_2d(arrays["alibi_slopes"])
+    return Problem(
+        *problem[:4],
+        softcap=case.softcap,
+        dropout_p=case.dropout_p,
+        deterministic=case.deterministic,
+        rng_state=rng_state(key) if case.dropout_p else None,
+        dropout_origin=jnp.array(case.offsets, jnp.int32) if case.dropout_p else None,
+        **{name: to_jax(x) for name, x in arrays.items()},
+    )
+
+
+def call(case, q, k, v, problem, key, backend):
+    if not case.public:
+        return attend(q, k, v, problem, backend)
+    slopes = problem.alibi_slopes[0] if case.alibi == "h" else problem.alibi_slopes
+    shared = (case.dropout_p, case.scale, case.causal, case.window, case.softcap, slopes)
+    options = {"deterministic": case.deterministic, "learnable_sink": problem.sink}
+    options |= {"return_lse": True, "backend": backend, "dropout_rng": key}
+    if case.packed:
+        starts = (problem.cu_seqlens_q, problem.cu_seqlens_k)
+        return flash_attn_varlen_func(q, k, v, *starts, 1, 1, *shared, **options)
+    ids = (problem.segment_ids_q, problem.segment_ids_k) if case.segments else None
+    return flash_attn_func(q, k, v, *shared, bias=problem.bias, segment_ids=ids, **options)
+
+
+def check(case, backend, device="cpu"):
+    if any(case.offsets):  # in JAX they move the dropout mask alone
+        case = case.but(alibi=None)
+    inputs, key = _cases.build(case, device), jax.random.key(len(case.name))
+    if case.dropout_p:
+        state = torch_rng_state(key).to(device)
+        inputs = inputs._replace(problem=inputs.problem._replace(rng_state=state))
+
+    @jax.jit
+    def run(q, k, v, dout, dlse, problem):
+        def attention(q, k, v, bias, sink):
+            learned = replace(problem, bias=problem.bias if bias is None else bias, sink=sink)
+            out, lse = call(case, q, k, v, learned, key, backend)
+            return (out, None if dlse is None else lse), lse
+
+        bias = None if case.bias_dtype is torch.bool else problem.bias
+        (out, _), pullback, lse = jax.vjp(attention, q, k, v, bias, problem.sink, has_aux=True)
+        return out, lse, *pullback((dout, dlse))
+
+    with jax.enable_x64(case.dtype is torch.float64 or case.segments == "interleaved"):
+        tensors = map(to_jax, (*inputs[:3], *inputs[4:]))
+        arrays = run(*tensors, jax_problem(case, inputs.problem, key))
+        results = _oracle.Results(*(to_torch(x, device) for x in arrays))
+    assert results.out.dtype == case.dtype
+    _oracle.verify(results, *inputs)
+    return case, inputs, results
+
+
+@cases(SMALL, EXTRA)
+def test_small(case, jax_backend):
+    check(case, jax_backend)
+
+
+@cases([case for case in WIDE if "combined" in case.name or case.name == "d320"])
+def test_wide_calls_are_unfused_by_default(case):
+    check(case, None)
+
+
+@pytest.mark.gpu
+@cases(STANDARD, LARGE)
+def test_fused_equals_pytorch(case):
+    case, inputs, results = check(case, "fused", "cuda")
+    name = "hip" if torch.version.hip else "sm90"
+    if case.public and not case.dropout_p:
+        out, lse = _cases.call(case, inputs, name)
+    else:
+        out, lse, *_ = _cases.run_backend(load(name), inputs, backward=False)
+    assert torch.equal(results.out, out) and torch.equal(results.lse, lse)
+
+
+@pytest.mark.gpu
+@cases(STANDARD, WIDE)
+def test_unfused_on_the_gpu(case):
+    check(case, "unfused", "cuda")
+
+
+def test_huge_scores_give_the_value():
+    x = jnp.full((1, 1, 1, 64), 133120.0, jnp.bfloat16)
+    run = jax.jit(
+        lambda x: flash_attn_func(x, x, x, softmax_scale=0.3, backend="unfused"),
+        compiler_options={"xla_backend_optimization_level": 3},  # which fuses multiply and add
+    )
+    assert (run(x) == x).all()
+
+
+def test_nan_in_one_sequence_stays_there():
+    q, k, v, dout = normals(*[(30, 2, 8)] * 4, dtype=jnp.float32)
+    starts = np.array([0, 9, 20, 30], np.int32)
+    run = jax.jit(with_gradients(lambda *qkv: flash_attn_varlen_func(*qkv, starts, starts, 11, 11)))
+    clean = run(dout, q, k, v)
+    dirty = run(*(x.at[9:20].set(jnp.nan) for x in (dout, q, k, v)))
+    for found, expected in zip(dirty, clean, strict=True):
+        np.testing.assert_array_equal(*(np.delete(x, range(9, 20), 0) for x in (found, expected)))
+    verify(
+        {"out": clean[0]},
+        q,
+        k,
+        v,
+        None,
+        cu_seqlens_q=torch.tensor(starts),
+        cu_seqlens_k=torch.tensor(starts),
+    )
+
+
+def test_unfused_memory_is_linear():
+    def temporary_bytes(length):
+        x = jax.ShapeDtypeStruct((1, length, 2, 16), jnp.float32)
+        run = with_gradients(lambda *qkv: flash_attn_func(*qkv, causal=True, backend="unfused"))
+        return jax.jit(run).lower(x, x, x, x).compile().memory_analysis().temp_size_in_bytes
+
+    length = 1 << 15
+    assert temporary_bytes(length) < 8 * length * 2 * 16 * 4
