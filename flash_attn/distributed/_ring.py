@@ -1,0 +1,194 @@
+"""Ring attention (Liu, Zaharia and Abbeel, 2023).
+
+Queries stay, while keys and values pass from rank to rank during the previous step's compute. In
+the backward their gradients follow one step behind, and a last transfer takes them home.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import inf
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flash_attn import _operators, _passes
+from flash_attn._problem import Gradients, Problem
+from flash_attn.distributed._accumulate import add, merge, wide_zeros
+from flash_attn.distributed._layout import Shard, size_of
+from flash_attn.distributed._schedule import Block, Geometry, plan
+from flash_attn.distributed._transport import Link
+
+# Each transfer uses one tag for each of its tensors, from these on.
+KEYS_TAG, GRADIENTS_TAG = 0, 3
+
+
+class Ring(NamedTuple):
+    link: Link
+    queries: tuple[Shard, ...]
+    keys: tuple[Shard, ...]
+    backend: str | None = None
+
+    def steps(self, problem: Problem) -> tuple[tuple[Block, ...], ...]:
+        shift = sum(map(size_of, self.keys)) - sum(map(size_of, self.queries))
+        lower, upper = (None if d is None else d + shift for d in (problem.lower, problem.upper))
+        geometry = Geometry(self.queries, self.keys, lower, upper, is_positional(problem))
+        return plan(geometry, self.link.rank)
+
+    def key_count(self, step: int) -> int:
+        return size_of(self.keys[self.link.rank - step])
+
+
+def is_positional(problem: Problem) -> bool:
+    """Whether something besides the diagonal bounds depends on where a token lies."""
+    return not (problem.rng_state is problem.alibi_slopes is problem.bias is None)
+
+
+def ring_attention(
+    q: Tensor, k: Tensor, v: Tensor, problem: Problem, ring: Ring
+) -> tuple[Tensor, Tensor]:
+    """`problem` describes the whole sequence, except that its segment IDs are this rank's."""
+    return _RingAttention.apply(q, k, v, problem.bias, problem.sink, problem, ring)
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        sink: Tensor | None,
+        problem: Problem,
+        ring: Ring,
+    ) -> tuple[Tensor, Tensor]:
+        out, lse = forward(q, k, v, problem, ring)
+        _operators.save(ctx, (q, k, v, out, lse), problem)
+        ctx.ring = ring
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            _operators.refuse_second_derivative()
+        (q, k, v, out, lse), problem = _operators.restore(ctx)
+        needs_dbias, needs_dsink = ctx.needs_input_grad[3:5]
+        dout = torch.zeros_like(out) if dout is None else dout
+        gradients = backward(dout, dlse, q, k, v, out, lse, problem, ctx.ring, needs_dbias)
+        dsink = None
+        if problem.sink is not None and needs_dsink:
+            delta = (dout.to(lse.dtype) * out).sum(-1).mT - (0 if dlse is None else dlse)
+            dsink = _passes.sink_gradient(problem.sink, lse, delta)
+        return *gradients, dsink, None, None
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem, ring: Ring) -> tuple[Tensor, Tensor]:
+    batch, length, heads, _ = q.shape
+    out = wide_zeros((batch, length, heads, v.shape[3]), q)
+    lse = out.new_full((batch, heads, length), -inf)
+    if problem.sink is not None:
+        lse.copy_(problem.sink[:, None])
+    for calls in _circulate(k, v, problem, ring):
+        for (rows, *_), keys, values, local in calls:
+            part, part_lse, _ = _passes.forward(q[:, rows], keys, values, local, ring.backend)
+            merge(out[:, rows], lse[:, :, rows], part, part_lse)
+    return out.to(q.dtype), lse
+
+
+def backward(
+    dout: Tensor,
+    dlse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    problem: Problem,
+    ring: Ring,
+    needs_dbias: bool = False,
+) -> Gradients:
+    dq = wide_zeros(q.shape, q)
+    dbias = lse.new_zeros(problem.bias.shape) if needs_dbias and problem.bias is not None else None
+    last = len(ring.steps(problem)) - 1
+    arrival = None
+    for step, calls in enumerate(_circulate(k, v, problem, ring)):
+        key_parts = []
+        for block, keys, values, local in calls:
+            rows = block.rows
+            bias = None if dbias is None else local.bias
+            parts = _passes.empty_gradients(q[:, rows], keys, values, lse, bias)
+            _passes.backward(
+                dout[:, rows], None if dlse is None else dlse[:, :, rows], q[:, rows], keys, values,
+                out[:, rows], lse[:, :, rows], local, parts, ring.backend,
+            )  # fmt: skip
+            add(dq[:, rows], parts.dq)
+            if dbias is not None and parts.dbias is not None:
+                _bias_block(dbias, block).add_(parts.dbias)
+            key_parts.append((block.columns, parts.dk, parts.dv))
+
+        # Awaited only now, so that the transfer has had this step's compute to hide behind.
+        dk, dv = arrival() if arrival else (wide_zeros(k.shape, k), wide_zeros(v.shape, v))
+        for columns, dk_part, dv_part in key_parts:
+            add(dk[:, columns], dk_part)
+            add(dv[:, columns], dv_part)
+        if step < last:
+            arrival = ring.link.shift((dk, dv), 1, ring.key_count(step + 1), GRADIENTS_TAG)
+
+    # The sums are complete, so they can travel in the inputs' dtype.
+    dk, dv = dk.to(k.dtype), dv.to(v.dtype)
+    arrival = ring.link.shift((dk, dv), -last, ring.key_count(0), GRADIENTS_TAG) if last else None
+    dq = dq.to(q.dtype)
+    dk, dv = arrival() if arrival else (dk, dv)
+    return Gradients(dq, dk, dv, dbias)
+
+
+class _Call(NamedTuple):
+    block: Block
+    k: Tensor
+    v: Tensor
+    problem: Problem
+
+
+def _circulate(k: Tensor, v: Tensor, problem: Problem, ring: Ring) -> Iterator[list[_Call]]:
+    """Each step's calls. The next step's keys are under way while the caller makes them."""
+    steps = ring.steps(problem)
+    held = [x.contiguous() for x in (k, v, problem.segment_ids_k) if x is not None]
+    for step, blocks in enumerate(steps):
+        arrival = None
+        if step + 1 < len(steps):
+            arrival = ring.link.shift(held, 1, ring.key_count(step + 1), KEYS_TAG)
+        yield [_call(block, problem, ring, *held) for block in blocks]
+        if arrival:
+            held = arrival()
+
+
+def _call(
+    block: Block, problem: Problem, ring: Ring, k: Tensor, v: Tensor, k_ids: Tensor | None = None
+) -> _Call:
+    q_ids = problem.segment_ids_q
+    # ALiBi measures from the bottom-right diagonal. Its offsets are also dropout's coordinates.
+    row_offset = block.row_position
+    if problem.alibi_slopes is not None:
+        row_offset += sum(map(size_of, ring.keys)) - sum(map(size_of, ring.queries))
+    local = problem._replace(
+        lower=block.lower,
+        upper=block.upper,
+        bottom_right=False,
+        row_offset=row_offset,
+        col_offset=block.column_position,
+        bias=None if problem.bias is None else _bias_block(problem.bias, block),
+        segment_ids_q=None if q_ids is None else q_ids[:, block.rows].contiguous(),
+        segment_ids_k=None if k_ids is None else k_ids[:, block.columns].contiguous(),
+        sink=None,
+    )
+    return _Call(block, k[:, block.columns], v[:, block.columns], local)
+
+
+def _bias_block(bias: Tensor, block: Block) -> Tensor:
+    sides = (2, block.row_position, block.rows), (3, block.column_position, block.columns)
+    for dim, position, extent in sides:
+        if bias.shape[dim] > 1:
+            bias = bias.narrow(dim, position, extent.stop - extent.start)
+    return bias
