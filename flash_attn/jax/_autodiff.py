@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from flash_attn.jax import _passes
 from flash_attn.jax._problem import Problem, accumulator_dtype, lse_shape
 from flash_attn.jax._selection import Choice, choose
-from flash_attn.jax._types import call_untyped
+from flash_attn.jax._types import all_varying, untyped_backward, untyped_forward
 
 
 def attend(
@@ -27,12 +27,7 @@ def attend(
 
 @partial(jax.jit, static_argnums=0)
 def _attend(choice: Choice, q: Array, k: Array, v: Array, problem: Problem) -> tuple[Array, Array]:
-    return call_untyped(partial(_attend_any_size, choice), q, k, v, problem)
-
-
-def _attend_any_size(
-    choice: Choice, q: Array, k: Array, v: Array, problem: Problem
-) -> tuple[Array, Array]:
+    q, k, v, problem = all_varying(q, k, v, problem)
     if q.size == 0 or (problem.cu_seqlens_q is not None and problem.cu_seqlens_q.size == 1):
         out = jnp.zeros_like(q, shape=(*q.shape[:-1], v.shape[-1]))
         return out, jnp.full_like(q, -jnp.inf, accumulator_dtype(q), lse_shape(q))
@@ -42,7 +37,9 @@ def _attend_any_size(
         if not problem.packed:
             hidden = jnp.zeros_like(q, jnp.bool_, (1, 1, 1, 1))
             problem = replace(problem, bias=hidden, segment_ids_q=None, segment_ids_k=None)
-    return _attention(choice, q, k, v, problem.bias, problem.sink, replace(problem, bias=None))
+    return _attention(
+        choice, q, k, v, problem.bias, problem.sink, replace(problem, bias=None, sink=None)
+    )
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -55,13 +52,15 @@ def _attention(
     sink: Array | None,
     problem: Problem,
 ) -> tuple[Array, Array]:
-    return _passes.forward(choice, q, k, v, replace(problem, bias=bias, sink=sink))
+    problem = replace(problem, bias=bias, sink=sink)
+    return untyped_forward(partial(_passes.forward, choice), q, k, v, problem)
 
 
 def _save(choice: Choice, *primals: Any) -> tuple[tuple[Array, Array], Any]:
     q, k, v, bias, sink, problem = custom_vjp_primal_tree_values(primals)
     problem = replace(problem, bias=bias, sink=sink)
-    out, lse = checkpoint_name(_passes.forward(choice, q, k, v, problem), problem.checkpoint_name)
+    outputs = untyped_forward(partial(_passes.forward, choice), q, k, v, problem)
+    out, lse = checkpoint_name(outputs, problem.checkpoint_name)
     # Residuals are pytrees, so a static flag has to be structure.
     bias_marker = () if bias is not None and primals[3].perturbed else None
     return (out, lse), (q, k, v, out, lse, problem, bias_marker)
@@ -77,9 +76,16 @@ def output_cotangents(out: Array, cotangents: tuple[Any, Any]) -> tuple[Array, A
 
 def _differentiate(choice: Choice, saved: Any, cotangents: tuple[Any, Any]) -> tuple[Any, ...]:
     q, k, v, out, lse, problem, bias_marker = saved
-    dout, dlse = output_cotangents(out, cotangents)
+    needs_dbias = bias_marker is not None
+    primals = (q, k, v, problem.bias if needs_dbias else None, problem.sink)
+    operands = (*output_cotangents(out, cotangents), q, k, v, out, lse, problem)
+    return *untyped_backward(partial(_gradients, choice, needs_dbias), primals, *operands), None
+
+
+def _gradients(choice: Choice, needs_dbias: bool, *operands: Any) -> tuple[Array | None, ...]:
+    dout, dlse, q, k, v, out, lse, problem = operands
     dq, dk, dv, delta, dbias = _passes.backward(
-        choice, dout, dlse, q, k, v, out, lse, problem, needs_dbias=bias_marker is not None
+        choice, dout, dlse, q, k, v, out, lse, problem, needs_dbias
     )
     if dbias is not None:
         dbias = dbias.astype(problem.bias.dtype)
@@ -88,7 +94,7 @@ def _differentiate(choice: Choice, saved: Any, cotangents: tuple[Any, Any]) -> t
         share = jnp.exp(problem.sink[:, None] - lse)
         per_row = jnp.where(lse == -jnp.inf, 0, -share * delta)
         dsink = per_row.sum(-1) if problem.packed else per_row.sum((0, 2))
-    return dq, dk, dv, dbias, dsink, None
+    return dq, dk, dv, dbias, dsink
 
 
 _attention.defvjp(_save, _differentiate, symbolic_zeros=True)

@@ -24,10 +24,11 @@ from flash_attn.jax._layout import chunks_by_rank
 from flash_attn.jax._problem import Problem, accumulator_dtype, lse_shape
 from flash_attn.jax._ring_schedule import Bounds, Meeting, Side, plan
 from flash_attn.jax._selection import Choice, choose
-from flash_attn.jax._types import call_untyped, varying_like
+from flash_attn.jax._types import all_varying, untyped_backward, untyped_forward, varying_like
 from flash_attn.jax._unfused import finite_shift, row_factor
 
 State = TypeVar("State")
+Sums = tuple[Array, Array, Array]  # dq, dk, dv
 
 
 def ring_attention(
@@ -189,7 +190,28 @@ class _Ring:
 @partial(jax.jit, static_argnums=0)
 def _run(ring: _Ring, q: Array, k: Array, v: Array, problem: Problem) -> tuple[Array, Array]:
     q = varying_like(q, lax.axis_index(ring.axis_name))
-    return call_untyped(partial(_attention, ring), q, k, v, problem)
+    return _attention(ring, *all_varying(q, k, v, problem))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attention(ring: _Ring, q: Array, k: Array, v: Array, problem: Problem) -> tuple[Array, Array]:
+    return untyped_forward(partial(_forward, ring), q, k, v, problem)
+
+
+def _save(ring: _Ring, *primals: Any) -> tuple[tuple[Array, Array], Any]:
+    q, k, v, problem = custom_vjp_primal_tree_values(primals)
+    outputs = untyped_forward(partial(_forward, ring), q, k, v, problem)
+    out, lse = checkpoint_name(outputs, problem.checkpoint_name)
+    return (out, lse), (q, k, v, out, lse, problem)
+
+
+def _differentiate(ring: _Ring, saved: Any, cotangents: tuple[Any, Any]) -> tuple[Any, ...]:
+    q, k, v, out, *_ = saved
+    dout, dlse = output_cotangents(out, cotangents)
+    return *untyped_backward(partial(_backward, ring), (q, k, v), dout, dlse, saved), None
+
+
+_attention.defvjp(_save, _differentiate, symbolic_zeros=True)
 
 
 def _forward(ring: _Ring, q: Array, k: Array, v: Array, problem: Problem) -> tuple[Array, Array]:
@@ -216,16 +238,8 @@ def _forward(ring: _Ring, q: Array, k: Array, v: Array, problem: Problem) -> tup
     return out.astype(q.dtype), lse
 
 
-def _save(ring: _Ring, *primals: Any) -> tuple[tuple[Array, Array], Any]:
-    inputs = custom_vjp_primal_tree_values(primals)
-    outputs = checkpoint_name(_forward(ring, *inputs), inputs[-1].checkpoint_name)
-    return outputs, (*inputs, *outputs)
-
-
-def _backward(ring: _Ring, saved: Any, cotangents: tuple[Any, Any]) -> tuple[Any, ...]:
-    q, k, v, problem, out, lse = saved
-    dout, dlse = output_cotangents(out, cotangents)
-    Sums = tuple[Array, Array, Array]
+def _backward(ring: _Ring, dout: Array, dlse: Array | None, saved: Any) -> Sums:
+    q, k, v, out, lse, problem = saved
 
     def accumulate(at: Meeting, k: Array, v: Array, part: Problem, sums: Sums) -> Sums:
         rows = partial(ring.q_chunk, at=at)
@@ -253,13 +267,10 @@ def _backward(ring: _Ring, saved: Any, cotangents: tuple[Any, Any]) -> tuple[Any
         jnp.zeros_like(v, lse.dtype),
     )
     dq, dk, dv = ring.circulate(k, v, problem, accumulate, zeros, join_arrivals, start_afresh)
-    return dq.astype(q.dtype), *ring.send((dk.astype(k.dtype), dv.astype(v.dtype))), None
+    dk, dv = ring.send((dk.astype(k.dtype), dv.astype(v.dtype)))
+    return dq.astype(q.dtype), dk, dv
 
 
 def _add_rows(total: Array, rows: Array, start: Array) -> Array:
     old = lax.dynamic_slice_in_dim(total, start, rows.shape[1], 1)
     return lax.dynamic_update_slice_in_dim(total, old + rows.astype(total.dtype), start, 1)
-
-
-_attention = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_attention.defvjp(_save, _backward, symbolic_zeros=True)

@@ -27,20 +27,31 @@ def varying_like(tree: Tree, models: Any) -> Tree:
     )
 
 
-def call_untyped(function: Callable[..., tuple[Array, ...]], q: Array, *rest: Any) -> Any:
-    """`function(q, *rest)` with explicit mesh axes left to the compiler.
+def all_varying(*operands: Any) -> Any:
+    return varying_like(operands, operands)
 
-    It returns `out` and `lse`, which are sharded as q is.
-    """
-    operands = (q, *rest)
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands))
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
-        return function(*varying_like(operands, operands))
+
+# These two run a pass with explicit mesh axes left to the compiler. They belong inside
+# `custom_vjp`: within `shard_map`, JAX cannot differentiate through the change of axis types.
+
+
+def untyped_forward(function: Callable[..., Any], q: Array, *rest: Any) -> tuple[Array, Array]:
+    """`function` returns `out` and `lse`, which are sharded as q is."""
     *batch, rows, heads, _ = jax.typeof(q).sharding.spec
     specs = PartitionSpec(*batch, rows, heads, None), PartitionSpec(*batch, heads, rows)
-    return jax.sharding.auto_axes(
-        function,
-        axes=mesh.explicit_axes,
-        out_sharding=tuple(NamedSharding(mesh, spec) for spec in specs),
-    )(*varying_like(operands, operands))
+    return _untyped(function, specs, q, *rest)
+
+
+def untyped_backward(function: Callable[..., Any], primals: Any, *operands: Any) -> Any:
+    """`function` returns the gradients of `primals`, which are sharded as those are."""
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, primals)
+    return _untyped(function, specs, *operands)
+
+
+def _untyped(function: Callable[..., Any], result_specs: Any, *operands: Any) -> Any:
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is not None:
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), result_specs)
+        function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+    return function(*operands)

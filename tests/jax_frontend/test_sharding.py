@@ -98,22 +98,25 @@ def test_shard_map(cpu_backend, check_vma):
     check(mapped, attention, inputs(cpu_backend, 1, (1, 8, 40, 40), (8,)), (TOKENS, *specs), mesh)
 
 
-def test_shard_map_over_some_axes(cpu_backend):
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_shard_map_over_some_axes(cpu_backend, axis_type):
     def attention(*qkv):
         return flash_attn_func(*qkv, backend=cpu_backend)
 
-    mesh = make_mesh()
+    mesh = make_mesh(axis_type, axis_type)
     mapped = jax.shard_map(
         attention, mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names={"data"}
     )
-    absent = MOVES if cpu_backend == "unfused" else ()
+    # On explicit axes, shard_map itself gathers over those that it does not map.
+    absent = MOVES if (cpu_backend, axis_type) == ("unfused", AxisType.Auto) else ()
     check(mapped, attention, inputs(cpu_backend, 4), [TOKENS] * 4, mesh, absent)
 
 
-def test_vmap_around_a_sharded_batch(cpu_backend):
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_vmap_around_a_sharded_batch(cpu_backend, axis_type):
     mapped = jax.vmap(lambda *qkv: flash_attn_func(*qkv, backend=cpu_backend))
     arrays = normals(*[(4, 2, 12, 2, 8)] * 4, dtype=dtype_for(cpu_backend))
-    check(mapped, mapped, arrays, [P("model", "data")] * 4, make_mesh())
+    check(mapped, mapped, arrays, [P("model", "data")] * 4, make_mesh(axis_type, axis_type))
 
 
 def test_packed_heads(cpu_backend):
