@@ -61,16 +61,15 @@ def qkv(q: Any, k: Any, v: Any) -> tuple[Array, Array, Array]:
 
 def scalar_options(
     q: Array,
-    *,
+    dropout_p: Any = 0.0,
     softmax_scale: Any = None,
     causal: Any = False,
     window_size: Any = (-1, -1),
     softcap: Any = 0.0,
     deterministic: Any = False,
-    dropout_p: Any = 0.0,
     dropout_rng: Any = None,
 ) -> Problem:
-    """A problem with the options that every function has."""
+    """A problem with the options that every function has, in the public order."""
     check_static(
         softmax_scale=softmax_scale,
         causal=causal,

@@ -46,14 +46,7 @@ def flash_attn_func(
     q, k, v = _arguments.qkv(q, k, v)
     _checks.check_dense_shapes(q.shape, k.shape, v.shape)
     options = _arguments.scalar_options(
-        q,
-        softmax_scale=softmax_scale,
-        causal=causal,
-        window_size=window_size,
-        softcap=softcap,
-        deterministic=deterministic,
-        dropout_p=dropout_p,
-        dropout_rng=dropout_rng,
+        q, dropout_p, softmax_scale, causal, window_size, softcap, deterministic, dropout_rng
     )
     q_ids, k_ids = _arguments.segment_ids(segment_ids, q, k)
     problem = replace(
@@ -102,14 +95,7 @@ def flash_attn_varlen_func(
     k_starts = _arguments.offsets("cu_seqlens_k", cu_seqlens_k, k)
     batch = _checks.packed_batch(q_starts.shape, k_starts.shape)
     options = _arguments.scalar_options(
-        q,
-        softmax_scale=softmax_scale,
-        causal=causal,
-        window_size=window_size,
-        softcap=softcap,
-        deterministic=deterministic,
-        dropout_p=dropout_p,
-        dropout_rng=dropout_rng,
+        q, dropout_p, softmax_scale, causal, window_size, softcap, deterministic, dropout_rng
     )
     problem = replace(
         options,

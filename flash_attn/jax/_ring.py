@@ -66,14 +66,7 @@ def ring_attention(
     if q.size == 0 or k.size == 0:
         raise ValueError(f"a rank needs queries and keys, but q is {q.shape} and k is {k.shape}")
     options = _arguments.scalar_options(
-        q,
-        softmax_scale=softmax_scale,
-        causal=causal,
-        window_size=window_size,
-        softcap=softcap,
-        deterministic=deterministic,
-        dropout_p=dropout_p,
-        dropout_rng=dropout_rng,
+        q, dropout_p, softmax_scale, causal, window_size, softcap, deterministic, dropout_rng
     )
     q_ids, k_ids = _arguments.segment_ids(segment_ids, q, k)
     problem = replace(options, segment_ids_q=q_ids, segment_ids_k=k_ids)
