@@ -19,8 +19,7 @@ from flash_attn.backends.triton._gradients import (
     Backward,
     Head,
     differentiate,
-    load_keys,
-    load_queries,
+    load_side,
     make_statistics,
     statistics_start,
 )
@@ -116,7 +115,7 @@ def dq_kernel(
     position = work.query_start + query
     owned = query < work.owned
     used = query < work.query_length
-    q, dout = load_queries(call, work, work.first, head, variant.rows, variant)
+    q, dout = load_side(call, work, work.first, head, False, variant.rows, variant)
     out = load_rows(side.out, offset_of(side.out, work.sequence, position, head), used, variant)
 
     index = statistic_index(schedule, work, head, query)
@@ -135,23 +134,12 @@ def dq_kernel(
     slope = slope_of(scoring.alibi, work, head, variant)
     state = Head(head, slope, streams_of(scoring.dropout, work.sequence, head, variant))
     begin, end = columns_to_visit(scoring.mask, schedule, work, False, variant)
+    stats = (divisor, delta)
     dq = tl.zeros([variant.rows, variant.width], tl.float32)
     for start in range(begin, end, variant.step):
-        k, v = load_keys(call, work, start, head // scoring.group, variant.step, variant)
-        products = tl.dot(q, tl.trans(k), input_precision=variant.precision)
-        dweights = tl.dot(dout, tl.trans(v), input_precision=variant.precision)
+        k, v = load_side(call, work, start, head // scoring.group, True, variant.step, variant)
         dproducts = differentiate(
-            products,
-            dweights,
-            divisor,
-            delta,
-            start,
-            state,
-            scoring,
-            schedule,
-            work,
-            False,
-            variant,
+            (q, dout), (k, v), stats, start, state, scoring, schedule, work, False, variant
         )[2]
         dq = tl.dot(dproducts.to(k.dtype), k, dq, input_precision=variant.precision)
 
@@ -168,7 +156,7 @@ def dkdv_kernel(
     if work.first >= work.owned:
         return
 
-    k, v = load_keys(call, work, work.first, key_head, variant.rows, variant)
+    k, v = load_side(call, work, work.first, key_head, True, variant.rows, variant)
     begin, end = columns_to_visit(scoring.mask, schedule, work, True, variant)
     dk = tl.zeros([variant.rows, variant.width], tl.float32)
     dv = tl.zeros([variant.rows, variant.width], tl.float32)
@@ -178,24 +166,14 @@ def dkdv_kernel(
         state = Head(head, slope, streams_of(scoring.dropout, work.sequence, head, variant))
         first_statistic = statistics_start(call.statistics, schedule, work, head)
         for start in range(begin, end, variant.step):
-            q, dout = load_queries(call, work, start, head, variant.step, variant)
+            q, dout = load_side(call, work, start, head, False, variant.step, variant)
             index = first_statistic + start
-            divisor = tl.load(call.statistics.divisor + index + tl.arange(0, variant.step))
-            delta = tl.load(call.statistics.delta + index + tl.arange(0, variant.step))
-            products = tl.dot(k, tl.trans(q), input_precision=variant.precision)
-            dweights = tl.dot(v, tl.trans(dout), input_precision=variant.precision)
+            stats = (
+                tl.load(call.statistics.divisor + index + tl.arange(0, variant.step)),
+                tl.load(call.statistics.delta + index + tl.arange(0, variant.step)),
+            )
             weights, _, dproducts = differentiate(
-                products,
-                dweights,
-                divisor,
-                delta,
-                start,
-                state,
-                scoring,
-                schedule,
-                work,
-                True,
-                variant,
+                (k, v), (q, dout), stats, start, state, scoring, schedule, work, True, variant
             )
             dv = tl.dot(weights.to(dout.dtype), dout, dv, input_precision=variant.precision)
             dk = tl.dot(dproducts.to(q.dtype), q, dk, input_precision=variant.precision)

@@ -17,8 +17,7 @@ from flash_attn.backends.triton._gradients import (
     Backward,
     Head,
     differentiate,
-    load_keys,
-    load_queries,
+    load_side,
     statistics_start,
 )
 from flash_attn.backends.triton._launch import Floats, Int, launch
@@ -101,27 +100,15 @@ def dbias_kernel(
         if (start < end) & (start + variant.step > begin):
             query = work.first + tl.arange(0, variant.rows)
             used = query < work.query_length
-            q, dout = load_queries(call, work, work.first, head, variant.rows, variant)
-            k, v = load_keys(call, work, start, head // scoring.group, variant.step, variant)
+            q, dout = load_side(call, work, work.first, head, False, variant.rows, variant)
+            k, v = load_side(call, work, start, head // scoring.group, True, variant.step, variant)
             index = statistics_start(call.statistics, schedule, work, head) + query
             divisor = tl.load(call.statistics.divisor + index, mask=used, other=0.0)
-            delta = tl.load(call.statistics.delta + index, mask=used, other=0.0)
+            stats = (divisor, tl.load(call.statistics.delta + index, mask=used, other=0.0))
             slope = slope_of(scoring.alibi, work, head, variant)
             state = Head(head, slope, streams_of(scoring.dropout, work.sequence, head, variant))
-            products = tl.dot(q, tl.trans(k), input_precision=variant.precision)
-            dweights = tl.dot(dout, tl.trans(v), input_precision=variant.precision)
             dscores = differentiate(
-                products,
-                dweights,
-                divisor,
-                delta,
-                start,
-                state,
-                scoring,
-                schedule,
-                work,
-                False,
-                variant,
+                (q, dout), (k, v), stats, start, state, scoring, schedule, work, False, variant
             )[1]
             total += tl.where(used[:, None], dscores, 0.0)
 

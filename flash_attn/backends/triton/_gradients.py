@@ -64,47 +64,33 @@ def statistics_start(
 
 
 @triton.jit
-def load_queries(
+def load_side(
     call: Backward,
     work: Work,
     first: tl.tensor,
     head: tl.tensor,
+    of_keys: tl.constexpr,
     rows: tl.constexpr,
     variant: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Rows of Q and of the output's gradient."""
-    position = work.query_start + first
-    wanted = work.query_length - first
-    q_offset = offset_of(call.q, work.sequence, position, head)
-    dout_offset = offset_of(call.dout, work.sequence, position, head)
-    q = load_tile(call.q, q_offset, wanted, rows, variant)
-    return q, load_tile(call.dout, dout_offset, wanted, rows, variant)
-
-
-@triton.jit
-def load_keys(
-    call: Backward,
-    work: Work,
-    first: tl.tensor,
-    key_head: tl.tensor,
-    rows: tl.constexpr,
-    variant: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Rows of K and V."""
-    position = work.key_start + first
-    wanted = work.key_length - first
-    k_offset = offset_of(call.k, work.sequence, position, key_head)
-    v_offset = offset_of(call.v, work.sequence, position, key_head)
-    k = load_tile(call.k, k_offset, wanted, rows, variant)
-    return k, load_tile(call.v, v_offset, wanted, rows, variant)
+    """Rows of K and V, or else of Q and the output's gradient."""
+    if of_keys:
+        tensors, position, wanted = (call.k, call.v), work.key_start, work.key_length
+    else:
+        tensors, position, wanted = (call.q, call.dout), work.query_start, work.query_length
+    scored = offset_of(tensors[0], work.sequence, position + first, head)
+    weighted = offset_of(tensors[1], work.sequence, position + first, head)
+    return (
+        load_tile(tensors[0], scored, wanted - first, rows, variant),
+        load_tile(tensors[1], weighted, wanted - first, rows, variant),
+    )
 
 
 @triton.jit
 def differentiate(
-    products: tl.tensor,
-    dweights: tl.tensor,
-    divisor: tl.tensor,
-    delta: tl.tensor,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    statistics: tl.tuple,
     start: tl.tensor,
     head: Head,
     scoring: Scoring,
@@ -115,9 +101,12 @@ def differentiate(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The weights that survive dropout, and the gradients after and before the softcap.
 
-    The tile's columns begin at `start`, and are queries if `by_keys`. Rows that do not exist
-    may come out as anything.
+    `rows` and `columns` come from `load_side`. The columns begin at `start`, and are queries if
+    `by_keys`. Rows that do not exist may come out as anything.
     """
+    products = tl.dot(rows[0], tl.trans(columns[0]), input_precision=variant.precision)
+    dweights = tl.dot(rows[1], tl.trans(columns[1]), input_precision=variant.precision)
+    divisor, delta = statistics
     # The rounding changes nothing, but shows the compiler that a bias can be read in vectors.
     row = work.first // variant.rows * variant.rows + tl.arange(0, variant.rows)
     column = tl.multiple_of(start, variant.step) + tl.arange(0, variant.step)
