@@ -18,6 +18,7 @@ struct PassShape {
   int tile_rows, block_columns;
   int streamed_bytes;  // that one head reads or accumulates for each column
   int heads_per_unit = 1;
+  int skippable_rows = 0;  // the first tile may start a multiple of this before row 0
 };
 
 // Whether lengths are known only on the device.
@@ -39,15 +40,22 @@ inline int64_t work_bound(const Schedule& schedule) {
   return tiles * schedule.units.size();
 }
 
-inline int section_slices(const Problem& problem, const PassShape& shape, const Schedule& schedule,
-                          Machine machine) {
+// Enough tiles to hide the DRAM traffic of the one that streams a block first.
+inline int chunk_tiles(const Schedule& schedule) { return ceil_div(16, schedule.units_per_stream); }
+
+// For tiles of unequal cost: sections whose streams fit in L2, or where those would be too small
+// to balance, one section in chunks.
+inline void plan_sections(const Problem& problem, const PassShape& shape, Machine machine,
+                          Schedule& schedule) {
   const int64_t stream_bytes = int64_t{greater(schedule.columns_of(problem).rows, 1)} *
                                shape.streamed_bytes * shape.heads_per_unit;
   // Each half of L2 keeps its own copy of what it reads.
   const int64_t fit = machine.l2_bytes / 2 / stream_bytes * schedule.units_per_stream;
   // Under a causal mask, the rest of a section outlasts its longest tile from this size on.
-  const int64_t balance = ceil_div(2 * machine.resident_blocks, schedule.tiles_per_sequence);
-  return int(round_up<int64_t>(greater(fit, balance), schedule.units_per_stream));
+  const bool balanced = fit * schedule.tiles_per_sequence >= 2 * machine.resident_blocks;
+  const int slices = schedule.batches.size() * schedule.units.size();
+  schedule.section_slices = lesser<int64_t>(balanced ? fit : slices, slices);
+  if (!balanced && fit < slices) schedule.chunk_tiles = chunk_tiles(schedule);
 }
 
 // `batches` and `units` select a part of the pass. Device arrays are taken from `workspace`.
@@ -68,10 +76,12 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
       .units = units,
       .heads_per_unit = shape.heads_per_unit,
       .units_per_stream = shape.keys_resident ? 1 : lesser(problem.group(), units.size()),
+      .chunk_tiles = 1,
       .tiles_per_sequence = ceil_div(rows.rows, shape.tile_rows),
       .last_tile_first = shape.keys_resident ? problem.lower > -kMaxRows : problem.upper < kMaxRows,
       .batch_within_head = problem.bias.data && problem.bias.batch_stride == 0};
 
+  schedule.section_slices = schedule.units_per_stream;
   const bool banded = problem.lower > -kMaxRows || problem.upper < kMaxRows;
   const bool even = !banded && !is_ragged(problem) && !rows.segment_ids;
   if (is_ragged(problem)) {
@@ -79,10 +89,17 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
         problem.packed() ? tiles : batches.size() * schedule.tiles_per_sequence;
     schedule.list = workspace.take<Tile>(schedule.list_capacity);
     schedule.list_size = workspace.take<int>(1);
-    schedule.chunk_tiles = ceil_div(16, schedule.units_per_stream);
-  } else {
-    schedule.section_slices =
-        even ? schedule.units_per_stream : section_slices(problem, shape, schedule, machine);
+    schedule.chunk_tiles = chunk_tiles(schedule);
+  } else if (!even) {
+    plan_sections(problem, shape, machine, schedule);
+    if (shape.skippable_rows && schedule.last_tile_first) {
+      const int spare_rows = schedule.tiles_per_sequence * shape.tile_rows - rows.rows;
+      schedule.first_row = -(spare_rows / shape.skippable_rows * shape.skippable_rows);
+    }
+  }
+  if (shape.keys_resident && problem.lower > -kMaxRows && problem.upper < kMaxRows) {
+    const int reach = greater(problem.upper - problem.lower, 0) + shape.tile_rows;
+    schedule.window_blocks = ceil_div(reach, shape.block_columns);
   }
   if (!even && work_bound(schedule) > machine.resident_blocks) {
     schedule.ticket_counter = workspace.take<int>(1);

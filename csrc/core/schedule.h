@@ -43,19 +43,25 @@ struct Schedule {
   int heads_per_unit;
   int units_per_stream;  // that stream the same tensors
 
+  // A chunk is a run of tiles that start together for each unit, and so share what they stream.
+  int chunk_tiles;
+
   // Sequences of one length are ordered by arithmetic. A slice is one (batch, unit), and a section
-  // is as many slices as L2 holds. Within a section, all slices' longest tiles go first.
+  // is a run of slices. Within a section, all slices' longest chunks go first.
   int tiles_per_sequence;
   int section_slices;
+  int first_row;  // negative to put the partial tile first, where a causal mask makes it cheap
   bool last_tile_first;
   bool batch_within_head;  // slice order, for a bias that the batch shares
 
-  // Other tiles are listed on the device, roughly longest first. A chunk of the list is run for
-  // every unit before the next begins.
+  // Other tiles are listed on the device, roughly longest first.
   Tile* list;
   int* list_size;
   int list_capacity;
-  int chunk_tiles;
+
+  // Under a window, tiles start at a block that is a multiple of this and wrap round, so that
+  // neighbours reach the blocks they share at the same time. 0 if they start at their last.
+  int window_blocks;
 
   // Hands out all but each block's first tile. Null when equal shares balance the load.
   int* ticket_counter;
@@ -94,20 +100,26 @@ FLASH_INLINE Work uniform_work(const Problem& problem, const Schedule& schedule,
 
   // A short section goes first: it is the last one's size that evens out the end.
   const unsigned short_section = batches * units % section;
-  unsigned slice, rank;
-  if (index < short_section * tiles) {
-    slice = index % short_section;
-    rank = index / short_section;
-  } else {
+  unsigned slice = 0, slices = short_section;
+  if (index >= short_section * tiles) {
     index -= short_section * tiles;
-    slice = short_section + index / (section * tiles) * section + index % section;
-    rank = index / section % tiles;
+    slice = short_section + index / (section * tiles) * section;
+    slices = section;
+    index %= section * tiles;
   }
 
-  const unsigned run = schedule.batch_within_head ? schedule.units_per_stream : units;
+  // For the same reason, the last chunk is taken a tile at a time.
+  const unsigned chunked_tiles = (tiles - 1) / schedule.chunk_tiles * schedule.chunk_tiles;
+  const unsigned chunk = index < chunked_tiles * slices ? schedule.chunk_tiles : 1;
+  const unsigned sharing = schedule.units_per_stream;
+  const unsigned rank = index / (chunk * slices) * chunk + index / sharing % chunk;
+  slice += index % (chunk * slices) / (chunk * sharing) * sharing + index % sharing;
+
+  const unsigned run = schedule.batch_within_head ? sharing : units;
   const int batch = schedule.batches.begin + slice / run % batches;
   const int unit = schedule.units.begin + slice / (run * batches) * run + slice % run;
-  const int row = (schedule.last_tile_first ? tiles - 1 - rank : rank) * schedule.tile_rows;
+  const int row = schedule.first_row +
+                  (schedule.last_tile_first ? tiles - 1 - rank : rank) * schedule.tile_rows;
   const int rows = schedule.rows_of(problem).rows;
   return {{batch, row, 0, rows, rows, 0, schedule.columns_of(problem).rows, false}, unit};
 }

@@ -74,7 +74,8 @@ struct QueryJob {
 __global__ void __launch_bounds__(kThreads) compute_delta(const __grid_constant__ QueryJob job) {
   const BackwardArgs& args = job.args;
   const Problem& problem = args.problem;
-  const HeadRow at(problem, problem.queries.rows, problem.heads);
+  // From the end, so that L2 is left with what the next kernel starts on.
+  const HeadRow at(problem, problem.queries.rows, problem.heads, gridDim.x - 1 - blockIdx.x);
   ptx::follow_previous_kernel();
   const uint32_t present = __ballot_sync(kAllLanes, at.exists);
   if (!at.exists) return;
@@ -99,8 +100,7 @@ __global__ void __launch_bounds__(kThreads) compute_delta(const __grid_constant_
   if (at.first_channel == 0) args.delta[index] = lse == -CUDART_INF_F ? 0.f : sum - dlse;
 }
 
-__global__ void __launch_bounds__(kThreads)
-    round_query_sums(const __grid_constant__ QueryJob job) {
+__global__ void __launch_bounds__(kThreads) round_query_sums(const __grid_constant__ QueryJob job) {
   const BackwardArgs& args = job.args;
   const Problem& problem = args.problem;
   // From the end, which is what L2 still holds.
@@ -129,8 +129,7 @@ struct KeyJob {
 };
 
 // blockIdx.y is 0 for dK and 1 for dV.
-__global__ void __launch_bounds__(kThreads)
-    add_partial_sums(const __grid_constant__ KeyJob job) {
+__global__ void __launch_bounds__(kThreads) add_partial_sums(const __grid_constant__ KeyJob job) {
   const BackwardArgs& args = job.args;
   const Problem& problem = args.problem;
   const HeadRow at(problem, problem.keys.rows, problem.kv_heads);
@@ -139,12 +138,10 @@ __global__ void __launch_bounds__(kThreads)
 
   const bool keys = blockIdx.y == 0;
   const int channels = keys ? problem.head_dim : problem.value_dim;
-  const float* sums =
-      (keys ? job.key_sums : job.value_sums) + at.index * job.parts * channels;
+  const float* sums = (keys ? job.key_sums : job.value_sums) + at.index * job.parts * channels;
   for (int channel = at.first_channel; channel < channels; channel += 64) {
     Chunk chunk;
-    for (int part = 0; part < job.parts; ++part)
-      chunk.add(sums + part * channels + channel, 1.f);
+    for (int part = 0; part < job.parts; ++part) chunk.add(sums + part * channels + channel, 1.f);
     at.chunk(keys ? args.dk : args.dv, channel) = chunk.rounded(problem.dtype);
   }
 }

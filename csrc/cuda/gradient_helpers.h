@@ -14,7 +14,8 @@ struct QuerySums {
 
   FLASH_INLINE int channels() const { return panels * panel_channels; }
 
-  FLASH_INLINE float* row_at(const Problem& problem, int batch, int head, int panel, int row) const {
+  FLASH_INLINE float* row_at(const Problem& problem, int batch, int head, int panel,
+                             int row) const {
     const int64_t head_start = problem.statistic_index(batch, head, 0) * panels;
     return data + (head_start + int64_t{panel} * problem.queries.rows + row) * panel_channels;
   }

@@ -79,15 +79,12 @@ class ScoreBlock {
     }
   }
 
-  // Where `dbias` broadcasts along the row, one lane adds for all, and so in a fixed order.
+  // Masked elements are 0. Where `dbias` broadcasts along the row, one lane adds for all, and so in
+  // a fixed order.
   FLASH_DEVICE void add_to_bias_gradient(const ScoreTensor& dbias, Scores& logit_gradients) const {
-    float* const rows[2] = {row_of<float>(dbias, 0), row_of<float>(dbias, 1)};
-    const bool exists[2] = {row(0) < tile_.row_length, row(1) < tile_.row_length};
-    if (const int64_t stride = column_stride(dbias)) {
-      const int columns_left = tile_.column_length - column_;
-      logit_gradients.each([&](float gradient, Slot at) {
-        float* const to = rows[at.half] + (column_ + at.column) * stride;
-        if (exists[at.half] && at.column < columns_left) atomicAdd(to, gradient);
+    if (column_stride(dbias) != 0) {
+      each_element<float>(dbias, logit_gradients, [](float gradient, float* to) {
+        if (gradient != 0.f) atomicAdd(to, gradient);
       });
       return;
     }
@@ -96,7 +93,8 @@ class ScoreBlock {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float sum = quad_sum(sums[half]);
-      if (exists[half] && lane_column() == 0) atomicAdd(rows[half], sum);
+      if (row(half) < tile_.row_length && lane_column() == 0)
+        atomicAdd(row_of<float>(dbias, half), sum);
     }
   }
 
@@ -128,7 +126,7 @@ class ScoreBlock {
     const int64_t ids[2] = {row_ids[stored_row(0)], row_ids[stored_row(1)]};
 #pragma unroll 8
     for (int bit = 0; bit < kColumns / 4; ++bit) {
-      const int64_t id = column_ids[stored_column(bit / 2 * 8 + bit % 2)];
+      const int64_t id = column_ids[stored_column(column_ + bit / 2 * 8 + bit % 2)];
       visible[0] &= ~(Bits{id != ids[0]} << bit);
       visible[1] &= ~(Bits{id != ids[1]} << bit);
     }
@@ -136,11 +134,25 @@ class ScoreBlock {
 
   template <class T, class ToFloat>
   FLASH_DEVICE void add_each(Scores& logits, ToFloat to_float) const {
-    const T* const rows[2] = {row_of<T>(problem_.bias, 0), row_of<T>(problem_.bias, 1)};
-    const int64_t stride = column_stride(problem_.bias);
-    logits.each([&](float& logit, Slot at) {
-      logit += to_float(__ldg(rows[at.half] + stored_column(at.column) * stride));
-    });
+    each_element<T>(problem_.bias, logits,
+                    [&](float& logit, T* from) { logit += to_float(__ldg(from)); });
+  }
+
+  // Calls visit(value, address) for the lane's elements, in runs that have no branch inside. The
+  // branch between them keeps ptxas from computing every address first, which spills.
+  template <class T, class Visit>
+  FLASH_DEVICE void each_element(const ScoreTensor& tensor, Scores& values, Visit visit) const {
+    constexpr int kRun = kColumns / 2;
+    T* const rows[2] = {row_of<T>(tensor, 0), row_of<T>(tensor, 1)};
+    const int first = ptx::opaque(column_);
+#pragma unroll
+    for (int run = 0; run < kColumns; run += kRun) {
+      if (run > 0 && __all_sync(kAllLanes, first + run >= tile_.column_length)) break;
+      values.each([&](float& value, Slot at) {
+        if (at.column / kRun * kRun != run) return;
+        visit(value, rows[at.half] + stored_column(first + at.column) * column_stride(tensor));
+      });
+    }
   }
 
   template <class T>
@@ -162,9 +174,7 @@ class ScoreBlock {
 
   // Positions past the end are masked anyway, so they may read the last one's value.
   FLASH_DEVICE int stored_row(int half) const { return lesser(row(half), rows().rows - 1); }
-  FLASH_DEVICE int stored_column(int column) const {
-    return lesser(column_ + column, columns().rows - 1);
-  }
+  FLASH_DEVICE int stored_column(int column) const { return lesser(column, columns().rows - 1); }
 
   const Problem& problem_;
   const Tile& tile_;

@@ -16,70 +16,99 @@ struct FinishedRow {
   float lse;
 };
 
+// Weights are relative to a pivot, which follows the row's maximum only when that has outgrown it
+// by a wide margin, as in FlashAttention-4 (Zadouri et al., 2026). Most blocks then need no
+// shuffle and no rescaling.
 class OnlineSoftmax {
  public:
   FLASH_DEVICE void reset() {
-    row_max_[0] = row_max_[1] = -CUDART_INF_F;
+    pivot_[0] = pivot_[1] = limit_[0] = limit_[1] = -CUDART_INF_F;
     row_sum_[0] = row_sum_[1] = 0.f;
   }
 
-  // Turns scores into unnormalised weights. Earlier blocks' results must be multiplied by
-  // `correction`.
+  // Turns scores into unnormalised weights. If it returns true, in all lanes, earlier blocks'
+  // results must be multiplied by `correction`.
   template <int kColumns>
-  FLASH_DEVICE void absorb(Fragment<kColumns>& scores, float scale, float (&correction)[2]) {
+  FLASH_DEVICE bool absorb(Fragment<kColumns>& scores, float scale, float (&correction)[2]) {
     const float scale_log2 = scale * kLog2e;
-    float new_max[2] = {row_max_[0], row_max_[1]};
-    scores.each([&](float score, Slot at) { new_max[at.half] = fmaxf(new_max[at.half], score); });
-
-    float pivot[2];
+    // Four chains, since one would be bound by latency.
+    float chains[4] = {scores.values[0], scores.values[1], scores.values[2], scores.values[3]};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      new_max[half] = quad_max(new_max[half]);
-      pivot[half] = new_max[half] == -CUDART_INF_F ? 0.f : new_max[half];
-      correction[half] = ptx::exp2((row_max_[half] - pivot[half]) * scale_log2);
-      row_max_[half] = new_max[half];
-      row_sum_[half] *= correction[half];
-    }
+    for (int i = 4; i < scores.kSize; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores.values[i]);
+    const float lane_max[2] = {fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])};
 
-    if (__any_sync(kAllLanes, fmaxf(fabsf(pivot[0]), fabsf(pivot[1])) * scale > kLargeLogit)) {
-      scores.each([&](float& score, Slot at) { score -= pivot[at.half]; });
-      pivot[0] = pivot[1] = 0.f;
-    }
-    const float offset[2] = {-pivot[0] * scale_log2, -pivot[1] * scale_log2};
+    const bool moved = __any_sync(kAllLanes, lane_max[0] > limit_[0] || lane_max[1] > limit_[1]);
+    if (moved) move_pivots(scores, lane_max, scale_log2, correction);
+
+    const float offset[2] = {offset_of(0, scale_log2), offset_of(1, scale_log2)};
     scores.each([&](float& score, Slot at) {
       score = ptx::exp2(fmaf(score, scale_log2, offset[at.half]));
       row_sum_[at.half] += score;
     });
+    return moved;
   }
 
   // `sink` is one more logit in the denominator, or -inf.
   FLASH_DEVICE FinishedRow finish(int half, float scale, float sink) const {
     const float sum = quad_sum(row_sum_[half]);
-    const float max_logit = __fmul_rn(row_max_[half], scale);
-    const float top = fmaxf(max_logit, sink);
-    if (top == -CUDART_INF_F && sum == 0.f) return {0.f, top};
-    const float share = ptx::exp2((max_logit - top) * kLog2e);
-    const float total = fmaf(sum, share, ptx::exp2((sink - top) * kLog2e));
-    return {share * ptx::reciprocal(total), fmaf(ptx::log2(total), kLn2, top)};
+    const float pivot = __fmul_rn(pivot_[half], scale);
+    const float top = fmaxf(pivot, sink);
+    const float base = top == -CUDART_INF_F ? 0.f : top;
+    const float share = ptx::exp2((pivot - base) * kLog2e);
+    const float total = fmaf(sum, share, ptx::exp2((sink - base) * kLog2e));
+    return {total == 0.f ? 0.f : share * ptx::reciprocal(total),
+            fmaf(ptx::log2(total), kLn2, base)};
   }
 
  private:
-  float row_max_[2];
+  // In base 2. A weight that dwarfs all others still moves the pivot, and so is exactly 1.
+  static constexpr float kMargin = 4.f;
+
+  template <int kColumns>
+  FLASH_DEVICE void move_pivots(Fragment<kColumns>& scores, const float (&lane_max)[2],
+                                float scale_log2, float (&correction)[2]) {
+    float base[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float pivot = fmaxf(pivot_[half], quad_max(lane_max[half]));
+      base[half] = pivot == -CUDART_INF_F ? 0.f : pivot;
+      correction[half] = ptx::exp2((pivot_[half] - base[half]) * scale_log2);
+      row_sum_[half] *= correction[half];
+      pivot_[half] = pivot;
+      limit_[half] = fmaf(kMargin, ptx::reciprocal(scale_log2), pivot);
+    }
+    const float largest = fmaxf(fabsf(base[0]), fabsf(base[1])) * scale_log2;
+    if (__any_sync(kAllLanes, largest > kLargeLogit * kLog2e)) {
+      scores.each([&](float& score, Slot at) { score -= base[at.half]; });
+      limit_[0] = limit_[1] = -CUDART_INF_F;
+    }
+  }
+
+  FLASH_DEVICE float offset_of(int half, float scale_log2) const {
+    return limit_[half] == -CUDART_INF_F ? 0.f : -pivot_[half] * scale_log2;
+  }
+
+  float pivot_[2];
+  // A score above this moves the pivot. It is -inf before the first score and for large logits,
+  // which brings every block to move_pivots().
+  float limit_[2];
   float row_sum_[2];  // of this lane's columns; the quad's are added at the end
 };
 
 FLASH_DEVICE bool is_extreme(float lse) { return fabsf(lse) > kLargeLogit; }
 
-// Turns scores into probabilities. `extreme`, the same in all lanes, says whether any of the
-// warp's LSEs is_extreme().
-template <int kColumns, class Lse>
+// What recompute_softmax() adds to a scaled score.
+FLASH_DEVICE float exponent_offset(float lse) { return lse * -kLog2e; }
+
+// Turns scores into probabilities. `offset(slot)` is the exponent_offset() of `lse[slot]`.
+// `extreme`, the same in all lanes, says whether any of the warp's LSEs is_extreme().
+template <int kColumns, class Lse, class Offset>
 FLASH_DEVICE void recompute_softmax(Fragment<kColumns>& scores, float scale, const Lse& lse,
-                                    bool extreme) {
+                                    Offset offset, bool extreme) {
   if (!extreme) {
     const float scale_log2 = scale * kLog2e;
-    scores.each([&](float& score, Slot at) {
-      score = ptx::exp2(fmaf(score, scale_log2, lse[at] * -kLog2e));
-    });
+    scores.each(
+        [&](float& score, Slot at) { score = ptx::exp2(fmaf(score, scale_log2, offset(at))); });
     return;
   }
   scores.each([&](float& score, Slot at) {

@@ -11,4 +11,12 @@ FLASH_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Hides a value's origin. What derives from it is then computed where it is used, not hoisted out
+// of the loop into registers that the accumulators need.
+template <class T>
+FLASH_DEVICE T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 }  // namespace flash::ptx

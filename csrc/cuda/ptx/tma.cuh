@@ -7,9 +7,9 @@
 
 namespace flash::ptx {
 
-// A box's corner in a tensor map of rank 5, fastest dimension first.
+// A box's corner in a tensor map of rank 4, fastest dimension first.
 struct Corner {
-  int x0, x1, x2, x3, x4;
+  int x0, x1, x2, x3;
 };
 
 FLASH_DEVICE void prefetch_map(const CUtensorMap& map) {
@@ -18,16 +18,24 @@ FLASH_DEVICE void prefetch_map(const CUtensorMap& map) {
 
 FLASH_DEVICE void load_box(uint32_t to, const CUtensorMap& map, Corner at, Barrier& landed) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to),
-      "l"(&map), "r"(at.x0), "r"(at.x1), "r"(at.x2), "r"(at.x3), "r"(at.x4), "r"(landed.address())
+      "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(at.x0), "r"(at.x1), "r"(at.x2), "r"(at.x3), "r"(landed.address())
+      : "memory");
+}
+
+FLASH_DEVICE void store_box(const CUtensorMap& map, Corner at, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.tile.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::
+          "l"(&map),
+      "r"(at.x0), "r"(at.x1), "r"(at.x2), "r"(at.x3), "r"(from)
       : "memory");
 }
 
 FLASH_DEVICE void prefetch_box_to_l2(const CUtensorMap& map, Corner at) {
   asm volatile(
-      "cp.async.bulk.prefetch.tensor.5d.L2.global.tile [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-      "r"(at.x0), "r"(at.x1), "r"(at.x2), "r"(at.x3), "r"(at.x4)
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.tile [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+      "r"(at.x0), "r"(at.x1), "r"(at.x2), "r"(at.x3)
       : "memory");
 }
 
@@ -37,15 +45,17 @@ FLASH_DEVICE void bulk_add(float* to, uint32_t from, uint32_t bytes) {
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
       "r"(from), "r"(bytes)
       : "memory");
-  asm volatile("cp.async.bulk.commit_group;");
 }
 
-// Returns once this thread's bulk_add sources may be overwritten.
+FLASH_DEVICE void commit_bulk_writes() { asm volatile("cp.async.bulk.commit_group;"); }
+
+// Returns once the sources of this thread's committed writes may be overwritten.
 FLASH_DEVICE void wait_for_bulk_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// Orders this thread's ordinary shared writes before later reads by TMA or wgmma.
+// Orders the ordinary shared writes that this thread has made or awaited before later reads by TMA
+// or wgmma.
 FLASH_DEVICE void publish_to_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -53,14 +53,15 @@ struct BackwardShared {
 
   Ring<V::kResidentStages> resident_ring;
   Ring<V::kStages> score_ring, value_ring;
-  ptx::Barrier dq_written[2];
+  QueryGradientBarriers dq_barriers;
 
   FLASH_DEVICE void init_barriers() {
     resident_ring.init(1, V::kConsumerWarps);
     // Each of the producer's lanes also arrives for its share of lse and delta.
-    score_ring.init(V::kKeysResident ? 1 + 32 : 1, V::kConsumerWarps);
+    score_ring.init(V::kKeysResident ? 1 + 32 : 1,
+                    V::kConsumerWarps + (Does::kStreamedGradient ? V::kConsumers : 0));
     value_ring.init(1, V::kConsumerWarps);
-    for (auto& barrier : dq_written) barrier.init(V::kConsumerWarps);
+    if constexpr (Does::kStreamedGradient) dq_barriers.init();
   }
 };
 
@@ -71,11 +72,10 @@ class BackwardProducer {
 
  public:
   FLASH_DEVICE BackwardProducer(const BackwardParams& params, Shared& shared)
-      : params_(params), shared_(shared), walker_(params) {}
+      : params_(params), shared_(shared), walker_(params, shared.work) {}
 
   FLASH_DEVICE void run() {
-    for (unsigned serial = 0; walker_.next_tile(); ++serial) {
-      if (lane() == 0) shared_.work[serial] = walker_.work();
+    while (walker_.next_tile()) {
       prefetch_resident();
       walker_.for_each_step([&](Step step, bool is_first) {
         load_streamed(step);
@@ -84,6 +84,13 @@ class BackwardProducer {
     }
     shared_.score_ring.await_empty(at_);
     post({Step::kStop}, 0, [](ptx::Barrier&) {});
+  }
+
+  // The warpgroup's other three warps.
+  static FLASH_DEVICE void assist(const BackwardParams& params, Shared& shared, int assistant) {
+    if constexpr (Does::kStreamedGradient) {
+      if (assistant < V::kConsumers) write_query_gradients<V>(params, shared, assistant);
+    }
   }
 
  private:
@@ -95,28 +102,28 @@ class BackwardProducer {
   }
 
   FLASH_DEVICE void load_streamed(Step step) {
-    const ptx::Corner corner = walker_.streamed_corner(step);
+    const HeadRows rows = walker_.streamed_rows(step);
     const auto load_value = [&] {
       shared_.value_ring.await_empty(at_);
       shared_.value_ring.fill(at_, Shared::StreamedValue::kBytes, [&](ptx::Barrier& landed) {
-        shared_.streamed_value[at_.stage].load(params_.streamed[1], corner, landed);
+        shared_.streamed_value[at_.stage].load(params_.streamed[1], rows, landed);
       });
     };
     // Whichever buffer comes free first is loaded first.
     if constexpr (Does::kScoreGradient) load_value();
-    load_score(step, corner);
+    load_score(step, rows);
     if constexpr (!Does::kScoreGradient) load_value();
     at_.advance();
   }
 
-  FLASH_DEVICE void load_score(Step step, ptx::Corner corner) {
+  FLASH_DEVICE void load_score(Step step, HeadRows rows) {
     const Tile& tile = walker_.work().tile;
     shared_.score_ring.await_empty(at_);
     if constexpr (V::kKeysResident) load_statistics(tile, step);
     if constexpr (V::kGeneral) shared_.options[at_.stage].prepare(params_.problem, tile, step);
     const uint32_t bytes = Shared::StreamedScore::kBytes + staged_bias_bytes<V>(params_);
     post(step, bytes, [&](ptx::Barrier& landed) {
-      shared_.streamed_score[at_.stage].load(params_.streamed[0], corner, landed);
+      shared_.streamed_score[at_.stage].load(params_.streamed[0], rows, landed);
       load_bias<V>(params_, shared_, at_.stage, tile, step, landed);
     });
   }
@@ -133,22 +140,21 @@ class BackwardProducer {
   }
 
   FLASH_DEVICE void prefetch_resident() {
-    const ptx::Corner corner = walker_.resident_corner();
+    const HeadRows rows = walker_.resident_rows();
     if (!ptx::elect_one()) return;
-    Shared::ResidentScore::prefetch(params_.resident[0], corner);
-    if constexpr (Does::kScoreGradient)
-      Shared::ResidentValue::prefetch(params_.resident[1], corner);
+    Shared::ResidentScore::prefetch(params_.resident[0], rows);
+    if constexpr (Does::kScoreGradient) Shared::ResidentValue::prefetch(params_.resident[1], rows);
   }
 
   FLASH_DEVICE void load_resident() {
     constexpr int kBytes =
         Shared::ResidentScore::kBytes + (Does::kScoreGradient ? Shared::ResidentValue::kBytes : 0);
-    const ptx::Corner corner = walker_.resident_corner();
+    const HeadRows rows = walker_.resident_rows();
     shared_.resident_ring.await_empty(resident_at_);
     shared_.resident_ring.fill(resident_at_, kBytes, [&](ptx::Barrier& landed) {
-      shared_.resident_score[resident_at_.stage].load(params_.resident[0], corner, landed);
+      shared_.resident_score[resident_at_.stage].load(params_.resident[0], rows, landed);
       if constexpr (Does::kScoreGradient) {
-        shared_.resident_value[resident_at_.stage].load(params_.resident[1], corner, landed);
+        shared_.resident_value[resident_at_.stage].load(params_.resident[1], rows, landed);
       }
     });
     resident_at_.advance();
@@ -169,6 +175,10 @@ class BackwardConsumer {
   using ScoreSum = Fragment<V::kHeadDim>;
   using ValueSum = Fragment<V::kValueDim>;
 
+  // Narrow products use all of shared memory's bandwidth, and a load that comes after them waits
+  // until they end. So where registers allow, the LSE is read first.
+  static constexpr bool kReadsLseEarly = V::kKeysResident && !V::kGeneral && V::kColumns <= 80;
+
  public:
   FLASH_DEVICE BackwardConsumer(const BackwardParams& params, BackwardShared<V>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp), turns_(warp / 4), dq_(shared, warp) {}
@@ -187,10 +197,10 @@ class BackwardConsumer {
 
       for (bool fresh = true;; fresh = false) {
         Scores weights, gradients;  // S and then P; dP and then dS
-        start_scores(weights, gradients);
         const Step step = shared_.steps[at_.stage].read();
+        const int first_streamed = work.tile.column_start + step.column;
         differentiate(weights, gradients, work.tile, step);
-        accumulate(score_sum, value_sum, weights, gradients, work.tile, step, fresh);
+        accumulate(score_sum, value_sum, weights, gradients, first_streamed, step, fresh);
         at_.advance();
         if (step.has(Step::kEndsTile)) break;
         shared_.score_ring.await_full(at_);
@@ -198,7 +208,7 @@ class BackwardConsumer {
       resident_at_.advance();
       store_gradients(score_sum, value_sum, work);
     }
-    if constexpr (Does::kStreamedGradient) dq_.drain();
+    if constexpr (Does::kStreamedGradient) ptx::wait_for_bulk_reads();
     turns_.end();
   }
 
@@ -218,15 +228,12 @@ class BackwardConsumer {
     turns_.pass();
   }
 
-  // Awaits S and dP, and turns them into P and dS.
+  // Computes S and dP, and turns them into P and dS.
   FLASH_DEVICE void differentiate(Scores& weights, Scores& gradients, const Tile& tile, Step step) {
     const Problem& problem = params_.problem;
     const BlockOf<V> block(problem, tile, step.head, 16 * warp_, step.column);
     const auto drop = [&](Scores& values) {
-      if constexpr (V::kGeneral) {
-        const OptionValues<V>& options = shared_.options[at_.stage];
-        if (problem.rng_state) block.drop(values, options.row_stream, options.column_keys);
-      }
+      apply_dropout<V>(values, block, params_, shared_, at_.stage);
     };
     const auto finish_value_product = [&] {
       if constexpr (Does::kScoreGradient) finish_products<0>(gradients);
@@ -238,7 +245,12 @@ class BackwardConsumer {
         gradients.each([&](float& dp, Slot at) { dp = fmaf(dp, keep_scale, -delta()[at]); });
       }
     };
-    const bool extreme = any_extreme_lse();
+
+    const bool lane_is_extreme = has_extreme_lse();
+    Scores offsets;  // only a row's worth is used
+    if constexpr (kReadsLseEarly) offsets.each([&](float& x, Slot at) { x = lse()[at]; });
+    start_scores(weights, gradients);
+    const bool extreme = __any_sync(kAllLanes, lane_is_extreme);
 
     // The plain variant takes its exponentials under the second product. The general one waits,
     // so that it can fold the cap's derivative into dP rather than hold it in registers.
@@ -250,7 +262,10 @@ class BackwardConsumer {
                                             if (Does::kScoreGradient && !wants_logit_gradient)
                                               gradients[at] *= fmaf(-t, t, 1.f);
                                           });
-    recompute_softmax(weights, scale, lse(), extreme);
+    const auto offset = [&](Slot at) {
+      return exponent_offset(kReadsLseEarly ? offsets[at] : lse()[at]);
+    };
+    recompute_softmax(weights, scale, lse(), offset, extreme);
     ptx::pin(weights.values);
     if constexpr (!V::kGeneral) finish_value_product();
 
@@ -262,7 +277,7 @@ class BackwardConsumer {
   }
 
   FLASH_DEVICE void accumulate(ScoreSum& score_sum, ValueSum& value_sum, const Scores& weights,
-                               const Scores& gradients, const Tile& tile, Step step, bool fresh) {
+                               const Scores& gradients, int first_streamed, Step step, bool fresh) {
     PackedFragment<V::kColumns> packed_weights, packed_gradients;
     if constexpr (Does::kValueGradient) packed_weights = weights.template pack<Element>();
     if constexpr (Does::kScoreGradient) {
@@ -272,33 +287,34 @@ class BackwardConsumer {
       shared_.score_ring.release(at_);
       shared_.value_ring.await_full(at_);
     }
+    if constexpr (Does::kStreamedGradient) dq_.share(packed_gradients);
 
     if constexpr (Does::kValueGradient) {
       start_accumulating<Element>(value_sum, packed_weights,
                                   shared_.streamed_value[at_.stage].columns(), fresh);
     }
-    if constexpr (Does::kStreamedGradient) dq_.share(packed_gradients);
+    typename decltype(dq_)::Sum piece;
+    if constexpr (Does::kStreamedGradient) {
+      dq_.start(piece, shared_.resident_score[resident_at_.stage]);
+    }
     if constexpr (Does::kScoreGradient) {
       start_accumulating<Element>(score_sum, packed_gradients,
                                   shared_.streamed_score[at_.stage].columns(), fresh);
     }
-    // Last, so that the other consumer has had time to share its dS.
-    typename decltype(dq_)::Piece piece;
-    if constexpr (Does::kStreamedGradient)
-      dq_.start(piece, shared_.resident_score[resident_at_.stage]);
 
     if constexpr (Does::kValueGradient) {
       finish_products<Does::kScoreGradient + Does::kStreamedGradient>(value_sum);
       shared_.value_ring.release(at_);
     }
-    if constexpr (Does::kScoreGradient) {
-      finish_products<Does::kStreamedGradient>(score_sum);
-      shared_.score_ring.release(at_);
-    }
     if constexpr (Does::kStreamedGradient) {
-      finish_products<0>(piece);
+      dq_.await_writer();
+      finish_products<1>(piece);
       release_resident(step);
-      dq_.add_to_sums(piece, params_, tile, step);
+      dq_.stage(piece, first_streamed);
+    }
+    if constexpr (Does::kScoreGradient) {
+      finish_products<0>(score_sum);
+      shared_.score_ring.release(at_);
     }
   }
 
@@ -334,7 +350,7 @@ class BackwardConsumer {
     }
   }
 
-  FLASH_DEVICE bool any_extreme_lse() const {
+  FLASH_DEVICE bool has_extreme_lse() const {
     bool extreme = false;
     if constexpr (V::kKeysResident) {
 #pragma unroll
@@ -344,20 +360,23 @@ class BackwardConsumer {
     } else {
       extreme = is_extreme(row_lse_.values[0]) || is_extreme(row_lse_.values[1]);
     }
-    return __any_sync(kAllLanes, extreme);
+    return extreme;
   }
 
   FLASH_DEVICE void store_gradients(ScoreSum& score_sum, ValueSum& value_sum, const Work& work) {
     const Problem& problem = params_.problem;
-    if constexpr (Does::kValueGradient) {
-      store(value_sum, problem.keep_scale, params_.resident_gradient[1], problem.value_dim, work);
-    }
     if constexpr (Does::kScoreGradient) {
-      store(score_sum, problem.scale, params_.resident_gradient[0], problem.head_dim, work);
+      store<V::kValueDim>(score_sum, problem.scale, params_.resident_gradient[0], problem.head_dim,
+                          work);
+    }
+    if constexpr (Does::kValueGradient) {
+      store<0>(value_sum, problem.keep_scale, params_.resident_gradient[1], problem.value_dim,
+               work);
     }
   }
 
-  template <int kChannels>
+  // By TMA if dQ's staging buffer has room from kStagingColumn on.
+  template <int kStagingColumn, int kChannels>
   FLASH_DEVICE void store(Fragment<kChannels>& sum, float factor, const GradientOutput& to,
                           int channels, const Work& work) {
     const Problem& problem = params_.problem;
@@ -372,11 +391,15 @@ class BackwardConsumer {
           int64_t{problem.packed() ? 0 : tile.batch} * problem.keys.rows + tile.row_start + row;
       store_rows(sum, to.partial_sums + token * row_stride + unit * channels, row_stride, rows,
                  channels);
-    } else if (to.tensor.data) {
-      store_rows(sum,
-                 static_cast<Element*>(to.tensor.data) +
-                     to.tensor.offset(tile.batch, tile.row_start + row, unit),
-                 to.tensor.row_stride, rows, channels);
+    } else if constexpr (Does::kStreamedGradient &&
+                         kStagingColumn + kChannels <= decltype(dq_)::kLendableColumns) {
+      dq_.await_writer();
+      send_rows<Element>(sum, dq_.template lend_staging<kChannels>(kStagingColumn), to.rounded,
+                         stored_rows(tile, unit, 16 * warp_));
+    } else if (const HeadTensor& tensor = to.rounded.tensor; tensor.data) {
+      Element* const first = static_cast<Element*>(tensor.data) +
+                             tensor.offset(tile.batch, tile.row_start + row, unit);
+      store_rows(sum, first, tensor.row_stride, rows, channels);
     }
   }
 

@@ -27,7 +27,9 @@ struct ForwardShared {
   QueryTile q[V::kConsumers][V::kResidentStages];
   KeyTile k[V::kStages];
   ValueTile v[V::kStages];
-  OptionalBias<V> bias;
+  [[no_unique_address]] Optional<V::kTiling.staged_output,
+                                 WarpTile<V::kValueDim>[V::kConsumerWarps]> out;
+  [[no_unique_address]] OptionalBias<V> bias;
   OptionalValues<V> options;
   Step steps[V::kStages];
   WorkBoard work;
@@ -50,28 +52,29 @@ class ForwardProducer {
 
  public:
   FLASH_DEVICE ForwardProducer(const ForwardParams& params, Shared& shared)
-      : params_(params), shared_(shared), walker_(params) {}
+      : params_(params), shared_(shared), walker_(params, shared.work) {}
 
   FLASH_DEVICE void run() {
-    unsigned serial = 0;
-    for (; walker_.next_tile(); ++serial) {
-      if (lane() == 0) shared_.work[serial] = walker_.work();
+    while (walker_.next_tile()) {
       prefetch_queries();
       walker_.for_each_step([&](Step step, bool is_first) {
-        const ptx::Corner corner = walker_.streamed_corner(step);
+        const HeadRows rows = walker_.streamed_rows(step);
         post(step, Shared::KeyTile::kBytes, [&](ptx::Barrier& landed) {
-          shared_.k[at_.stage].load(params_.streamed[0], corner, landed);
+          shared_.k[at_.stage].load(params_.streamed[0], rows, landed);
         });
         if constexpr (V::kGeneral) load_options(step);
-        if (serial > 0 || !is_first) load_owed_values();
+        if (walker_.tiles_begun() > 1 || !is_first) load_owed_values();
         if (is_first) load_queries();
-        owed_corner_ = corner;
+        owed_rows_ = rows;
         at_.advance();
       });
     }
     post({Step::kStop}, 0, [](ptx::Barrier&) {});
-    if (serial > 0) load_owed_values();
+    if (walker_.tiles_begun() > 0) load_owed_values();
   }
+
+  // The warpgroup's other three warps have nothing to do.
+  static FLASH_DEVICE void assist(const ForwardParams&, Shared&, int) {}
 
  private:
   template <class StartCopies>
@@ -94,7 +97,7 @@ class ForwardProducer {
     const auto at = at_.previous();
     shared_.value_ring.await_empty(at);
     shared_.value_ring.fill(at, Shared::ValueTile::kBytes, [&](ptx::Barrier& landed) {
-      shared_.v[at.stage].load(params_.streamed[1], owed_corner_, landed);
+      shared_.v[at.stage].load(params_.streamed[1], owed_rows_, landed);
     });
   }
 
@@ -103,17 +106,17 @@ class ForwardProducer {
     if (!ptx::elect_one()) return;
     for (int consumer = 0; consumer < V::kConsumers; ++consumer) {
       Shared::QueryTile::prefetch(params_.resident[0],
-                                  walker_.resident_corner(consumer * kWarpgroupRows));
+                                  walker_.resident_rows(consumer * kWarpgroupRows));
     }
   }
 
   FLASH_DEVICE void load_queries() {
     for (int consumer = 0; consumer < V::kConsumers; ++consumer) {
-      const ptx::Corner corner = walker_.resident_corner(consumer * kWarpgroupRows);
+      const HeadRows rows = walker_.resident_rows(consumer * kWarpgroupRows);
       auto& ring = shared_.query_rings[consumer];
       ring.await_empty(query_at_);
       ring.fill(query_at_, Shared::QueryTile::kBytes, [&](ptx::Barrier& landed) {
-        shared_.q[consumer][query_at_.stage].load(params_.resident[0], corner, landed);
+        shared_.q[consumer][query_at_.stage].load(params_.resident[0], rows, landed);
       });
     }
     query_at_.advance();
@@ -124,7 +127,7 @@ class ForwardProducer {
   Walker<V> walker_;
   Cursor<V::kStages> at_;
   Cursor<V::kResidentStages> query_at_;
-  ptx::Corner owed_corner_;
+  HeadRows owed_rows_;
 };
 
 template <class V>
@@ -155,8 +158,8 @@ class ForwardConsumer {
     release_keys(step);
     softmax_.reset();
     weigh(scores, step, row_factors);
+    Weights weights = drop_and_round(scores, step);
     await_next_step();
-    Weights weights = scores.template pack<Element>();
 
     bool out_is_fresh = true;
     while (true) {
@@ -173,19 +176,15 @@ class ForwardConsumer {
       if (new_tile) close_softmax(shared_.work[serial_ - 1], normalisers);
       finish_products<1>(scores);
       release_keys(step);
-      weigh(scores, step, row_factors);
-      // Here rather than at the top: ptxas would hoist the next wait above the exponentials if no
-      // branch lay between them.
-      ptx::pin(scores.values);
-      const auto values_at = at_.previous();
-      await_next_step();
+      const bool rescale = weigh(scores, step, row_factors);
       finish_products<0>(out);
-      shared_.value_ring.release(values_at);
-      weights = scores.template pack<Element>();
+      shared_.value_ring.release(at_.previous());
+      weights = drop_and_round(scores, step);
+      await_next_step();
 
       if (new_tile) {
         store_out(out, shared_.work[serial_ - 1], normalisers);
-      } else {
+      } else if (rescale) {
         out.scale_rows(row_factors);
       }
       out_is_fresh = new_tile;
@@ -195,6 +194,7 @@ class ForwardConsumer {
     close_softmax(shared_.work[serial_], row_factors);
     finish_products<0>(out);
     store_out(out, shared_.work[serial_], row_factors);
+    ptx::wait_for_bulk_reads();
     turns.end();
   }
 
@@ -220,18 +220,24 @@ class ForwardConsumer {
     }
   }
 
-  FLASH_DEVICE void weigh(Scores& scores, Step step, float (&correction)[2]) {
-    const Problem& problem = params_.problem;
-    const BlockOf<V> block(problem, shared_.work[serial_].tile, step.head, warp_row_, step.column);
+  // Returns whether the output so far needs `correction`.
+  FLASH_DEVICE bool weigh(Scores& scores, Step step, float (&correction)[2]) {
     if constexpr (V::kGeneral) shared_.option_ring.await_full(at_);
-    const float scale = prepare_scores<V>(scores, block, params_, shared_, at_.stage, step,
+    const float scale = prepare_scores<V>(scores, block_of(step), params_, shared_, at_.stage, step,
                                           warp_row_, [](Slot, float) {});
-    softmax_.absorb(scores, scale, correction);
-    if constexpr (V::kGeneral) {
-      const OptionValues<V>& options = shared_.options[at_.stage];
-      if (problem.rng_state) block.drop(scores, options.row_stream, options.column_keys);
-      shared_.option_ring.release(at_);
-    }
+    return softmax_.absorb(scores, scale, correction);
+  }
+
+  FLASH_DEVICE Weights drop_and_round(Scores& scores, Step step) {
+    apply_dropout<V>(scores, block_of(step), params_, shared_, at_.stage);
+    if constexpr (V::kGeneral) shared_.option_ring.release(at_);
+    Weights weights = scores.template pack<Element>();
+    ptx::pin(weights.words);  // so that the rounding interleaves with the exponentials
+    return weights;
+  }
+
+  FLASH_DEVICE BlockOf<V> block_of(Step step) const {
+    return {params_.problem, shared_.work[serial_].tile, step.head, warp_row_, step.column};
   }
 
   FLASH_DEVICE void start_values(Output& out, Weights& weights, bool out_is_fresh) {
@@ -257,7 +263,7 @@ class ForwardConsumer {
       if (row >= tile.row_length) finished = {0.f, -CUDART_INF_F};
       if (tile.poisoned) finished = {CUDART_NAN_F, CUDART_NAN_F};
       normalisers[half] = finished.normaliser * (V::kGeneral ? problem.keep_scale : 1.f);
-      if (lane_column() == 0 && row < tile.row_capacity) {
+      if (lane_column() == 0 && 0 <= row && row < tile.row_capacity) {
         params_.lse[problem.statistic_index(tile.batch, head, tile.row_start + row)] = finished.lse;
       }
     }
@@ -267,12 +273,20 @@ class ForwardConsumer {
 
   FLASH_DEVICE void store_out(Output& out, const Work& work, const float (&normalisers)[2]) {
     const auto [tile, head] = work;
-    const HeadTensor& to = params_.out;
     const int row = tile.row + warp_row_;
+    if (row < 0) return;
     out.scale_rows(normalisers);
-    store_rows(out,
-               static_cast<Element*>(to.data) + to.offset(tile.batch, tile.row_start + row, head),
-               to.row_stride, tile.row_capacity - row, params_.problem.value_dim);
+    if constexpr (V::kTiling.staged_output) {
+      ptx::wait_for_bulk_reads();
+      __syncwarp();
+      send_rows<Element>(out, shared_.out[warp_row_ / 16], params_.out,
+                         stored_rows(tile, head, warp_row_));
+    } else {
+      const HeadTensor& to = params_.out.tensor;
+      store_rows(out,
+                 static_cast<Element*>(to.data) + to.offset(tile.batch, tile.row_start + row, head),
+                 to.row_stride, tile.row_capacity - row, params_.problem.value_dim);
+    }
     __syncwarp();
   }
 

@@ -58,6 +58,12 @@ class Call {
                                 std::to_string(problem_.value_dim));
   }
 
+  HeadMap output(const HeadTensor& tensor, const Side& side, int channels, bool by_tma) const {
+    constexpr int kWarpRows = 16;
+    if (by_tma && queue_ && side.rows > 0) return head_map(tensor, side.rows, channels, kWarpRows);
+    return {.tensor = tensor};
+  }
+
   // Completes `params` and runs a pass, or the part of it that `batches` and `heads` select.
   template <class Params>
   void run(const Kernel& kernel, Params& params, Interval batches, Interval heads,
@@ -71,7 +77,9 @@ class Call {
         .tile_rows = tiling.tile_rows(),
         .block_columns = tiling.block_columns,
         .streamed_bytes = 2 * (problem_.head_dim + problem_.value_dim) + summed_bytes,
-        .heads_per_unit = heads_per_unit};
+        .heads_per_unit = heads_per_unit,
+        // Three consumers leave most lengths a remainder, and only the plain forward has three.
+        .skippable_rows = tiling.consumers == 3 ? kWarpgroupRows : 0};
     const Interval units{heads.begin / heads_per_unit, heads.end / heads_per_unit};
     // Passes run one after another, so they can all use the same scratch.
     Workspace scratch = workspace_.borrow();
@@ -95,19 +103,19 @@ class Call {
     const bool keys_resident = keeps_keys_resident(kernel.pass);
     const int queries = keys_resident ? tiling.block_columns : tiling.tile_rows();
     const int keys = keys_resident ? tiling.tile_rows() : tiling.block_columns;
-    CUtensorMap* query_maps = keys_resident ? params.streamed : params.resident;
-    CUtensorMap* key_maps = keys_resident ? params.resident : params.streamed;
+    HeadMap* query_maps = keys_resident ? params.streamed : params.resident;
+    HeadMap* key_maps = keys_resident ? params.resident : params.streamed;
 
-    query_maps[0] = head_map(problem, queries_.score, problem.queries, problem.heads,
-                             problem.head_dim, forward ? kWarpgroupRows : queries);
-    if (!forward) {
-      query_maps[1] = head_map(problem, queries_.value, problem.queries, problem.heads,
-                               problem.value_dim, queries);
-    }
-    key_maps[0] =
-        head_map(problem, keys_.score, problem.keys, problem.kv_heads, problem.head_dim, keys);
-    key_maps[1] =
-        head_map(problem, keys_.value, problem.keys, problem.kv_heads, problem.value_dim, keys);
+    const auto map = [&](const HeadTensor& tensor, const Side& side, int channels, int box_rows) {
+      if (side.rows > 0) return head_map(tensor, side.rows, channels, box_rows);
+      // Only zeros are read from an empty side, but its map still needs an address.
+      return head_map({(keys_resident ? keys_ : queries_).score.data}, 1, channels, box_rows);
+    };
+    query_maps[0] =
+        map(queries_.score, problem.queries, problem.head_dim, forward ? kWarpgroupRows : queries);
+    if (!forward) query_maps[1] = map(queries_.value, problem.queries, problem.value_dim, queries);
+    key_maps[0] = map(keys_.score, problem.keys, problem.head_dim, keys);
+    key_maps[1] = map(keys_.value, problem.keys, problem.value_dim, keys);
     params.bias_by_tma = tiling.staged_bias && bias_suits_tma(problem);
     if (params.bias_by_tma) params.bias = bias_map(problem, queries);
   }
@@ -153,9 +161,11 @@ void enqueue(const ForwardArgs& args, int device, Workspace& workspace,
   if (is_empty(problem)) return;
   Call call(problem, {args.q}, {args.k, args.v}, device, workspace, queue);
   ForwardParams params;
-  params.out = args.out;
+  const Kernel& kernel = call.require(Pass::kForward);
+  params.out =
+      call.output(args.out, problem.queries, problem.value_dim, kernel.tiling().staged_output);
   params.lse = args.lse;
-  call.run(call.require(Pass::kForward), params, {0, problem.batch}, {0, problem.heads});
+  call.run(kernel, params, {0, problem.batch}, {0, problem.heads});
 }
 
 void enqueue(const BackwardArgs& args, int device, Workspace& workspace,
@@ -186,8 +196,8 @@ void enqueue(const BackwardArgs& args, int device, Workspace& workspace,
     sums.data = workspace.take<float>(problem.statistic_count() * sums.channels());
   }
   auto& [dk, dv] = params.resident_gradient;
-  dk = {args.dk};
-  dv = {args.dv};
+  dk.rounded = call.output(args.dk, problem.keys, problem.head_dim, single);
+  dv.rounded = call.output(args.dv, problem.keys, problem.value_dim, single);
   if (parts > 1) {
     const int64_t rows = problem.stored_batch() * problem.keys.rows * problem.kv_heads * parts;
     dk.partial_sums = workspace.take<float>(rows * problem.head_dim);
@@ -207,7 +217,7 @@ void enqueue(const BackwardArgs& args, int device, Workspace& workspace,
   }
 
   if (!single) {
-    params.resident_gradient[0] = {args.dq};
+    params.resident_gradient[0] = {{.tensor = args.dq}};
     run_backward_pass(call, call.require(Pass::kQueryGradient), args, params, 1,
                       wants_dbias && !dbias_by_key);
   } else if (queue) {

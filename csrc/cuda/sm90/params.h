@@ -7,27 +7,29 @@
 
 #include "core/schedule.h"
 #include "cuda/gradient_helpers.h"
+#include "cuda/sm90/tensor_maps.h"
 #include "cuda/sm90/tiling.h"
 
 namespace flash::sm90 {
 
 struct PassParams {
   // Forward: {Q} and {K, V}. Backward: {K, V} and {Q, dO}, or the other way round.
-  CUtensorMap resident[2], streamed[2];
+  HeadMap resident[2], streamed[2];
   CUtensorMap bias;
   bool bias_by_tma;
   Problem problem;
   Schedule schedule;
 };
 
+// Of an output's HeadMap, only `tensor` is set unless the kernel stores it by TMA.
 struct ForwardParams : PassParams {
-  HeadTensor out;
+  HeadMap out;
   float* lse;
 };
 
 // Where a pass leaves the gradient of a resident tensor. With neither pointer, it is dropped.
 struct GradientOutput {
-  HeadTensor tensor;
+  HeadMap rounded;
   // Contiguous fp32 (batch, row, unit, channel), used when several units share a KV head.
   float* partial_sums;
 };

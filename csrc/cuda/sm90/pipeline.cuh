@@ -27,6 +27,11 @@ struct Cursor {
   }
 };
 
+FLASH_DEVICE void arrive_as_warp(ptx::Barrier& barrier) {
+  __syncwarp();
+  if (ptx::elect_one()) barrier.arrive();
+}
+
 // The barriers of a ring of buffers. Whole warps call these.
 template <int kStages>
 class Ring {
@@ -54,10 +59,7 @@ class Ring {
 
   FLASH_DEVICE void await_full(Cursor<kStages> at) { full(at).wait(at.lap); }
 
-  FLASH_DEVICE void release(Cursor<kStages> at) {
-    __syncwarp();
-    if (ptx::elect_one()) empty_[at.stage].arrive();
-  }
+  FLASH_DEVICE void release(Cursor<kStages> at) { arrive_as_warp(empty_[at.stage]); }
 
  private:
   ptx::Barrier full_[kStages], empty_[kStages];
@@ -72,13 +74,11 @@ class Turns {
     if (consumer == V::kConsumers - 1) pass();
   }
 
-  FLASH_DEVICE void take() const {
-    if constexpr (V::kTiling.take_turns) ptx::numbered_barrier_wait(1 + consumer_, kThreads);
-  }
+  FLASH_DEVICE void take() const { ptx::numbered_barrier_wait(1 + consumer_, kThreads); }
 
   FLASH_DEVICE void pass() const {
     const int next = consumer_ + 1 == V::kConsumers ? 0 : consumer_ + 1;
-    if constexpr (V::kTiling.take_turns) ptx::numbered_barrier_arrive(1 + next, kThreads);
+    ptx::numbered_barrier_arrive(1 + next, kThreads);
   }
 
   // Absorbs the last pass, which nobody else would.
@@ -99,9 +99,9 @@ FLASH_DEVICE void run_roles(const Params& params) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
-    ptx::prefetch_map(params.resident[0]);
-    ptx::prefetch_map(params.streamed[0]);
-    ptx::prefetch_map(params.streamed[1]);
+    ptx::prefetch_map(params.resident[0].map);
+    ptx::prefetch_map(params.streamed[0].map);
+    ptx::prefetch_map(params.streamed[1].map);
     shared.init_barriers();
     ptx::publish_to_async_proxy();
   }
@@ -110,7 +110,11 @@ FLASH_DEVICE void run_roles(const Params& params) {
 
   if (warp < 4) {
     ptx::shrink_registers<V::kTiling.producer_registers()>();
-    if (warp == 0) Producer<V>(params, shared).run();
+    if (warp == 0) {
+      Producer<V>(params, shared).run();
+    } else {
+      Producer<V>::assist(params, shared, warp - 1);
+    }
   } else {
     ptx::grow_registers<V::kTiling.consumer_registers()>();
     Consumer<V>(params, shared, warp - 4).run();

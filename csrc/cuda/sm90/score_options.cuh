@@ -19,19 +19,20 @@ struct BiasTile : std::conditional_t<V::kKeysResident, SharedTile<V::kColumns, V
                               ptx::Barrier& landed) {
     const int query = V::kKeysResident ? step.column : tile.row;
     const int key = V::kKeysResident ? tile.row : step.column;
-    this->load(params.bias, {key, query, 0, step.head, tile.batch}, landed);
+    this->load(params.bias, {key, query, step.head, tile.batch}, landed);
   }
 
   FLASH_DEVICE void add_to(Fragment<V::kColumns>& logits, int warp_row) const {
+    const unsigned lane = ptx::opaque(threadIdx.x) % 32;
 #pragma unroll
     for (int column = 0; column < V::kColumns; column += 16) {
       uint32_t words[4];
       if constexpr (V::kKeysResident) {
-        const int query = column + lane() / 16 * 8 + lane() % 8;
-        ptx::load_matrices_transposed(words, this->chunk_address(query, warp_row + (lane() & 8)));
+        const int query = column + lane / 16 * 8 + lane % 8;
+        ptx::load_matrices_transposed(words, this->chunk_address(query, warp_row + (lane & 8)));
       } else {
-        const int key = column + lane() / 16 * 8;
-        ptx::load_matrices(words, this->chunk_address(warp_row + lane() % 16, key));
+        const int key = column + lane / 16 * 8;
+        ptx::load_matrices(words, this->chunk_address(warp_row + lane % 16, key));
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -74,7 +75,7 @@ using OptionalBias = Optional<V::kTiling.staged_bias, BiasTile<V>[V::kStages]>;
 template <class V>
 using OptionalValues = Optional<V::kGeneral, OptionValues<V>[V::kStages]>;
 
-// The next three work on either kernel's shared memory, through its `bias` and `options`.
+// These work on either kernel's shared memory, through its `bias` and `options`.
 
 template <class V>
 FLASH_DEVICE uint32_t staged_bias_bytes(const PassParams& params) {
@@ -109,6 +110,15 @@ FLASH_DEVICE float prepare_scores(Fragment<V::kColumns>& scores, const BlockOf<V
     block.mask(scores, V::kGeneral && step.has(Step::kMixesSegments));
   }
   return V::kGeneral ? 1.f : problem.scale;
+}
+
+template <class V, class Shared>
+FLASH_DEVICE void apply_dropout(Fragment<V::kColumns>& values, const BlockOf<V>& block,
+                                const PassParams& params, const Shared& shared, int stage) {
+  if constexpr (V::kGeneral) {
+    const OptionValues<V>& options = shared.options[stage];
+    if (params.problem.rng_state) block.drop(values, options.row_stream, options.column_keys);
+  }
 }
 
 }  // namespace flash::sm90

@@ -1,6 +1,7 @@
 // Matrices of 16-bit elements in shared memory, and the products that read them.
 #pragma once
 
+#include "cuda/ptx/matrix_copy.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/warpgroup.cuh"
 #include "cuda/sm90/variant.cuh"
@@ -23,6 +24,19 @@ struct Operand {
   }
 };
 
+// One head's rows from somewhere in a sequence to its end.
+struct HeadRows {
+  int batch, head;
+  int end, count;
+
+  FLASH_DEVICE ptx::Corner corner_in(const HeadMap& source) const {
+    const uint64_t offset = 2 * source.tensor.offset(batch, end - source.rows, head);
+    return {0, source.rows - count,
+            int(offset % (uint64_t{1} << kCoarseOffsetShift) >> kFineOffsetShift),
+            int(offset >> kCoarseOffsetShift)};
+  }
+};
+
 // Stored as panels of 64 columns. Within a panel, a row's eight 16-byte chunks are permuted by the
 // row's low three bits: TMA's and wgmma's 128-byte swizzle.
 template <int kRows, int kColumns>
@@ -39,7 +53,7 @@ struct alignas(1024) SharedTile {
   }
 
   // Of the eight elements that begin at a column which is a multiple of 8.
-  FLASH_DEVICE uint32_t chunk_address(int row, int column) const {
+  FLASH_DEVICE uint32_t chunk_address(unsigned row, unsigned column) const {
     return address(column / kPanelColumns) + row * 128 + (column / 8 % 8 ^ row % 8) * 16;
   }
 
@@ -50,6 +64,15 @@ struct alignas(1024) SharedTile {
     return {address(first / kPanelColumns) + first % kPanelColumns * 2};
   }
 
+  // A warp writes its 16 rows.
+  FLASH_DEVICE void put(const PackedFragment<kColumns>& fragment, int first_row = 0) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      ptx::store_matrices(chunk_address(first_row + lane() % 16, column + lane() / 16 * 8),
+                          fragment.words + column / 4);
+    }
+  }
+
   // One thread calls this. Whatever lies outside the tensor map arrives as zeros.
   FLASH_DEVICE void load(const CUtensorMap& map, ptx::Corner at, ptx::Barrier& landed) {
 #pragma unroll
@@ -58,13 +81,45 @@ struct alignas(1024) SharedTile {
     }
   }
 
-  static FLASH_DEVICE void prefetch(const CUtensorMap& map, ptx::Corner at) {
+  FLASH_DEVICE void load(const HeadMap& source, HeadRows rows, ptx::Barrier& landed) {
+    load(source.map, rows.corner_in(source), landed);
+  }
+
+  static FLASH_DEVICE void prefetch(const HeadMap& source, HeadRows rows) {
+    ptx::Corner at = rows.corner_in(source);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel, at.x0 += kPanelColumns) {
-      ptx::prefetch_box_to_l2(map, at);
+      ptx::prefetch_box_to_l2(source.map, at);
     }
   }
 };
+
+template <int kColumns>
+using WarpTile = SharedTile<16, kColumns>;
+
+// Sends a warp's rows on their way through `staging`, which is free again once all lanes have
+// called ptx::wait_for_bulk_reads(). Unlike store_rows(), it does not wait for the memory system.
+template <class Element, int kColumns>
+FLASH_DEVICE void send_rows(const Fragment<kColumns>& fragment, WarpTile<kColumns>& staging,
+                            const HeadMap& to, HeadRows rows) {
+  staging.put(fragment.template pack<Element>());
+  ptx::Corner at = rows.corner_in(to);
+  ptx::publish_to_async_proxy();
+  __syncwarp();
+  if (ptx::elect_one()) {
+#pragma unroll
+    for (int panel = 0; panel < staging.kPanels; ++panel, at.x0 += kPanelColumns) {
+      ptx::store_box(to.map, at, staging.address(panel));
+    }
+    ptx::commit_bulk_writes();
+  }
+}
+
+// The rows that a tile stores for `head`, from `row_in_tile` on.
+FLASH_DEVICE HeadRows stored_rows(const Tile& tile, int head, int row_in_tile) {
+  return {tile.batch, head, tile.row_start + tile.row_capacity,
+          tile.row_capacity - tile.row - row_in_tile};
+}
 
 // Stands in for a buffer that a variant does not have.
 struct Absent {};
@@ -76,6 +131,7 @@ using Optional = std::conditional_t<kPresent, T, Absent>;
 template <class Element, int kDepth, int kColumns, class Left, class Right>
 FLASH_DEVICE void start_product(Fragment<kColumns>& result, Left left, Right right) {
   using Wgmma = ptx::Wgmma<Element, kColumns>;
+  left.address = ptx::opaque(left.address);
   ptx::wgmma_fence();
   Wgmma::template assign<Left::kTransposed, Right::kTransposed>(result.values, left.descriptor(0),
                                                                 right.descriptor(0));

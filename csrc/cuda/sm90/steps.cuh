@@ -2,9 +2,7 @@
 // them beside the data. Consumers just follow, so they hold no scheduling state in registers.
 #pragma once
 
-#include "core/dropout.h"
-#include "cuda/ptx/tma.cuh"
-#include "cuda/sm90/variant.cuh"
+#include "cuda/sm90/shared_tile.cuh"
 
 namespace flash::sm90 {
 
@@ -37,39 +35,39 @@ class WorkBoard {
   Work slots_[kSlots];
 };
 
-// Where row `row` of a sequence lies in a tensor map made by tensor_maps.cpp.
-FLASH_DEVICE ptx::Corner corner_of(const Side& side, int batch, int start, int length, int row,
-                                   int head) {
-  return {0, side.rows + 1 - length + row, start + length, head, batch};
-}
-
 // Walks this block's share of the schedule. All lanes of the producer warp run it together.
 template <class V>
 class Walker {
  public:
-  FLASH_DEVICE explicit Walker(const PassParams& params)
-      : problem_(params.problem),
+  FLASH_DEVICE Walker(const PassParams& params, WorkBoard& board)
+      : board_(board),
+        problem_(params.problem),
         schedule_(params.schedule),
         tiles_(schedule_.list ? *schedule_.list_size
                               : schedule_.batches.size() * schedule_.tiles_per_sequence),
         ticket_(blockIdx.x) {}
 
-  // Moves to the next tile, if there is one.
+  // Moves to the next tile, if there is one, and puts it on the board.
   FLASH_DEVICE bool next_tile() {
     ticket_ = uniform(ticket_);
     if (ticket_ >= tiles_ * schedule_.units.size()) return false;
-    work_ = schedule_.list ? listed_work(schedule_, tiles_, ticket_)
-                           : uniform_work(problem_, schedule_, ticket_);
+    const Work next = schedule_.list ? listed_work(schedule_, tiles_, ticket_)
+                                     : uniform_work(problem_, schedule_, ticket_);
+    ++serial_;
+    if (lane() == 0) board_[serial_] = next;
+    __syncwarp();
+    kv_head_ = unsigned(next.unit * schedule_.heads_per_unit) / problem_.group();
     return true;
   }
 
-  FLASH_DEVICE const Work& work() const { return work_; }
+  FLASH_DEVICE const Work& work() const { return board_[serial_]; }
+  FLASH_DEVICE int tiles_begun() const { return serial_ + 1; }
 
   // Calls visit(step, is_first) for each of the tile's steps. There is at least one, perhaps wholly
   // masked, so that an empty tile needs no path of its own.
   template <class Visit>
   FLASH_DEVICE void for_each_step(Visit visit) {
-    const Tile& tile = work_.tile;
+    const Tile& tile = work().tile;
     Interval blocks = visible_blocks(problem_, schedule_, tile);
     const bool segmented = V::kGeneral && schedule_.tile_segments;
     const int tile_index = tile.batch * schedule_.tiles_per_sequence + tile.row / V::kRows;
@@ -83,45 +81,46 @@ class Walker {
                     : band_of(problem_, tile, V::kKeysResident).seen_by_all(tile.row, V::kRows);
     const int heads = V::kKeysResident ? schedule_.heads_per_unit : 1;
 
-    // From the last block down, so that causal tiles over keys stream the same queries together.
+    // Downwards, so that causal tiles over keys stream the same queries together.
+    int block = blocks.end;
+    if (V::kKeysResident && schedule_.window_blocks) {
+      block = greater(block - block % schedule_.window_blocks, blocks.begin);
+    }
     bool is_first = true;
-    for (int block = blocks.end - 1; block >= blocks.begin; --block) {
+    for (int left = blocks.size(); left > 0; --left) {
+      block = (block == blocks.begin ? blocks.end : block) - 1;
       uint32_t flags = unmasked.covers(block * V::kColumns, V::kColumns) ? 0 : Step::kCrossesBand;
       if (segmented) {
         const SegmentRange rows = schedule_.tile_segments[tile_index];
         const SegmentRange columns =
             schedule_.block_segments[int64_t{tile.batch} * schedule_.blocks_per_sequence + block];
-        if (!rows.may_match(columns) && block != blocks.begin) continue;
+        if (!rows.may_match(columns) && left > 1) continue;
         if (!rows.all_match(columns)) flags |= Step::kMixesSegments;
       }
       for (int head = 0; head < heads; ++head) {
-        if (block == blocks.begin && head == heads - 1) {
+        if (left == 1 && head == heads - 1) {
           flags |= Step::kEndsTile;
           draw_ticket();
         }
-        visit(Step{flags, block * V::kColumns, work_.unit * heads + head}, is_first);
+        visit(Step{flags, block * V::kColumns, work().unit * heads + head}, is_first);
         is_first = false;
       }
     }
   }
 
-  FLASH_DEVICE ptx::Corner resident_corner(int row_in_tile = 0) const {
-    const Tile& tile = work_.tile;
-    const int head = V::kKeysResident ? kv_head(work_.unit * schedule_.heads_per_unit) : work_.unit;
-    return corner_of(V::kKeysResident ? problem_.keys : problem_.queries, tile.batch,
-                     tile.row_start, tile.row_length, tile.row + row_in_tile, head);
+  FLASH_DEVICE HeadRows resident_rows(int row_in_tile = 0) const {
+    const Tile& tile = work().tile;
+    return {tile.batch, V::kKeysResident ? kv_head_ : work().unit, tile.row_start + tile.row_length,
+            tile.row_length - tile.row - row_in_tile};
   }
 
-  FLASH_DEVICE ptx::Corner streamed_corner(Step step) const {
-    const Tile& tile = work_.tile;
-    return corner_of(V::kKeysResident ? problem_.queries : problem_.keys, tile.batch,
-                     tile.column_start, tile.column_length, step.column,
-                     V::kKeysResident ? step.head : kv_head(step.head));
+  FLASH_DEVICE HeadRows streamed_rows(Step step) const {
+    const Tile& tile = work().tile;
+    return {tile.batch, V::kKeysResident ? step.head : kv_head_,
+            tile.column_start + tile.column_length, tile.column_length - step.column};
   }
 
  private:
-  FLASH_DEVICE int kv_head(unsigned head) const { return head / unsigned(problem_.group()); }
-
   // One step early, to hide the atomic's latency, but no earlier, which would spoil the balance.
   FLASH_DEVICE void draw_ticket() {
     if (!schedule_.ticket_counter) {
@@ -131,11 +130,13 @@ class Walker {
     }
   }
 
+  WorkBoard& board_;
   const Problem& problem_;
   const Schedule& schedule_;
   int tiles_;
   int ticket_;
-  Work work_;
+  int serial_ = -1;
+  int kv_head_;
 };
 
 }  // namespace flash::sm90

@@ -22,11 +22,11 @@ inline constexpr int kPanelColumns = 64;  // 16-bit elements in the 128-byte swi
 
 struct Tiling {
   int block_columns;
-  int stages = 2;            // buffers for each streamed tensor
-  int resident_stages = 1;   // 2 lets the next tile's rows load a whole tile ahead
-  int consumers = 2;         // warpgroups
-  bool staged_bias = false;  // whether there is room to bring a bias in by TMA
-  bool take_turns = true;    // whether consumers issue their products in strict rotation
+  int stages = 2;              // buffers for each streamed tensor
+  int resident_stages = 1;     // 2 lets the next tile's rows load a whole tile ahead
+  int consumers = 2;           // warpgroups
+  bool staged_bias = false;    // whether there is room to bring a bias in by TMA
+  bool staged_output = false;  // whether there is room to send the output by TMA
 
   constexpr int tile_rows() const { return consumers * kWarpgroupRows; }
   constexpr int threads() const { return (consumers + 1) * 128; }
@@ -35,8 +35,8 @@ struct Tiling {
     return block_columns * head_dim / tile_rows();
   }
   // Together, what the launch grants: 168 or 128 for each thread.
-  constexpr int producer_registers() const { return consumers == 2 ? 40 : 32; }
-  constexpr int consumer_registers() const { return consumers == 2 ? 232 : 160; }
+  constexpr int producer_registers() const { return consumers == 2 ? 24 : 32; }
+  constexpr int consumer_registers() const { return consumers == 2 ? 240 : 160; }
 };
 
 constexpr Tiling forward_tiling(int head_dim, int value_dim, bool general) {
@@ -45,9 +45,13 @@ constexpr Tiling forward_tiling(int head_dim, int value_dim, bool general) {
     return {.block_columns = head_dim <= 128 ? 128 : 64, .staged_bias = true};
   }
   if (head_dim <= 64) {
-    return {.block_columns = 128, .stages = 4, .resident_stages = 2, .consumers = 3};
+    return {.block_columns = 128,
+            .stages = 4,
+            .resident_stages = 2,
+            .consumers = 3,
+            .staged_output = true};
   }
-  if (head_dim <= 128) return {.block_columns = 128, .resident_stages = 2};
+  if (head_dim <= 128) return {.block_columns = 128, .staged_output = true};
   if (value_dim <= 128) return {.block_columns = 128};
   return {.block_columns = head_dim <= 192 ? 112 : 80};
 }
@@ -64,7 +68,7 @@ constexpr Tiling backward_tiling(Pass pass, int head_dim, int value_dim, bool ge
             .staged_bias = general};
   }
   if (pass == Pass::kValueGradient) return {.block_columns = general ? 64 : 80};
-  if (pass == Pass::kKeyValueGradients) return {.block_columns = general ? 32 : 48, .stages = 3};
+  if (pass == Pass::kKeyValueGradients) return {.block_columns = 32, .stages = 3};
   return {.block_columns = head_dim <= 192 ? 64 : 48};
 }
 
