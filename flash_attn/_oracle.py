@@ -102,9 +102,6 @@ def compare(
     if q.dtype is not torch.float64:
         plain = reference(q, k, v, problem, dout, dlse, rows=rows, dtype=q.dtype)
     floor = (1e-12 if q.dtype is torch.float64 else 1e-5) * max(map(_magnitude, (q, k, v)))
-    spreads = {}
-    if dout is not None:
-        spreads = _delta_spreads(exact, problem, dout if rows is None else dout[..., rows, :, :])
     comparisons = []
     for name, found, expected, baseline in zip(Results._fields, actual, exact, plain, strict=True):
         if found is None:
@@ -118,8 +115,7 @@ def compare(
         rounding = torch.finfo(found.dtype if name == "lse" else q.dtype).eps / 2
         # Where plain PyTorch overflows, it earns the result no allowance.
         plain_error = _magnitude(baseline - expected)
-        rounded = _magnitude(expected) + factor * spreads.get(name, 0.0)
-        allowed = factor * plain_error + rounding * rounded + floor
+        allowed = factor * plain_error + rounding * _magnitude(expected) + floor
         comparisons.append(Comparison(name, _largest_error(found, expected), allowed))
     return comparisons
 
@@ -140,23 +136,6 @@ def verify(
     wrong = [f"{c.name} is off by {c.error:.3g} > {c.allowed:.3g}" for c in comparisons if not c.ok]
     if wrong or not comparisons:
         raise AssertionError("; ".join(wrong) or "there are no results to compare")
-
-
-def _delta_spreads(exact: Results, problem: Problem, dout: Tensor) -> dict[str, float]:
-    """How far a relative error of 1 in `out` moves the gradients that sum delta over rows.
-
-    Such a gradient may be a single number, and plain PyTorch's error in it small by luck.
-    """
-    assert exact.out is not None and exact.lse is not None
-    variances = (dout * exact.out).nan_to_num(0.0, 0.0, 0.0).square().sum(-1).mT
-    totals = {}
-    if exact.dbias is not None and exact.dbias.shape[3] == 1:
-        rows = 1 if exact.dbias.shape[2] == 1 else variances.shape[2]
-        totals["dbias"] = variances.sum_to_size(*exact.dbias.shape[:2], rows)
-    if problem.sink is not None:
-        shares = (problem.sink[:, None] - exact.lse).exp().nan_to_num(0.0, 0.0, 0.0)
-        totals["dsink"] = (variances * shares.square()).sum_to_size(len(problem.sink), 1)
-    return {name: _magnitude(total) ** 0.5 for name, total in totals.items()}
 
 
 def _magnitude(tensor: Tensor) -> float:

@@ -52,7 +52,26 @@ def backward(
     name, backend = selection.select(q, k, v, problem, forced)
     if selection.recorders:
         selection.note("backward", name)
-    return backend.backward(dout, dlse, q, k, v, out, lse, problem, gradients)
+    dbias = gradients.dbias
+    if dbias is None or dbias.shape[3] > 1:
+        return backend.backward(dout, dlse, q, k, v, out, lse, problem, gradients)
+    delta = backend.backward(dout, dlse, q, k, v, out, lse, problem, gradients._replace(dbias=None))
+    dbias.copy_(_row_shift_gradient(problem.sink, lse, dlse, delta).sum_to_size(dbias.shape))
+    return delta
+
+
+def _row_shift_gradient(
+    sink: Tensor | None, lse: Tensor, dlse: Tensor | None, delta: Tensor
+) -> Tensor:
+    """The gradient of a bias that a row's keys share, as (B, H, Sq, 1).
+
+    Such a shift moves only the LSE and the sink's share. Summing dS instead would cancel to the
+    same value and leave the rounding errors of `out` behind.
+    """
+    gradient = torch.zeros_like(lse) if dlse is None else dlse
+    if sink is not None:
+        gradient = gradient + (sink[:, None] - lse).exp() * delta
+    return torch.where(lse == -inf, 0.0, gradient)[..., None]
 
 
 def empty_gradients(q: Tensor, k: Tensor, v: Tensor, lse: Tensor, bias: Tensor | None) -> Gradients:
