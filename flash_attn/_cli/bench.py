@@ -32,7 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=cells.BYTES_PER_ELEMENT, help="default: bfloat16 on a GPU, else float32")
     add("--device", help="default: the GPU if there is one, else the CPU")
     add("--backend", help="force this backend")
-    add("--jax", action="store_true", help="time the JAX front end, which has no decode cells")
+    add(
+        "--jax",
+        action="store_true",
+        help="time the JAX front end, without the decode and segment cells",
+    )
     add("--peers", nargs="*", metavar="PEER", help="default: all that import; empty for none")
     add("--rounds", type=int, default=5, help="samples whose median counts (default: 5)")
     add(
@@ -110,7 +114,7 @@ def choose_cells(arguments: argparse.Namespace, machine: Machine, dtype: str) ->
         pool = cells.cpu_cells(arguments.quick)
     pool = [cell.in_dtype(dtype) for cell in pool if cell.group in arguments.groups]
     if arguments.jax and not arguments.shape:
-        pool = [cell for cell in pool if not cell.decodes]
+        pool = [cell for cell in pool if not cell.decodes and cell.extra != "segments"]
     if not pool:
         raise ValueError(f"none of these cells has the pass {' or '.join(arguments.groups)}")
 

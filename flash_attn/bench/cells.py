@@ -47,7 +47,7 @@ class Cell:
     window_left: int = -1
     extra: str = ""
     dtype: str = "bfloat16"
-    # The sequences of a packed cell, which sum to `seqlen_q`.
+    # The sequences of a packed or segmented cell, which sum to `seqlen_q`.
     lengths: tuple[int, ...] = ()
     # The used lengths of a paged cache, if they are not all `seqlen_k`.
     cache_lengths: tuple[int, ...] = ()
@@ -103,9 +103,15 @@ class Cell:
 
 
 def gpu_cells() -> list[Cell]:
-    """The recorded cells, and a decode whose one long sequence tests the balance of work."""
+    """The recorded cells, packed documents told apart by segment IDs, and an uneven decode."""
+    recorded = recorded_cells()
+    segmented = [
+        replace(cell, name="segment-docs-32k", extra="segments", recorded_us={})
+        for cell in recorded
+        if cell.name == "packed-docs-32k"
+    ]
     skewed = Cell("paged16-skewed", False, 64, 1, 131072, 32, 8, 128, extra="paged")
-    return [*recorded_cells(), replace(skewed, cache_lengths=(131072,) + (1024,) * 63)]
+    return [*recorded, *segmented, replace(skewed, cache_lengths=(131072,) + (1024,) * 63)]
 
 
 def recorded_cells() -> list[Cell]:

@@ -25,13 +25,12 @@ class Attention:
 
     call: Callable[[], Any]
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
-    heads_first: bool = False
+    as_workload: Callable[[Tensor], Tensor] = lambda out: out
 
     def output(self) -> Tensor:
         """Calls it, and returns `out` laid out as the workload's q."""
         result = self.call()
-        out = result[0] if isinstance(result, tuple) else result
-        return out.transpose(1, 2) if self.heads_first else out
+        return self.as_workload(result[0] if isinstance(result, tuple) else result)
 
 
 def ours(work: Workload, backend: str | None) -> Attention:
@@ -42,6 +41,12 @@ def ours(work: Workload, backend: str | None) -> Attention:
         options |= {"cache_seqlens": work.cache_seqlens, "block_table": work.block_table}
         return Attention(partial(flash_attn.flash_attn_with_kvcache, *qkv, **options))
     options |= {"dropout_p": cell.dropout_p, "deterministic": cell.extra == "deterministic"}
+    if work.segment_ids is not None:
+        options["segment_ids"] = work.segment_ids
+        call = partial(
+            flash_attn.flash_attn_func, work.q[None], work.k[None], work.v[None], **options
+        )
+        return Attention(call, as_workload=lambda out: out.squeeze(0))
     if cell.lengths:
         options |= _seqs(work)
         return Attention(partial(flash_attn.flash_attn_varlen_func, *qkv, **options))
@@ -59,6 +64,8 @@ def available_peers(device: torch.device) -> tuple[str, ...]:
 
 def peer(name: str, work: Workload) -> Attention | None:
     """The peer's call, or None if it does not offer what the cell needs."""
+    if work.segment_ids is not None:
+        return None
     return {"cudnn": _cudnn, "fa2": _fa2, "fa3": _fa3, "fa4": _fa4, "sdpa": _sdpa}[name](work)
 
 
@@ -82,7 +89,7 @@ def _sdpa(work: Workload, kernel: SDPBackend | None = None) -> Attention | None:
         enable_gqa=cell.heads != cell.kv_heads,
     )
     context: Any = nullcontext if kernel is None else partial(sdpa_kernel, kernel)
-    return Attention(call, context, heads_first=True)
+    return Attention(call, context, lambda out: out.transpose(1, 2))
 
 
 def _cudnn(work: Workload) -> Attention | None:

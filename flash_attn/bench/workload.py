@@ -23,6 +23,7 @@ class Workload:
     dout: Tensor | None
     bias: Tensor | None
     cu_seqlens: Tensor | None
+    segment_ids: Tensor | None
     block_table: Tensor | None
     cache_seqlens: Tensor | None
 
@@ -39,10 +40,12 @@ def make_workload(cell: Cell, device: torch.device) -> Workload:
 
     q_rows: tuple[int, ...] = (cell.batch, cell.seqlen_q)
     k_rows: tuple[int, ...] = (cell.batch, cell.seqlen_k)
-    cu_seqlens = block_table = cache_seqlens = None
+    cu_seqlens = segment_ids = block_table = cache_seqlens = None
     if cell.lengths:
         q_rows = k_rows = (cell.seqlen_q,)
         cu_seqlens = indices([0, *accumulate(cell.lengths)])
+        if cell.extra == "segments":
+            segment_ids = torch.repeat_interleave(torch.tensor(cell.lengths))[None].to(device)
     elif cell.extra == "paged":
         lengths = [keys for _, keys in cell.sequences()]
         pages = torch.randperm(sum(lengths) // PAGE_SIZE, dtype=torch.int32)
@@ -59,6 +62,7 @@ def make_workload(cell: Cell, device: torch.device) -> Workload:
         dout=normal(*q_rows, cell.heads, cell.head_dim) if cell.backward else None,
         bias=normal(1, cell.heads, cell.seqlen_q, cell.seqlen_k) if cell.extra == "bias" else None,
         cu_seqlens=cu_seqlens,
+        segment_ids=segment_ids,
         block_table=block_table,
         cache_seqlens=cache_seqlens,
     )

@@ -88,6 +88,7 @@ def test_a_whole_gpu_run_can_be_plotted(tmp_path):
         {"window_left": 20},
         {"seqlen_k": 40},
         {"extra": "packed", "batch": 1, "lengths": (50, 1, 45)},
+        {"extra": "segments", "batch": 1, "lengths": (50, 1, 45)},
         {"extra": "dropout"},
         {"extra": "bias", "causal": False},
         {"extra": "deterministic"},
@@ -166,7 +167,7 @@ def test_a_refused_backend_is_a_failure(in_this_process, capsys):
 
 @pytest.mark.parametrize(
     ("arguments", "count"),
-    [("", 60), ("--pass decode", 7), ("^d128 bias --pass fwd", 8), ("--measure sustained", 3)],
+    [("", 62), ("--pass decode", 7), ("^d128 bias --pass fwd", 8), ("--measure sustained", 3)],
 )
 def test_cells_are_chosen_by_name_and_pass(monkeypatch, capsys, arguments, count):
     monkeypatch.setattr(runner.Runner, "describe", lambda *_: H100)
