@@ -17,7 +17,7 @@ from flash_attn.distributed._ranks import Ranks
 
 Checked = TypeVar("Checked")
 
-# For a first group, the names of the further groups with which it has passed a check.
+# For a first group, the calls that have passed a check: the function, then any further group.
 _verified: weakref.WeakKeyDictionary[ProcessGroup, set[tuple[str, ...]]] = (
     weakref.WeakKeyDictionary()
 )
@@ -33,15 +33,15 @@ class Claim(NamedTuple):
 
 
 def agree(
-    ranks: Ranks, length: Any, check: Callable[[], tuple[Checked, Claim]]
+    function: str, ranks: Ranks, length: Any, check: Callable[[], tuple[Checked, Claim]]
 ) -> tuple[Checked, list[list[int]]]:
     """Runs this rank's `check`, and returns its result with each tensor's length on every rank.
 
     `length` tells those lengths, and so spares every call but a group's first the exchange.
     """
     verified = _verified.setdefault(ranks.groups[0], set())
-    others = tuple(group.group_name for group in ranks.groups[1:])
-    if length is not None and others in verified and not index_checks_requested():
+    kind = (function, *(group.group_name for group in ranks.groups[1:]))
+    if length is not None and kind in verified and not index_checks_requested():
         checked, claim = check()
         return checked, _stated_sizes(ranks, length, claim)
 
@@ -53,13 +53,14 @@ def agree(
         _exchange(ranks, None, ())
         ranks.gather_objects(f"{type(error).__name__}: {error}")
         raise
-    terms = {name: repr(value) for name, value in {**claim.terms, "length": length}.items()}
+    stated = {"the function": function, **claim.terms, "length": length}
+    terms = {name: repr(value) for name, value in stated.items()}
     digests, numbers, *sizes = _exchange(ranks, terms, list(claim.sizes.values()))
     if len(set(digests)) > 1:
         raise ValueError(_disagreement(ranks.gather_objects(terms)))
     if numbers != list(range(ranks.size)):
         raise ValueError("the rows and columns of the mesh must all list their ranks in one order")
-    verified.add(others)
+    verified.add(kind)
     return checked, sizes[: len(claim.sizes)]
 
 

@@ -89,7 +89,6 @@ def context_parallel_attention(
         # A forced backend's refusal must come now, while the other ranks can still hear of it.
         selection.select(query, key, value, problem._replace(bias=None), backend)
         terms = {
-            "function": "context_parallel_attention",
             "strategy": strategy,
             "layout": layout,
             "return_lse": _checks.flag("return_lse", return_lse),
@@ -97,7 +96,7 @@ def context_parallel_attention(
         }
         return (query, key, value, problem), Claim(terms, {"q": query.shape[1], "k": key.shape[1]})
 
-    (query, key, value, problem), sizes = agree(ranks, length, check)
+    (query, key, value, problem), sizes = agree("context_parallel_attention", ranks, length, check)
     problem = _fitted_to_lengths(problem, query, *map(sum, sizes))
     queries, keys = (_layout.deal(side, layout or "contiguous") for side in sizes)
 

@@ -6,9 +6,9 @@ the backward their gradients follow one step behind, and a last transfer takes t
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ from flash_attn.distributed._transport import Link
 
 # Each transfer uses one tag for each of its tensors, from these on.
 KEYS_TAG, GRADIENTS_TAG = 0, 3
+
+Result = TypeVar("Result")
 
 
 class Ring(NamedTuple):
@@ -90,10 +92,14 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem, ring: Ring) -> tu
     lse = out.new_full((batch, heads, length), -inf)
     if problem.sink is not None:
         lse.copy_(problem.sink[:, None])
-    for calls in _circulate(k, v, problem, ring):
-        for (rows, *_), keys, values, local in calls:
-            part, part_lse, _ = _passes.forward(q[:, rows], keys, values, local, ring.backend)
-            merge(out[:, rows], lse[:, :, rows], part, part_lse)
+
+    def attend(call: _Call) -> None:
+        rows = call.block.rows
+        part, part_lse, _ = _passes.forward(q[:, rows], call.k, call.v, call.problem, ring.backend)
+        merge(out[:, rows], lse[:, :, rows], part, part_lse)
+
+    for _ in _circulate(k, v, problem, ring, attend):
+        pass
     return out.to(q.dtype), lse
 
 
@@ -111,28 +117,27 @@ def backward(
 ) -> Gradients:
     dq = wide_zeros(q.shape, q)
     dbias = lse.new_zeros(problem.bias.shape) if needs_dbias and problem.bias is not None else None
+
+    def differentiate(call: _Call) -> tuple[slice, Tensor, Tensor]:
+        rows = call.block.rows
+        inputs = q[:, rows], call.k, call.v
+        parts = _passes.empty_gradients(*inputs, lse, None if dbias is None else call.problem.bias)
+        _passes.backward(
+            dout[:, rows], None if dlse is None else dlse[:, :, rows], *inputs, out[:, rows],
+            lse[:, :, rows], call.problem, parts, ring.backend,
+        )  # fmt: skip
+        add(dq[:, rows], parts.dq)
+        if dbias is not None and parts.dbias is not None:
+            _bias_block(dbias, call.block).add_(parts.dbias)
+        return call.block.columns, parts.dk, parts.dv
+
     last = len(ring.steps(problem)) - 1
     arrival = None
-    for step, calls in enumerate(_circulate(k, v, problem, ring)):
-        key_parts = []
-        for block, keys, values, local in calls:
-            rows = block.rows
-            bias = None if dbias is None else local.bias
-            parts = _passes.empty_gradients(q[:, rows], keys, values, lse, bias)
-            _passes.backward(
-                dout[:, rows], None if dlse is None else dlse[:, :, rows], q[:, rows], keys, values,
-                out[:, rows], lse[:, :, rows], local, parts, ring.backend,
-            )  # fmt: skip
-            add(dq[:, rows], parts.dq)
-            if dbias is not None and parts.dbias is not None:
-                _bias_block(dbias, block).add_(parts.dbias)
-            key_parts.append((block.columns, parts.dk, parts.dv))
-
+    for step, key_parts in enumerate(_circulate(k, v, problem, ring, differentiate)):
         # Awaited only now, so that the transfer has had this step's compute to hide behind.
         dk, dv = arrival() if arrival else (wide_zeros(k.shape, k), wide_zeros(v.shape, v))
-        for columns, dk_part, dv_part in key_parts:
-            add(dk[:, columns], dk_part)
-            add(dv[:, columns], dv_part)
+        while key_parts:
+            _add_key_parts(dk, dv, *key_parts.pop())
         if step < last:
             arrival = ring.link.shift((dk, dv), 1, ring.key_count(step + 1), GRADIENTS_TAG)
 
@@ -151,15 +156,27 @@ class _Call(NamedTuple):
     problem: Problem
 
 
-def _circulate(k: Tensor, v: Tensor, problem: Problem, ring: Ring) -> Iterator[list[_Call]]:
-    """Each step's calls. The next step's keys are under way while the caller makes them."""
+def _add_key_parts(
+    dk: Tensor, dv: Tensor, columns: slice, dk_part: Tensor, dv_part: Tensor
+) -> None:
+    add(dk[:, columns], dk_part)
+    add(dv[:, columns], dv_part)
+
+
+def _circulate(
+    k: Tensor, v: Tensor, problem: Problem, ring: Ring, visit: Callable[[_Call], Result]
+) -> Iterator[list[Result]]:
+    """Visits each step's calls while the next step's keys are under way, and yields the results.
+
+    Only `visit` sees the keys, so that they are freed as soon as their step ends.
+    """
     steps = ring.steps(problem)
     held = [x.contiguous() for x in (k, v, problem.segment_ids_k) if x is not None]
     for step, blocks in enumerate(steps):
         arrival = None
         if step + 1 < len(steps):
             arrival = ring.link.shift(held, 1, ring.key_count(step + 1), KEYS_TAG)
-        yield [_call(block, problem, ring, *held) for block in blocks]
+        yield [visit(_call(block, problem, ring, *held)) for block in blocks]
         if arrival:
             held = arrival()
 

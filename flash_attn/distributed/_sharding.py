@@ -49,10 +49,10 @@ def gather_sequence(
     def check() -> tuple[int, Claim]:
         axis = _checked_dim(x, layout, dim)
         shape = tuple("length" if i == axis else n for i, n in enumerate(x.shape))
-        terms = {"function": "gather_sequence", "shape": shape, "dtype": x.dtype, "layout": layout}
+        terms = {"shape": shape, "dtype": x.dtype, "layout": layout}
         return axis, Claim(terms, {"x": x.shape[axis]})
 
-    axis, (sizes,) = agree(ranks, length, check)
+    axis, (sizes,) = agree("gather_sequence", ranks, length, check)
     return _Gather.apply(x, axis, ranks, _layout.deal(sizes, layout))
 
 

@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 
 from distributed_attention.workers import Workers
@@ -5,6 +7,12 @@ from distributed_attention.workers import Workers
 
 @pytest.fixture(scope="package")
 def workers():
-    pool = Workers(4)
-    yield pool
-    pool.close()
+    with closing(Workers(4)) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def three_workers():
+    """For code that takes the whole world as its group."""
+    with closing(Workers(3)) as pool:
+        yield pool
