@@ -17,7 +17,8 @@ def test_hidden_tiles_are_not_read(device, mask):
     """A tile that was read and then masked would multiply its NaN by zero."""
     inputs = _cases.build(Case("skips", 384, batch=1, heads=1, dtype=FP16, **mask), device)
     if "segments" in mask:
-        inputs.problem.segment_ids_q[0] = torch.arange(384) // 128
+        for ids in (inputs.problem.segment_ids_q, inputs.problem.segment_ids_k):
+            ids[0] = torch.arange(384) // 128
     clean = _cases.run_backend(backend, inputs)
     inputs.v[:, 320:] = inputs.dout[:, 320:] = torch.nan
     poisoned = _cases.run_backend(backend, inputs)
