@@ -43,8 +43,7 @@ inline int64_t work_bound(const Schedule& schedule) {
 // Enough tiles to hide the DRAM traffic of the one that streams a block first.
 inline int chunk_tiles(const Schedule& schedule) { return ceil_div(16, schedule.units_per_stream); }
 
-// For tiles of unequal cost: sections whose streams fit in L2, or where those would be too small
-// to balance, one section in chunks.
+// For tiles of unequal cost.
 inline void plan_sections(const Problem& problem, const PassShape& shape, Machine machine,
                           Schedule& schedule) {
   const int64_t stream_bytes = int64_t{greater(schedule.columns_of(problem).rows, 1)} *
@@ -52,10 +51,12 @@ inline void plan_sections(const Problem& problem, const PassShape& shape, Machin
   // Each half of L2 keeps its own copy of what it reads.
   const int64_t fit = machine.l2_bytes / 2 / stream_bytes * schedule.units_per_stream;
   // Under a causal mask, the rest of a section outlasts its longest tile from this size on.
-  const bool balanced = fit * schedule.tiles_per_sequence >= 2 * machine.resident_blocks;
-  const int slices = schedule.batches.size() * schedule.units.size();
-  schedule.section_slices = lesser<int64_t>(balanced ? fit : slices, slices);
-  if (!balanced && fit < slices) schedule.chunk_tiles = chunk_tiles(schedule);
+  const int64_t balance = ceil_div(2 * machine.resident_blocks, schedule.tiles_per_sequence);
+  schedule.section_slices =
+      lesser<int64_t>(round_up<int64_t>(greater(fit, balance), schedule.units_per_stream),
+                      schedule.batches.size() * schedule.units.size());
+  // A stream that L2 cannot hold is shared only by tiles that run in step.
+  if (fit == 0) schedule.chunk_tiles = chunk_tiles(schedule);
 }
 
 // `batches` and `units` select a part of the pass. Device arrays are taken from `workspace`.

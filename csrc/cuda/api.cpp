@@ -1,12 +1,28 @@
 // core/api.h for NVIDIA GPUs.
 #include "core/api.h"
 
+#include "core/kvcache.h"
+#include "cuda/decode/plan.h"
 #include "cuda/device.h"
 #include "cuda/sm90/launch.h"
 #include "cuda/sm90/params.h"
 
 namespace flash {
 namespace {
+
+// Few queries over many keys would leave the wgmma tiles empty and most multiprocessors idle.
+bool suits_decoding(const Problem& problem) {
+  constexpr int kFewestKeys = 256;  // below this there is nothing to split
+  const bool has_training_options = problem.packed() || problem.queries.used || problem.rng_state ||
+                                    problem.bias.data || problem.queries.segment_ids;
+  return !has_training_options && problem.keys.rows >= kFewestKeys &&
+         int64_t{problem.queries.rows} * problem.heads <=
+             int64_t{cuda::decode::kTileRows} * problem.kv_heads;
+}
+
+DecodeArgs as_decode(const ForwardArgs& args) {
+  return {args, {.pages = args.problem.batch, .page_size = args.problem.keys.rows}};
+}
 
 template <class Args>
 size_t measure(const Args& args, int device) {
@@ -30,10 +46,18 @@ std::vector<KernelInfo> built_kernels() {
   return built;
 }
 
-size_t workspace_size(const ForwardArgs& args, int device) { return measure(args, device); }
+size_t workspace_size(const ForwardArgs& args, int device) {
+  return suits_decoding(args.problem) ? workspace_size(as_decode(args), device)
+                                      : measure(args, device);
+}
+
 size_t workspace_size(const BackwardArgs& args, int device) { return measure(args, device); }
 
-void run(const ForwardArgs& args, void* workspace, Queue queue) { launch(args, workspace, queue); }
+void run(const ForwardArgs& args, void* workspace, Queue queue) {
+  if (suits_decoding(args.problem)) return run(as_decode(args), workspace, queue);
+  launch(args, workspace, queue);
+}
+
 void run(const BackwardArgs& args, void* workspace, Queue queue) { launch(args, workspace, queue); }
 
 }  // namespace flash

@@ -37,19 +37,15 @@ class ScoreBlock {
     });
   }
 
-  // Turns scores into logits. `on_tanh(slot, t)` lets the backward apply the cap's derivative.
+  // `on_tanh(slot, t)` lets the backward apply the cap's derivative.
   template <class OnTanh>
   FLASH_DEVICE void scale_and_cap(Scores& scores, OnTanh on_tanh) const {
-    if (problem_.softcap > 0.f) {
-      const float inner = problem_.scale * ptx::reciprocal(problem_.softcap);
-      scores.each([&](float& score, Slot at) {
-        const float t = ptx::tanh(score * inner);
-        score = t * problem_.softcap;
-        on_tanh(at, t);
-      });
-    } else {
-      scores.each([&](float& score, Slot) { score *= problem_.scale; });
-    }
+    const float inner = problem_.scale * ptx::reciprocal(problem_.softcap);
+    scores.each([&](float& score, Slot at) {
+      const float t = ptx::tanh(score * inner);
+      score = t * problem_.softcap;
+      on_tanh(at, t);
+    });
   }
 
   FLASH_DEVICE void add_alibi(Scores& logits, float slope) const {
@@ -63,15 +59,15 @@ class ScoreBlock {
     });
   }
 
-  // Straight from global memory, which suits any type and strides.
-  FLASH_DEVICE void add_bias(Scores& logits) const {
+  // scores * scale + bias, straight from global memory, which suits any type and strides.
+  FLASH_DEVICE void add_bias(Scores& logits, float scale) const {
     const ScoreTensor& bias = problem_.bias;
     if (bias.dtype == DType::kFloat32) {
-      add_each<float>(logits, [](float value) { return value; });
+      add_each<float>(logits, scale, [](float value) { return value; });
     } else if (bias.dtype == DType::kBool) {
-      add_each<uint8_t>(logits, [](uint8_t keep) { return keep ? 0.f : -CUDART_INF_F; });
+      add_each<uint8_t>(logits, scale, [](uint8_t keep) { return keep ? 0.f : -CUDART_INF_F; });
     } else {
-      add_each<uint16_t>(logits, [&](uint16_t bits) {
+      add_each<uint16_t>(logits, scale, [&](uint16_t bits) {
         return (bias.dtype == DType::kFloat16 ? unpack_pair<Half>(bits)
                                               : unpack_pair<BFloat16>(bits))
             .x;
@@ -110,32 +106,49 @@ class ScoreBlock {
 
  private:
   // A bit for each of a lane's elements in one row. Testing them costs less than comparing.
-  using Bits = std::conditional_t<(kColumns <= 128), uint32_t, uint64_t>;
-  static constexpr int kBits = 8 * sizeof(Bits);
+  using Bits = uint32_t;
+  static_assert(kColumns <= 128);
 
   static FLASH_DEVICE int bit_of(int column) { return column / 8 * 2 + lesser(column % 8, 2); }
 
   FLASH_DEVICE Bits bits_before(int column) const {
     const int count = bit_of(greater(column - column_, 0));
-    return count >= kBits ? ~Bits{0} : (Bits{1} << count) - 1;
+    return count >= 32 ? ~Bits{0} : (Bits{1} << count) - 1;
   }
 
+  // Lane b loads the IDs behind bit b of all four lanes of a quad, so that a ballot is a finished
+  // mask. It takes one round for each distinct ID among the warp's rows, which is usually one.
   FLASH_DEVICE void hide_other_segments(Bits (&visible)[2]) const {
     const int64_t* row_ids = rows().segment_ids + int64_t{tile_.batch} * rows().rows;
     const int64_t* column_ids = columns().segment_ids + int64_t{tile_.batch} * columns().rows;
     const int64_t ids[2] = {row_ids[stored_row(0)], row_ids[stored_row(1)]};
-#pragma unroll 8
-    for (int bit = 0; bit < kColumns / 4; ++bit) {
-      const int64_t id = column_ids[stored_column(column_ + bit / 2 * 8 + bit % 2)];
-      visible[0] &= ~(Bits{id != ids[0]} << bit);
-      visible[1] &= ~(Bits{id != ids[1]} << bit);
+    const int first = column_ - lane_column() + lane() / 2 * 8 + lane() % 2;
+    int64_t seen[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) seen[i] = column_ids[stored_column(first + 2 * i)];
+
+    bool open[2] = {true, true};
+    while (const uint32_t lanes = __ballot_sync(kAllLanes, open[0] || open[1])) {
+      const int64_t id = __shfl_sync(kAllLanes, open[0] ? ids[0] : ids[1], __ffs(lanes) - 1);
+      Bits matches = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const Bits ballot = __ballot_sync(kAllLanes, seen[i] == id);
+        if (lane() % 4 == i) matches = ballot;
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (ids[half] == id) visible[half] &= matches;
+        open[half] &= ids[half] != id;
+      }
     }
   }
 
   template <class T, class ToFloat>
-  FLASH_DEVICE void add_each(Scores& logits, ToFloat to_float) const {
-    each_element<T>(problem_.bias, logits,
-                    [&](float& logit, T* from) { logit += to_float(__ldg(from)); });
+  FLASH_DEVICE void add_each(Scores& logits, float scale, ToFloat to_float) const {
+    each_element<T>(problem_.bias, logits, [&](float& logit, T* from) {
+      logit = fmaf(logit, scale, to_float(__ldg(from)));
+    });
   }
 
   // Calls visit(value, address) for the lane's elements, in runs that have no branch inside. The

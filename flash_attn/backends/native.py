@@ -68,6 +68,16 @@ def addressable(x: Tensor) -> Tensor:
     return copy
 
 
+def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    shape, channels = q.shape, v.shape[-1]
+    # `empty_like` takes a microsecond less.
+    like_q = channels == shape[-1] and q.is_contiguous()
+    out = torch.empty_like(q) if like_q else q.new_empty((*shape[:-1], channels))
+    if len(shape) == 3:
+        return out, q.new_empty(shape[1], shape[0], dtype=torch.float32)
+    return out, q.new_empty(shape[0], shape[2], shape[1], dtype=torch.float32)
+
+
 def _with_readable_bias(problem: Problem) -> Problem:
     if problem.bias is None or problem.bias.dtype != torch.float64:
         return problem
@@ -106,12 +116,13 @@ class NativeBackend:
     def refusal(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         if q.dtype not in _ELEMENT_TYPES:
             return f"it takes float16 and bfloat16, not {q.dtype}; cast the inputs or use autocast"
-        if (size := max(q.shape[-1], v.shape[-1])) > MAX_HEAD_DIM:
-            return f"it takes head sizes up to {MAX_HEAD_DIM}, not {size}"
+        if q.shape[-1] > MAX_HEAD_DIM or v.shape[-1] > MAX_HEAD_DIM:
+            return f"it takes head sizes up to {MAX_HEAD_DIM}, not {max(q.shape[-1], v.shape[-1])}"
         return self._build_refusal
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-        problem = _with_readable_bias(problem)
+        if problem.bias is not None:
+            problem = _with_readable_bias(problem)
         # The module checks layouts far faster than Python can, so try the tensors as they are.
         try:
             return self._forward(q, k, v, problem)
@@ -120,9 +131,7 @@ class NativeBackend:
             return out[..., : v.shape[-1]].contiguous(), lse
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-        *batch, rows, heads, _ = q.shape
-        out = q.new_empty((*batch, rows, heads, v.shape[-1]))
-        lse = q.new_empty((*batch, heads, rows), dtype=torch.float32)
+        out, lse = empty_results(q, v)
         call(self.module.forward, q, k, v, out, lse, problem)
         return out, lse
 
@@ -167,29 +176,36 @@ def _is_hopper(device: int) -> bool:
     )
 
 
+def reads_cache(problem: Problem) -> bool:
+    return problem.num_splits > 0 or not (
+        problem.block_table is problem.cache_batch_idx is problem.leftpad_k is None
+    )
+
+
 class Sm90Backend(NativeBackend):
-    """The wgmma kernels, and the decode kernel for the calls that it suits."""
+    """The wgmma kernels, and the decode kernel for caches. The module itself picks that one for a
+    few queries over many keys."""
 
     @functools.cached_property
     def _decode(self) -> Any:
         from flash_attn.backends import decode  # which imports this module
 
-        return decode
+        return decode.sm80
 
     def refusal(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         if not (q.is_cuda and _is_hopper(q.get_device())):
             return f"it needs a GPU of compute capability 9.0, which {q.device} is not"
-        if self._decode.is_wanted(q, k, problem):
-            return self._decode.sm80.refusal(q, k, v, problem)
-        return super().refusal(q, k, v, problem)
+        if reads_cache(problem):
+            return self._decode.refusal(q, k, v, problem)
+        return NativeBackend.refusal(self, q, k, v, problem)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-        if self._decode.is_wanted(q, k, problem):
-            return self._decode.sm80.forward(q, k, v, problem)
-        return super().forward(q, k, v, problem)
+        if reads_cache(problem):
+            return self._decode.forward(q, k, v, problem)
+        return NativeBackend.forward(self, q, k, v, problem)
 
     def append(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        return self._decode.sm80.append(*arguments)
+        return self._decode.append(*arguments)
 
 
 sm90 = Sm90Backend("sm90", "cuda")

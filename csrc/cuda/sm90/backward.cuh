@@ -257,15 +257,15 @@ class BackwardConsumer {
     finish_products<Does::kScoreGradient ? 1 : 0>(weights);
     if constexpr (V::kGeneral) finish_value_product();
     const bool wants_logit_gradient = Does::kBiasGradient && params_.dbias.data;
-    const float scale = prepare_scores<V>(weights, block, params_, shared_, at_.stage, step,
-                                          16 * warp_, [&](Slot at, float t) {
-                                            if (Does::kScoreGradient && !wants_logit_gradient)
-                                              gradients[at] *= fmaf(-t, t, 1.f);
-                                          });
+    prepare_scores<V>(weights, block, params_, shared_, at_.stage, step, 16 * warp_,
+                      [&](Slot at, float t) {
+                        if (Does::kScoreGradient && !wants_logit_gradient)
+                          gradients[at] *= fmaf(-t, t, 1.f);
+                      });
     const auto offset = [&](Slot at) {
       return exponent_offset(kReadsLseEarly ? offsets[at] : lse()[at]);
     };
-    recompute_softmax(weights, scale, lse(), offset, extreme);
+    recompute_softmax(weights, remaining_scale<V>(problem), lse(), offset, extreme);
     ptx::pin(weights.values);
     if constexpr (!V::kGeneral) finish_value_product();
 

@@ -223,9 +223,9 @@ class ForwardConsumer {
   // Returns whether the output so far needs `correction`.
   FLASH_DEVICE bool weigh(Scores& scores, Step step, float (&correction)[2]) {
     if constexpr (V::kGeneral) shared_.option_ring.await_full(at_);
-    const float scale = prepare_scores<V>(scores, block_of(step), params_, shared_, at_.stage, step,
-                                          warp_row_, [](Slot, float) {});
-    return softmax_.absorb(scores, scale, correction);
+    prepare_scores<V>(scores, block_of(step), params_, shared_, at_.stage, step, warp_row_,
+                      [](Slot, float) {});
+    return softmax_.absorb(scores, remaining_scale<V>(params_.problem), correction);
   }
 
   FLASH_DEVICE Weights drop_and_round(Scores& scores, Step step) {
@@ -259,7 +259,7 @@ class ForwardConsumer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = tile.row + warp_row_ + lane_row() + 8 * half;
-      FinishedRow finished = softmax_.finish(half, V::kGeneral ? 1.f : problem.scale, sink);
+      FinishedRow finished = softmax_.finish(half, remaining_scale<V>(problem), sink);
       if (row >= tile.row_length) finished = {0.f, -CUDART_INF_F};
       if (tile.poisoned) finished = {CUDART_NAN_F, CUDART_NAN_F};
       normalisers[half] = finished.normaliser * (V::kGeneral ? problem.keep_scale : 1.f);

@@ -22,7 +22,7 @@ struct BiasTile : std::conditional_t<V::kKeysResident, SharedTile<V::kColumns, V
     this->load(params.bias, {key, query, step.head, tile.batch}, landed);
   }
 
-  FLASH_DEVICE void add_to(Fragment<V::kColumns>& logits, int warp_row) const {
+  FLASH_DEVICE void add_to(Fragment<V::kColumns>& logits, float scale, int warp_row) const {
     const unsigned lane = ptx::opaque(threadIdx.x) % 32;
 #pragma unroll
     for (int column = 0; column < V::kColumns; column += 16) {
@@ -37,8 +37,9 @@ struct BiasTile : std::conditional_t<V::kKeysResident, SharedTile<V::kColumns, V
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float2 pair = unpack_pair<typename V::Element>(words[i]);
-        logits.values[column / 2 + 2 * i] += pair.x;
-        logits.values[column / 2 + 2 * i + 1] += pair.y;
+        float* const to = logits.values + column / 2 + 2 * i;
+        to[0] = fmaf(to[0], scale, pair.x);
+        to[1] = fmaf(to[1], scale, pair.y);
       }
     }
   }
@@ -90,26 +91,41 @@ FLASH_DEVICE void load_bias(const PassParams& params, Shared& shared, int stage,
   }
 }
 
-// Applies everything that comes before the softmax, and returns the factor that is still needed
-// to make logits. The plain variant leaves its scale to the softmax, where it is free.
+// Whether the scale is applied before ALiBi. Otherwise it rides on a multiply-add that is needed
+// anyway: the bias's, or the softmax's, which takes only a positive one.
+FLASH_DEVICE bool scales_first(const Problem& problem) {
+  return problem.softcap > 0.f || problem.alibi_slopes || !(problem.scale > 0.f);
+}
+
+// What prepare_scores() leaves to the softmax.
+template <class V>
+FLASH_DEVICE float remaining_scale(const Problem& problem) {
+  return V::kGeneral && (scales_first(problem) || problem.bias.data) ? 1.f : problem.scale;
+}
+
+// Applies everything that comes before the softmax.
 template <class V, class Shared, class OnTanh>
-FLASH_DEVICE float prepare_scores(Fragment<V::kColumns>& scores, const BlockOf<V>& block,
-                                  const PassParams& params, const Shared& shared, int stage,
-                                  Step step, int warp_row, OnTanh on_tanh) {
+FLASH_DEVICE void prepare_scores(Fragment<V::kColumns>& scores, const BlockOf<V>& block,
+                                 const PassParams& params, const Shared& shared, int stage,
+                                 Step step, int warp_row, OnTanh on_tanh) {
   const Problem& problem = params.problem;
   if constexpr (V::kGeneral) {
-    block.scale_and_cap(scores, on_tanh);
+    if (problem.softcap > 0.f) {
+      block.scale_and_cap(scores, on_tanh);
+    } else if (scales_first(problem)) {
+      scores.scale_rows({problem.scale, problem.scale});
+    }
     if (problem.alibi_slopes) block.add_alibi(scores, shared.options[stage].alibi_slope);
+    const float scale = scales_first(problem) ? 1.f : problem.scale;
     if (staged_bias_bytes<V>(params)) {
-      if constexpr (V::kTiling.staged_bias) shared.bias[stage].add_to(scores, warp_row);
+      if constexpr (V::kTiling.staged_bias) shared.bias[stage].add_to(scores, scale, warp_row);
     } else if (problem.bias.data) {
-      block.add_bias(scores);
+      block.add_bias(scores, scale);
     }
   }
   if (step.has(Step::kCrossesBand | Step::kMixesSegments)) {
     block.mask(scores, V::kGeneral && step.has(Step::kMixesSegments));
   }
-  return V::kGeneral ? 1.f : problem.scale;
 }
 
 template <class V, class Shared>
