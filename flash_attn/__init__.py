@@ -8,14 +8,26 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flash_attn.flash_attn_interface import (
         flash_attn_func,
+        flash_attn_kvpacked_func,
+        flash_attn_qkvpacked_func,
         flash_attn_varlen_func,
+        flash_attn_varlen_kvpacked_func,
+        flash_attn_varlen_qkvpacked_func,
         flash_attn_with_kvcache,
     )
 
 # The FlashAttention-2 API level, which clients compare. The distribution's version adds our own.
 __version__ = "2.8.3"
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -18,13 +18,13 @@ def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
-def qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def qkv(q: Tensor, k: Tensor, v: Tensor, autocast: bool = True) -> tuple[Tensor, Tensor, Tensor]:
     """q, k and v after autocast, which then have one float dtype and one device."""
     if type(q) is not Tensor or type(k) is not Tensor or type(v) is not Tensor:
         for name, value in (("q", q), ("k", k), ("v", v)):
-            _check_is_tensor(name, value)
+            check_is_tensor(name, value)
     # The first test leaves out Apple's devices.
-    if torch._C._is_any_autocast_enabled() or q.is_mps:
+    if (torch._C._is_any_autocast_enabled() or q.is_mps) and autocast:
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
     dtype, device = q.dtype, q.device
     if dtype not in FLOAT_DTYPES:
@@ -39,7 +39,7 @@ def qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def check_tensor(name: str, value: Any, q: Tensor) -> None:
     """Checks that `value` is a tensor on q's device."""
     if type(value) is not Tensor:
-        _check_is_tensor(name, value)
+        check_is_tensor(name, value)
     if value.device != q.device:
         raise ValueError(f"{name} is on {value.device}, but must be on q's device, {q.device}")
 
@@ -54,19 +54,19 @@ def indices(name: str, value: Tensor, q: Tensor) -> Tensor:
     return value.contiguous()
 
 
-def alibi_slopes(value: Tensor, q: Tensor, batch: int) -> Tensor:
-    _check_float("alibi_slopes", value, q)
+def alibi_slopes(value: Tensor, q: Tensor, batch: int, stacklevel: int = 3) -> Tensor:
+    check_float("alibi_slopes", value, q)
     _checks.check_alibi_shape(value.shape, batch, q.shape[-2])
     if value.requires_grad:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             message = "alibi_slopes gets no gradient: detach it, or learn it through `bias`"
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=stacklevel)
         value = value.detach()
     return value.float()
 
 
 def sink(value: Tensor, q: Tensor) -> Tensor:
-    _check_float("learnable_sink", value, q)
+    check_float("learnable_sink", value, q)
     _checks.check_shape("learnable_sink", value.shape, (q.shape[-2],), "(heads,)")
     return value.to(lse_dtype(q.dtype)).contiguous()
 
@@ -110,14 +110,14 @@ def _segment_ids(name: str, value: Tensor, tokens: Tensor) -> Tensor:
     return value.long().contiguous()
 
 
-def _check_is_tensor(name: str, value: Any) -> None:
+def check_is_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
     if value.is_nested:
         raise TypeError(f"{name} is nested; pass its values and offsets to flash_attn_varlen_func")
 
 
-def _check_float(name: str, value: Any, q: Tensor) -> None:
+def check_float(name: str, value: Any, q: Tensor) -> None:
     check_tensor(name, value, q)
     if value.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be a float tensor, not {value.dtype}")

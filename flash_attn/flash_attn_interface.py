@@ -1,4 +1,4 @@
-"""The public PyTorch functions. docs/api.md is their reference."""
+"""The public PyTorch functions. docs/api.md and docs/migrating.md are their reference."""
 
 from __future__ import annotations
 
@@ -8,14 +8,44 @@ from typing import Any
 from torch import Tensor
 
 from flash_attn import _arguments, _checks
-from flash_attn._autograd import attention
-from flash_attn._dropout import draw_rng_state
+from flash_attn._calls import attend, dense_fields, varlen_fields
+from flash_attn._compat.extension import flash_attn_gpu
+from flash_attn._compat.passes import (
+    _flash_attn_backward,
+    _flash_attn_forward,
+    _flash_attn_varlen_backward,
+    _flash_attn_varlen_forward,
+    _get_block_size_n,
+)
+from flash_attn._compat.stacked import (
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 from flash_attn._kvcache.interface import flash_attn_with_kvcache
-from flash_attn._probabilities import signed_probabilities
-from flash_attn._problem import Problem
-from flash_attn.backends import selection
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "_flash_attn_backward",
+    "_flash_attn_forward",
+    "_flash_attn_varlen_backward",
+    "_flash_attn_varlen_forward",
+    "_get_block_size_n",
+    "flash_attn_func",
+    "flash_attn_gpu",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+# FlashAttention-2's names for the forms that a compiler can trace, which ours already are.
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 
 def flash_attn_func(
@@ -66,19 +96,13 @@ def flash_attn_func(
     q, k, v = _arguments.qkv(q, k, v)
     shape = q.shape
     _checks.check_dense_shapes(shape, k.shape, v.shape)
-    tensors: dict[str, Any] = {}
-    if alibi_slopes is not None:
-        tensors["alibi_slopes"] = _arguments.alibi_slopes(alibi_slopes, q, shape[0])
-    if bias is not None:
-        tensors["bias"] = _arguments.bias(bias, q, k)
-    if segment_ids is not None:
-        ids = _arguments.segment_ids(segment_ids, q, k)
-        tensors["segment_ids_q"], tensors["segment_ids_k"] = ids
-    if learnable_sink is not None:
-        tensors["sink"] = _arguments.sink(learnable_sink, q)
+    if alibi_slopes is None and bias is None and segment_ids is None and learnable_sink is None:
+        fields = {}  # the usual call saves a function call's host time
+    else:
+        fields = dense_fields(q, k, alibi_slopes, bias, segment_ids, learnable_sink)
     scale = _checks.softmax_scale(softmax_scale, shape[3])
-    return _attend(
-        q, k, v, tensors, dropout_p, scale, causal, window_size, softcap, deterministic,
+    return attend(
+        q, k, v, fields, dropout_p, scale, causal, window_size, softcap, deterministic,
         return_attn_probs, return_lse, backend,
     )  # fmt: skip
 
@@ -127,61 +151,9 @@ def flash_attn_varlen_func(
     q, k, v = _arguments.qkv(q, k, v)
     shape = q.shape
     _checks.check_packed_shapes(shape, k.shape, v.shape, block_table is not None)
-    q_starts = k_starts = _arguments.indices("cu_seqlens_q", cu_seqlens_q, q)
-    if cu_seqlens_k is not cu_seqlens_q:
-        k_starts = _arguments.indices("cu_seqlens_k", cu_seqlens_k, q)
-    batch = _checks.packed_batch(q_starts.shape, k_starts.shape)
-    tensors: dict[str, Any] = {"cu_seqlens_q": q_starts}
-    if block_table is None:
-        tensors["cu_seqlens_k"] = k_starts
-    else:
-        tensors["block_table"] = _arguments.indices("block_table", block_table, q)
-        _checks.check_block_table_shape(block_table.shape, batch)
-        tensors["seqused_k"] = _arguments.indices("cu_seqlens_k", cu_seqlens_k.long().diff(), q)
-        if return_attn_probs and _checks.dropout_rate(dropout_p):
-            raise ValueError("return_attn_probs with dropout is not available with block_table")
-    if alibi_slopes is not None:
-        tensors["alibi_slopes"] = _arguments.alibi_slopes(alibi_slopes, q, batch)
-    if learnable_sink is not None:
-        tensors["sink"] = _arguments.sink(learnable_sink, q)
+    fields = varlen_fields(q, cu_seqlens_q, cu_seqlens_k, alibi_slopes, block_table, learnable_sink)
     scale = _checks.softmax_scale(softmax_scale, shape[2])
-    return _attend(
-        q, k, v, tensors, dropout_p, scale, causal, window_size, softcap, deterministic,
+    return attend(
+        q, k, v, fields, dropout_p, scale, causal, window_size, softcap, deterministic,
         return_attn_probs, return_lse, backend,
     )  # fmt: skip
-
-
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    fields: dict[str, Any],
-    dropout_p: float,
-    scale: float,
-    causal: bool,
-    window_size: Sequence[int] | Tensor,
-    softcap: float,
-    deterministic: bool,
-    return_attn_probs: bool,
-    return_lse: bool,
-    backend: str | None,
-) -> Any:
-    """Checks the options that every function has, adds them to `fields` and runs the problem."""
-    lower, upper = _checks.diagonal_bounds(causal, window_size)
-    if return_lse and return_attn_probs:
-        raise ValueError("return_lse and return_attn_probs exclude each other; both give the LSE")
-    if backend is not None:
-        selection.check_name(backend)
-    only_qkv = not fields
-    if type(softcap) is not float or softcap != 0.0:
-        fields["softcap"] = _checks.softcap(softcap)
-    if deterministic is not False:
-        fields["deterministic"] = _checks.flag("deterministic", deterministic)
-    is_default = type(dropout_p) is float and dropout_p == 0.0
-    if not is_default and (rate := _checks.dropout_rate(dropout_p)) > 0.0:
-        fields["dropout_p"], fields["rng_state"] = rate, draw_rng_state(q.device)
-    problem = Problem(scale, lower, upper, **fields)
-    out, lse = attention(q, k, v, problem, backend, only_qkv)
-    if return_attn_probs:
-        return out, lse, signed_probabilities(q, k, problem)
-    return (out, lse) if return_lse else out

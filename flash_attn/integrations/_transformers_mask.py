@@ -1,0 +1,172 @@
+"""Describes a transformers attention mask by our options, instead of writing it out.
+
+transformers composes a mask from small closures. Those that `_read` knows become a window and
+segment IDs. Any other mask is written out by transformers, so it costs memory but is still right.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+_NOT_A_TENSOR = (
+    "this model computes with its attention mask outside transformers' attention interface, so it "
+    "cannot use flash_attn.integrations.transformers; choose attn_implementation='sdpa' or 'eager'"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """What a model hands to its layers. No tensor, so that arithmetic on it cannot go unseen."""
+
+    ndim: ClassVar[int] = 4  # which tells transformers that a mask is already prepared
+
+    shape: tuple[int, int, int, int]
+    # The keys from here on are a static cache's empty slots. The diagonal ends here.
+    used_keys: int
+    window: tuple[int, int] = (-1, -1)
+    documents: Tensor | None = None  # (B, S) IDs
+    real_keys: Tensor | None = None  # (B, used_keys), False for padding
+    written_out: Tensor | None = None  # (B, 1, Sq, Sk), bool or additive
+
+    def to(self, device: Any, non_blocking: bool = False) -> Mask:
+        """For models that are spread over several devices."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(_NOT_A_TENSOR)
+        moved: dict[str, Any] = {
+            name: value.to(device, non_blocking=non_blocking)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor)
+        }
+        return dataclasses.replace(self, **moved)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"the mask has no {name!r}: {_NOT_A_TENSOR}")
+
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise TypeError(_NOT_A_TENSOR)
+
+    __getitem__ = __invert__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = _refuse
+
+
+def build_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int | Tensor = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | Mask | None = None,
+    **options: Any,
+) -> Mask:
+    """The function for `AttentionMaskInterface`. Query i is token `q_offset` + i, and so on."""
+    if isinstance(attention_mask, Mask):  # `generate` prepares a static cache's in advance
+        return attention_mask
+    shape = (batch_size, 1, q_length, kv_length)
+    terms = _read(mask_function)
+    # A static cache keeps its offsets on the device, and for one query the mask is small anyway.
+    on_device = isinstance(q_offset, Tensor) or isinstance(kv_offset, Tensor)
+    if terms is not None and not (on_device and (q_length == 1 or is_tracing())):
+        if on_device:
+            q_offset, kv_offset = int(q_offset), int(kv_offset)
+        mask = _describe(terms, shape, q_offset, kv_offset, attention_mask)
+        if mask is not None:
+            return mask
+    options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    written_out = masking_utils.sdpa_mask(
+        batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask,
+        **options,
+    )  # fmt: skip
+    return Mask(shape, kv_length, written_out=written_out)
+
+
+def _describe(
+    terms: list[tuple[str, Any]],
+    shape: tuple[int, int, int, int],
+    q_offset: Any,
+    kv_offset: Any,
+    padding: Tensor | None,
+) -> Mask | None:
+    _, _, q_length, kv_length = shape
+    left = [value for kind, value in terms if kind == "left"]
+    right = [value for kind, value in terms if kind == "right"]
+    documents = [value for kind, value in terms if kind == "documents"]
+    window = (min(left) if left else -1, min(right) if right else -1)
+    used_keys = q_offset + q_length - kv_offset if left or right else kv_length
+    if used_keys != kv_length and not (window[1] == 0 and 0 <= used_keys < kv_length):
+        return None
+    if any(side < 0 for side in left + right) or len(documents) > 1:
+        return None
+    if documents and not (q_offset == kv_offset == 0 and q_length == kv_length):
+        return None
+    # Within a document positions advance by one, so they give the distances that indices give.
+    if not documents and any(kind == "by position" for kind, _ in terms):
+        return None
+    if padding is not None:
+        padding = masking_utils.prepare_padding_mask(padding, kv_length, kv_offset)
+        padding = padding[:, kv_offset : kv_offset + used_keys].bool()
+        if not is_tracing(padding) and padding.all():
+            padding = None
+    return Mask(shape, used_keys, window, documents[0] if documents else None, padding)
+
+
+def _read(function: Any) -> list[tuple[str, Any]] | None:
+    """The conditions whose conjunction `function` is, or None if one of them is unknown."""
+    if function is masking_utils.causal_mask_function:
+        return [("right", 0)]
+    if function is masking_utils.bidirectional_mask_function:
+        return []
+    if torch.compiler.is_dynamo_compiling():  # which cannot look into a closure
+        return None
+    code = getattr(function, "__code__", None)
+    if code is None or code not in _FACTORIES:
+        return None
+    captured = dict(zip(code.co_freevars, function.__closure__, strict=True))
+
+    def argument(name: str) -> Any:
+        return captured[name].cell_contents
+
+    factory = _FACTORIES[code]
+    if factory == "sliding_window_overlay":
+        return [("left", argument("sliding_window") - 1)]
+    if factory == "sliding_window_bidirectional_overlay":
+        return [("left", argument("sliding_window")), ("right", argument("sliding_window"))]
+    if factory == "packed_sequence_mask_function":
+        return [("documents", argument("packed_sequence_mask"))]
+    if factory == "and_masks":
+        terms, parts = [], argument("mask_functions")
+    else:
+        terms, parts = [("by position", None)], [argument("mask_function")]
+    for part in parts:
+        found = _read(part)
+        if found is None:
+            return None
+        terms += found
+    return terms
+
+
+def _closure_codes() -> dict[Any, str]:
+    """Each factory's name, by the code of its closures. One that has changed is left out."""
+    parameters = {
+        "and_masks": ("mask_functions",),
+        "sliding_window_overlay": ("sliding_window",),
+        "sliding_window_bidirectional_overlay": ("sliding_window",),
+        "packed_sequence_mask_function": ("packed_sequence_mask",),
+        "remap_positions_for_packed_sequence": ("mask_function", "position_ids"),
+    }
+    return {
+        constant: name
+        for name, captured in parameters.items()
+        if hasattr(masking_utils, name)
+        for constant in getattr(masking_utils, name).__code__.co_consts
+        if getattr(constant, "co_freevars", None) == captured
+    }
+
+
+_FACTORIES = _closure_codes()

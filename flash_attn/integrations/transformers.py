@@ -1,0 +1,144 @@
+"""An attention implementation for transformers that works on every device."""
+
+from __future__ import annotations
+
+import warnings
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from flash_attn.flash_attn_interface import flash_attn_func, flash_attn_varlen_func
+from flash_attn.integrations._transformers_mask import Mask, build_mask
+
+__all__ = ["register"]
+
+# transformers takes any name that contains "flash" for a kernel on its hub.
+_NAME = "portable_attention"
+# Models pass on many arguments that are not about attention. These ones are.
+_UNSUPPORTED = ("block_indices", "block_table", "head_mask", "indices", "sinks")
+
+
+def register() -> str:
+    """Registers the implementation, and returns the name to give as `attn_implementation`."""
+    AttentionInterface.register(_NAME, _attention)
+    AttentionMaskInterface.register(_NAME, build_mask)
+    return _NAME
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes (B, H, S, D) and returns (B, Sq, H, Dv). As in eager attention, a mask has the say."""
+    _check_others(others)
+    if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together")
+    if query.shape[0] == 1:  # learned queries are shared by the batch
+        query = query.expand(key.shape[0], -1, -1, -1)
+    shape = (query.shape[0], 1, query.shape[2], key.shape[2])
+    if attention_mask is None:
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        mask = Mask(shape, shape[3], _window(causal, sliding_window))
+    else:
+        mask = _checked_mask(attention_mask, shape)
+
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if mask.used_keys != shape[3]:
+        k, v = k[:, : mask.used_keys], v[:, : mask.used_keys]
+        position_bias = None if position_bias is None else position_bias[..., : mask.used_keys]
+    bias = _bias(mask.written_out, position_bias)
+    options: dict[str, Any] = {
+        "dropout_p": dropout,
+        "softmax_scale": scaling,
+        "window_size": mask.window,
+        "softcap": softcap or 0.0,
+        "learnable_sink": s_aux,
+    }
+    documents = None if mask.documents is None else (mask.documents, mask.documents)
+    if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
+        starts = cu_seq_lens_q.to(q.device), cu_seq_lens_k.to(q.device)
+        if bias is None and mask.real_keys is None:
+            tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+            out = flash_attn_varlen_func(*tokens, *starts, None, None, **options)
+            return out.unflatten(0, q.shape[:2]), None
+        documents = _document_ids(starts[0], q), _document_ids(starts[1], k)
+    segment_ids = _segment_ids(documents, mask.real_keys, q)
+    return flash_attn_func(q, k, v, bias=bias, segment_ids=segment_ids, **options), None
+
+
+def _check_others(others: dict[str, Any]) -> None:
+    for name in _UNSUPPORTED:
+        if others.get(name) is not None:
+            raise NotImplementedError(
+                f"this model passes {name!r} to its attention, which {_NAME} does not implement; "
+                "choose attn_implementation='eager'"
+            )
+    if others.get("output_attentions"):
+        message = f"{_NAME} never forms the attention weights; output_attentions needs 'eager'"
+        warnings.warn(message, stacklevel=3)
+
+
+def _window(causal: bool, sliding_window: int | tuple[int, int] | None) -> tuple[int, int]:
+    if isinstance(sliding_window, (tuple, list)):
+        left, right = sliding_window
+    else:  # a width counts the query's own position
+        left = right = -1 if sliding_window is None else sliding_window - 1
+    return left, 0 if causal else right
+
+
+def _checked_mask(mask: Mask | Tensor, shape: tuple[int, int, int, int]) -> Mask:
+    if isinstance(mask, Mask):
+        if mask.shape[2:] != shape[2:]:
+            raise ValueError(
+                f"the mask was made for (queries, keys) = {mask.shape[2:]}, but this layer has "
+                f"{shape[2:]}; choose attn_implementation='sdpa' or 'eager' for this model"
+            )
+        return mask
+    if not isinstance(mask, Tensor) or mask.dim() < 3:
+        raise TypeError(
+            "a mask that reaches a layer must be a tensor that broadcasts to (batch, heads, "
+            f"queries, keys), not {type(mask).__name__} of shape {getattr(mask, 'shape', None)}"
+        )
+    if mask.is_floating_point():
+        # A row that is all `finfo.min` would overflow the LSE's precision.
+        mask = mask.masked_fill(mask == torch.finfo(mask.dtype).min, -inf)
+    return Mask(shape, shape[3], written_out=mask)
+
+
+def _bias(mask: Tensor | None, position_bias: Tensor | None) -> Tensor | None:
+    if mask is None or position_bias is None:
+        return position_bias if mask is None else mask
+    if mask.dtype is torch.bool:
+        return torch.where(mask, position_bias, -inf)
+    return position_bias + mask
+
+
+def _document_ids(starts: Tensor, tokens: Tensor) -> Tensor:
+    numbers = torch.arange(tokens.shape[0] * tokens.shape[1], device=tokens.device)
+    return torch.searchsorted(starts, numbers.view(tokens.shape[:2]), right=True)
+
+
+def _segment_ids(
+    documents: tuple[Tensor, Tensor] | None, real_keys: Tensor | None, q: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """Padded keys get an ID that no query has. Padded queries still attend, as in eager."""
+    if real_keys is None:
+        return documents
+    queries, keys = documents or (q.new_zeros(q.shape[:2], dtype=torch.int64), 0)
+    return queries, torch.where(real_keys, keys, -1).expand(q.shape[0], -1)

@@ -1,0 +1,1 @@
+"""The layers that FlashAttention-2's callers import."""

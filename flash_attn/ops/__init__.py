@@ -1,0 +1,1 @@
+"""The operations that FlashAttention-2's callers import."""

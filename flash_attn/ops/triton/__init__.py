@@ -1,0 +1,1 @@
+"""Named for FlashAttention-2's import path. Nothing here needs Triton."""

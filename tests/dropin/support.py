@@ -1,0 +1,40 @@
+"""What the tests of other libraries' routes share."""
+
+import contextlib
+
+import pytest
+import torch
+
+from flash_attn.backends import selection
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def working_dtype(device):
+    """One that the device's fastest backend takes."""
+    return torch.float32 if device == "cpu" else torch.bfloat16
+
+
+def randn(*shape, device="cpu", grad=False):
+    return torch.randn(*shape, dtype=working_dtype(device), device=device, requires_grad=grad)
+
+
+@contextlib.contextmanager
+def our_kernels(device, forward, backward=0):
+    """Asserts that the device's first backend ran exactly these passes, and no other backend."""
+    with selection.record() as runs:
+        yield
+    first = selection.order(torch.empty(0, device=device).device)[0]
+    assert sorted(runs) == [("backward", first)] * backward + [("forward", first)] * forward
+
+
+def assert_as_accurate(found, peer, exact):
+    """Each tensor in `found` is about as near to `exact` as the reference path's, `peer`, is."""
+    assert found.keys() == exact.keys()
+    # Some gradients, such as a key bias's, are zero but for rounding.
+    noise = 1e-6 * max(x.norm() for x in exact.values())
+    for name, truth in exact.items():
+        error, peer_error = ((x[name].to(truth.dtype) - truth).norm() for x in (found, peer))
+        rounding = (torch.finfo(found[name].dtype).eps + 1e-5) * truth.norm()
+        allowed = 3 * peer_error + rounding + noise
+        assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
