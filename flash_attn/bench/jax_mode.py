@@ -111,17 +111,29 @@ def _verified_stopwatch(
     return _stopwatch(result.method, call, device)
 
 
-def _stopwatch(method: str, call: Callable[[], object], device: torch.device) -> timing.Stopwatch:
+def _stopwatch(method: str, call: Callable[[], Any], device: torch.device) -> timing.Stopwatch:
     if device.type == "cpu" and method != "host":  # where PyTorch cannot wait for XLA
         return timing.stopwatch(method, lambda: jax.block_until_ready(call()), device)
     if method != "rested":
         return timing.stopwatch(method, call, device)
-    # No event can be put on XLA's stream, so this includes the latency of the first launch.
     calls = timing.burst_length(timing.wall_clock(call, 3, device), least=3)
+
+    def event_after(results: tuple[Array, ...]) -> torch.cuda.Event:
+        # No event can be put on XLA's stream, but DLPack makes PyTorch's stream wait for it.
+        torch.from_dlpack(results[0])
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
 
     def rested() -> float:
         time.sleep(timing.REST_SECONDS)
-        return timing.wall_clock(call, calls, device)
+        # The host queues the burst while one untimed call runs.
+        start = event_after(call())
+        for _ in range(calls):
+            results = call()
+        end = event_after(results)
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / calls
 
     return rested
 

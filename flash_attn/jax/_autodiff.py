@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from flash_attn.jax import _passes
-from flash_attn.jax._problem import Problem, accumulator_dtype, lse_shape
+from flash_attn.jax._problem import Problem, accumulator_dtype, lse_shape, sum_to_shape
 from flash_attn.jax._selection import Choice, choose
 from flash_attn.jax._types import all_varying, untyped_backward, untyped_forward
 
@@ -84,16 +84,22 @@ def _differentiate(choice: Choice, saved: Any, cotangents: tuple[Any, Any]) -> t
 
 def _gradients(choice: Choice, needs_dbias: bool, *operands: Any) -> tuple[Array | None, ...]:
     dout, dlse, q, k, v, out, lse, problem = operands
+    shifts_rows = needs_dbias and problem.bias.shape[3] == 1
     dq, dk, dv, delta, dbias = _passes.backward(
-        choice, dout, dlse, q, k, v, out, lse, problem, needs_dbias
+        choice, dout, dlse, q, k, v, out, lse, problem, needs_dbias and not shifts_rows
     )
+    attends = lse != -jnp.inf
+    dsink, sink_terms = None, jnp.zeros_like(lse)
+    if problem.sink is not None:
+        sink_terms = jnp.where(attends, jnp.exp(problem.sink[:, None] - lse) * delta, 0)
+        dsink = -sink_terms.sum(-1 if problem.packed else (0, 2))
+    if shifts_rows:
+        # A bias that a row's keys share moves only the LSE and the sink's share. Summing the
+        # scores' gradients would cancel to the same value and leave `out`'s rounding behind.
+        per_row = sink_terms if dlse is None else sink_terms + jnp.where(attends, dlse, 0)
+        dbias = sum_to_shape(per_row[..., None], problem.bias.shape)
     if dbias is not None:
         dbias = dbias.astype(problem.bias.dtype)
-    dsink = None
-    if problem.sink is not None:
-        share = jnp.exp(problem.sink[:, None] - lse)
-        per_row = jnp.where(lse == -jnp.inf, 0, -share * delta)
-        dsink = per_row.sum(-1) if problem.packed else per_row.sum((0, 2))
     return dq, dk, dv, dbias, dsink
 
 

@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from flash_attn import _extension
 from flash_attn.jax._operands import Arrays, present, problem_arrays
-from flash_attn.jax._problem import Gradients, Problem, lse_shape
+from flash_attn.jax._problem import Gradients, Problem, lse_shape, sum_to_shape
 from flash_attn.jax._types import varying_like
 
 MAX_HEAD_DIM = 256
@@ -94,10 +94,7 @@ class FusedBackend:
         }
         arrays = self._call("backward", operands, results, problem)
         dq, dk, dv = (arrays[f"d{name}"][..., : tensors[name].shape[-1]] for name in "qkv")
-        dbias = None
-        if bias is not None:
-            broadcast = tuple(axis for axis, size in enumerate(bias.shape) if size == 1)
-            dbias = arrays["dbias"].sum(broadcast, keepdims=True)
+        dbias = None if bias is None else sum_to_shape(arrays["dbias"], bias.shape)
         return Gradients(dq, dk, dv, arrays["delta"], dbias)
 
     @cached_property
@@ -172,7 +169,7 @@ def _readable(arrays: Arrays) -> Arrays:
 def _bias_accumulator(bias: Array, q: Array, deterministic: bool) -> Array:
     """Zeros for the kernels to add into. Summing them to the bias's shape gives its gradient."""
     shape = bias.shape
-    if deterministic and 1 in shape[2:]:
+    if deterministic and shape[2] == 1:
         # Each element may have only one writer, and a vector for each head is still linear.
-        shape = (q.shape[0], q.shape[2], q.shape[1] if shape[3] == 1 else 1, shape[3])
+        shape = (q.shape[0], q.shape[2], 1, shape[3])
     return jnp.zeros(shape, jnp.float32)

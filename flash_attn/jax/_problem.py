@@ -67,7 +67,8 @@ class Backend(Protocol):
     """`flash_attn.backends.contract.Backend`, returning arrays instead of filling them.
 
     `refusal` sees the whole call. The other two see one device's share of the batch and heads,
-    never an empty array, and are neither differentiated nor vmapped.
+    never an empty array, and are neither differentiated nor vmapped. `needs_dbias` is never set
+    for a bias that broadcasts over the keys.
     """
 
     def refusal(self, q: Array, k: Array, v: Array, problem: Problem) -> str | None: ...
@@ -95,3 +96,8 @@ def accumulator_dtype(x: Array) -> jnp.dtype:
 def lse_shape(q: Array) -> tuple[int, ...]:
     *batch, rows, heads, _ = q.shape
     return (*batch, heads, rows)
+
+
+def sum_to_shape(x: Array, shape: tuple[int, ...]) -> Array:
+    """The gradient of broadcasting an array of `shape`, whose rank is `x`'s."""
+    return x.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from flash_attn.jax._problem import Gradients, Problem, accumulator_dtype, lse_shape
+from flash_attn.jax._problem import Gradients, Problem, accumulator_dtype, lse_shape, sum_to_shape
 from flash_attn.jax._tiles import (
     Block,
     Run,
@@ -163,8 +163,7 @@ def _backward_rows(
 
 def _add_dbias(dbias: Array, dscores: Array, rows: Block, columns: Block) -> Array:
     starts, shape = bias_window(dbias, rows, columns)
-    broadcast = tuple(axis for axis, size in enumerate(dbias.shape) if size == 1)
-    total = lax.dynamic_slice(dbias, starts, shape) + dscores.sum(broadcast, keepdims=True)
+    total = lax.dynamic_slice(dbias, starts, shape) + sum_to_shape(dscores, dbias.shape)
     return lax.dynamic_update_slice(dbias, total, starts)
 
 

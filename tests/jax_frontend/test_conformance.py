@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 from conformance.catalog import LARGE, SMALL, STANDARD, WIDE
-from conformance.checks import load
 
 from flash_attn import _cases, _oracle
+from flash_attn.backends import decode
+from flash_attn.backends.native import NativeBackend
 from flash_attn.jax import flash_attn_func, flash_attn_varlen_func
 from flash_attn.jax._arguments import rng_state
 from flash_attn.jax._autodiff import attend
@@ -30,6 +31,7 @@ _EXTRA_NAMES = {
 }
 EXTRA = [case for case in STANDARD if case.name in _EXTRA_NAMES]
 assert len(EXTRA) == len(_EXTRA_NAMES)
+EXTRA.append(_cases.Case("row-bias-sink", 40, 20, causal=True, bias="b1q1", sink=True))
 
 
 def cases(*groups):
@@ -116,11 +118,12 @@ def test_wide_calls_are_unfused_by_default(case):
 @cases(STANDARD, LARGE)
 def test_fused_equals_pytorch(case):
     case, inputs, results = check(case, "fused", "cuda")
-    name = "hip" if torch.version.hip else "sm90"
-    if case.public and not case.dropout_p:
+    name, vendor = ("hip", "hip") if torch.version.hip else ("sm90", "cuda")
+    # PyTorch draws its own dropout state, and gives a few queries to the decode kernel.
+    if case.public and not case.dropout_p and not decode.is_wanted(*inputs[:2], inputs.problem):
         out, lse = _cases.call(case, inputs, name)
     else:
-        out, lse, *_ = _cases.run_backend(load(name), inputs, backward=False)
+        out, lse = NativeBackend(name, vendor).forward(*inputs[:4])
     assert torch.equal(results.out, out) and torch.equal(results.lse, lse)
 
 
