@@ -12,6 +12,7 @@ from torch import Tensor
 
 from flash_attn import _indices
 from flash_attn._problem import Problem
+from flash_attn._rotary import rotate
 
 
 class Update(NamedTuple):
@@ -78,8 +79,8 @@ def append(
     slots = positions(count)
     if update.cos is not None and update.sin is not None:
         q_positions = positions(q.shape[1] if queries_advance(problem) else 1)
-        q = _rotate(q, update.cos[q_positions], update.sin[q_positions], update.interleaved)
-        k = _rotate(k, update.cos[slots], update.sin[slots], update.interleaved)
+        q = rotate(q, update.cos[q_positions], update.sin[q_positions], update.interleaved)
+        k = rotate(k, update.cos[slots], update.sin[slots], update.interleaved)
 
     if slots.numel():
         if table is not None:
@@ -100,20 +101,6 @@ def _old_ends(problem: Problem) -> Tensor:
 
 def _rotary_span(q: Tensor, update: Update, problem: Problem) -> int:
     return max(update.k.shape[1], q.shape[1] if queries_advance(problem) else 1)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Rotary embedding (Su et al., 2021), given each token's row of the tables."""
-    wide, pairs = torch.promote_types(x.dtype, torch.float32), cos.shape[-1]
-    if interleaved:
-        leading, trailing = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-    else:
-        leading, trailing = slice(0, pairs), slice(pairs, 2 * pairs)
-    a, b = x[..., leading].to(wide), x[..., trailing].to(wide)
-    cos, sin = cos[:, :, None].to(wide), sin[:, :, None].to(wide)
-    rotated = x.clone()
-    rotated[..., leading], rotated[..., trailing] = a * cos - b * sin, a * sin + b * cos
-    return rotated
 
 
 def _write(

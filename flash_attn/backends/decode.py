@@ -10,28 +10,20 @@ from torch import Tensor
 from flash_attn import _extension
 from flash_attn._kvcache import append as portable
 from flash_attn._problem import Problem
-from flash_attn.backends.native import NativeBackend, call
+from flash_attn.backends.native import NativeBackend, call, empty_results, reads_cache
 
 _TILE_ROWS = 64  # `kTileRows` of csrc/cuda/decode/plan.h
-_FEWEST_KEYS = 256  # below this there is nothing to split
 _ROTARY_MULTIPLE = 16
 
 
 def is_wanted(q: Tensor, k: Tensor, problem: Problem) -> bool:
     """Whether a call needs the decode kernel, or is faster on it than on a training kernel."""
-    if _has_cache_fields(problem):
+    if reads_cache(problem):
         return True
     if problem.cu_seqlens_q is not None:
         return False
-    (_, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
-    fits_one_tile = queries * heads <= _TILE_ROWS * kv_heads
-    return fits_one_tile and keys >= _FEWEST_KEYS and _missing_feature(problem) is None
-
-
-def _has_cache_fields(problem: Problem) -> bool:
-    return problem.num_splits > 0 or not (
-        problem.block_table is problem.cache_batch_idx is problem.leftpad_k is None
-    )
+    fits_one_tile = q.shape[1] * q.shape[2] <= _TILE_ROWS * k.shape[2]
+    return fits_one_tile and _missing_feature(problem) is None
 
 
 def _missing_feature(problem: Problem) -> str | None:
@@ -63,7 +55,7 @@ class DecodeBackend(NativeBackend):
         if feature := _missing_feature(problem):
             return f"its decode kernel takes no {feature}"
         if problem.seqused_k is None and not is_wanted(q, k, problem):
-            return "it has only a decode kernel, for KV caches and for few queries over many keys"
+            return "it has only a decode kernel, for KV caches and for few queries"
         return super().refusal(q, k, v, problem) or self.device_refusal(q)
 
     def device_refusal(self, q: Tensor) -> str | None:
@@ -77,14 +69,12 @@ class DecodeBackend(NativeBackend):
         return None
 
     def vetted(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
-        if problem.seqused_k is None and not _has_cache_fields(problem):
+        if problem.seqused_k is None and not reads_cache(problem):
             return "it has no backward, so it takes only calls on a KV cache unless forced"
         return None
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-        *batch, rows, heads, _ = q.shape
-        out = q.new_empty((*batch, rows, heads, v.shape[-1]))
-        lse = q.new_empty((*batch, heads, rows), dtype=torch.float32)
+        out, lse = empty_results(q, v)
         layout = _page_table(problem), problem.leftpad_k
         call(self.module.decode, q, k, v, out, lse, problem, *layout, problem.num_splits)
         return out, lse

@@ -8,8 +8,8 @@
 #pragma once
 
 #include "core/sequence.h"
+#include "cuda/decode/start.cuh"
 #include "cuda/decode/warp_attention.cuh"
-#include "cuda/ptx/grid.cuh"
 
 namespace flash::cuda::decode {
 
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const ForwardArgs& forward = params.args.forward;
   const auto [worker, kv_head] = params.plan.kv_heads.divide(blockIdx.x);
   const Schedule<Config> schedule(params, worker, kv_head == 0);
-  ptx::follow_previous_kernel();
+  await_inputs(params);
 
   if (threadIdx.x == 0) schedule.clear_job();
   if (forward.problem.packed() && !fill_unowned_rows<typename Config::Element>(forward)) return;

@@ -6,14 +6,14 @@
 
 namespace flash::cuda::decode {
 
-// Where a key's 16-byte chunk lies in a block. The XOR spreads the eight rows of a matrix over
-// all banks.
+// Where a key's 16-byte chunk lies in a block that is aligned to 128 bytes. The XOR spreads the
+// eight rows of a matrix over all banks. It comes last for the sake of ptx::copy_16_or_zero.
 template <class Config>
-FLASH_DEVICE uint32_t chunk_offset(int key, int chunk) {
-  return key * Config::kRowBytes + (chunk ^ (key & 7)) * 16;
+FLASH_DEVICE uint32_t chunk_address(uint32_t block, int key, int chunk) {
+  return (block + key * Config::kRowBytes + chunk * 16) ^ ((key & 7) * 16);
 }
 
-// The address 16 * `slice` channels on from that of chunk 0 or 1, in a block aligned to 128 bytes.
+// The address 16 * `slice` channels on from that of chunk 0 or 1.
 FLASH_DEVICE uint32_t slice_address(uint32_t first, int slice) {
   return (first ^ (slice % 4 * 32)) + slice / 4 * 128;
 }
@@ -78,7 +78,7 @@ class BlockLoader {
     for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
       const int owner = 4 * pass + threadIdx.x / 8 % 4;
       const Element* source = base + __shfl_sync(kAllLanes, own_offset, owner);
-      const uint32_t destination = block + chunk_offset<Config>(warp() * kWarpKeys + owner, chunk);
+      const uint32_t destination = chunk_address<Config>(block, warp() * kWarpKeys + owner, chunk);
 #pragma unroll
       for (int line = 0; line < Config::kDim / 64; ++line) {
         const bool wanted = (existing >> owner & 1) && 8 * chunk + 64 * line < dim;

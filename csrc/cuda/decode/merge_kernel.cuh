@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/decode/partial.cuh"
-#include "cuda/ptx/grid.cuh"
+#include "cuda/decode/start.cuh"
 
 namespace flash::cuda::decode {
 
@@ -28,7 +28,7 @@ __global__ void merge_kernel(const __grid_constant__ Params params) {
   const auto [job_index, kv_head] = plan.kv_heads.divide(job_and_head);
   const int channel = threadIdx.x / 32 * 32 + threadIdx.x % 8 * 4;
   const int group = threadIdx.x / 8 % kMergeGroups;
-  ptx::follow_previous_kernel();
+  await_inputs(params);
 
   const MergeJob job = plan.jobs[job_index];
   if (job.pieces <= 1 || row >= job.tile.rows) return;

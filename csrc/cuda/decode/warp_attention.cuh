@@ -82,7 +82,7 @@ class WarpAttention {
   FLASH_DEVICE Scores multiply_by_keys(uint32_t keys) const {
     Scores scores{};
     const uint32_t first =
-        keys + chunk_offset<Config>(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
+        chunk_address<Config>(keys, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
 #pragma unroll
     for (int slice = 0; slice < Config::kDim / 16; ++slice) {
       uint32_t words[4];
@@ -134,7 +134,7 @@ class WarpAttention {
   }
 
   FLASH_DEVICE void accumulate_values(const PackedFragment<kStepKeys>& weights, uint32_t values) {
-    const uint32_t first = values + chunk_offset<Config>(lane() % 16, lane() / 16);
+    const uint32_t first = chunk_address<Config>(values, lane() % 16, lane() / 16);
 #pragma unroll
     for (int slice = 0; slice < Config::kDim / 16; ++slice) {
       uint32_t words[4];

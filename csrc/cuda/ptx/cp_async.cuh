@@ -13,6 +13,8 @@ FLASH_DEVICE uint64_t l2_policy(bool evict_first) {
 }
 
 // Copies 16 bytes past L1, or writes zeros without touching `source` if not `wanted`.
+// `destination` must not be a sum with a warp-uniform term: ptxas 13.0 folds that term into the
+// instruction, which together with a cache policy comes out illegal.
 FLASH_DEVICE void copy_16_or_zero(uint32_t destination, const void* source, bool wanted,
                                   uint64_t policy) {
   asm volatile(
