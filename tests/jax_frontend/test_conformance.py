@@ -10,7 +10,6 @@ import torch
 from conformance.catalog import LARGE, SMALL, STANDARD, WIDE
 
 from flash_attn import _cases, _oracle
-from flash_attn.backends import decode
 from flash_attn.backends.native import NativeBackend
 from flash_attn.jax import flash_attn_func, flash_attn_varlen_func
 from flash_attn.jax._arguments import rng_state
@@ -119,8 +118,7 @@ def test_wide_calls_are_unfused_by_default(case):
 def test_fused_equals_pytorch(case):
     case, inputs, results = check(case, "fused", "cuda")
     name, vendor = ("hip", "hip") if torch.version.hip else ("sm90", "cuda")
-    # PyTorch draws its own dropout state, and gives a few queries to the decode kernel.
-    if case.public and not case.dropout_p and not decode.is_wanted(*inputs[:2], inputs.problem):
+    if case.public and not case.dropout_p:  # PyTorch would draw its own dropout state
         out, lse = _cases.call(case, inputs, name)
     else:
         out, lse = NativeBackend(name, vendor).forward(*inputs[:4])
