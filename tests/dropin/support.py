@@ -31,10 +31,21 @@ def our_kernels(device, forward, backward=0):
 def assert_as_accurate(found, peer, exact):
     """Each tensor in `found` is about as near to `exact` as the reference path's, `peer`, is."""
     assert found.keys() == exact.keys()
-    # Some gradients, such as a key bias's, are zero but for rounding.
-    noise = 1e-6 * max(x.norm() for x in exact.values())
+    found, peer, exact = map(_pooled, (found, peer, exact))
     for name, truth in exact.items():
         error, peer_error = ((x[name].to(truth.dtype) - truth).norm() for x in (found, peer))
-        rounding = (torch.finfo(found[name].dtype).eps + 1e-5) * truth.norm()
-        allowed = 3 * peer_error + rounding + noise
+        allowed = 3 * peer_error + (torch.finfo(found[name].dtype).eps + 2e-5) * truth.norm()
         assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
+
+
+def _pooled(tensors):
+    """Joins all biases, and all sinks.
+
+    Alone, one may have two elements or be zero but for rounding, and then the ratio of two errors
+    is chance.
+    """
+    groups = {}
+    for name, tensor in tensors.items():
+        kind = name.rpartition(".")[2]
+        groups.setdefault(kind if kind in ("bias", "sinks") else name, []).append(tensor.flatten())
+    return {name: torch.cat(group) for name, group in groups.items()}

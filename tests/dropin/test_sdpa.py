@@ -8,7 +8,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from dropin.support import DEVICES, assert_as_accurate, our_kernels, randn
-from flash_attn import flash_attn_varlen_func
+from flash_attn import flash_attn_func, flash_attn_varlen_func
 from flash_attn.integrations import sdpa
 
 
@@ -107,6 +107,32 @@ def test_varlen_operator(device):
     with our_kernels(device, 1, 1):
         found = results(aten, tensors, dout, dout.dtype)
     torch.testing.assert_close(found, results(direct, tensors, dout, dout.dtype))
+
+
+@pytest.mark.usefixtures("active")
+@pytest.mark.parametrize("device", ["cpu"])
+def test_paged_call_into_a_given_output(device):
+    (q, out), (k, v) = randn(2, 5, 2, 8), randn(2, 2, 4, 2, 8)
+    starts, lengths, table = (torch.tensor(x).int() for x in ([0, 5], [7], [[1, 0]]))
+    # torch 2.11 lacks the operator, so there the test calls our kernel for it.
+    name = "_flash_attention_forward_no_dropout_inplace"
+    operator = getattr(torch.ops.aten, name, sdpa._KERNELS[name])
+    options = {"seqused_k": lengths, "block_table": table}
+    operator(out, q, k, v, starts, None, 5, 7, 0.0, True, False, **options)
+    keys, values = (x.flip(0).flatten(0, 1)[None, :7] for x in (k, v))
+    torch.testing.assert_close(out, flash_attn_func(q[None], keys, values, causal=True)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("active")
+@pytest.mark.parametrize("device", ["cuda"])
+def test_compiled_code_accepts_our_layouts(device):
+    *tensors, dout = randn(4, 2, 4, 150, 64, device=device)
+    compiled = torch.compile(scaled_dot_product_attention, fullgraph=True)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), our_kernels(device, 1, 1):
+        found = results(compiled, tensors, dout, dout.dtype)
+    peer, exact = (results(math, tensors, dout, x) for x in (dout.dtype, torch.float64))
+    assert_as_accurate(found, peer, exact)
 
 
 @pytest.mark.gpu
