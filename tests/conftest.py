@@ -21,6 +21,7 @@ def gpu_backends():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "fused: too big for the tiled backend, which is left out")
+    config.addinivalue_line("markers", "sm90: is deselected on any GPU but a Hopper")
     config.addinivalue_line("markers", "multi_gpu: needs two GPUs, and is deselected without them")
 
 
@@ -44,6 +45,8 @@ def pytest_collection_modifyitems(config, items):
     def runnable(item):
         if item.get_closest_marker("fused") and item.callspec.params["backend"] == "tiled":
             return False
+        if item.get_closest_marker("sm90"):
+            return "sm90" in gpu_backends()
         if item.get_closest_marker("multi_gpu"):
             import torch
 

@@ -61,6 +61,17 @@ FLASH_DEVICE float2 unpack_pair(uint32_t word) {
   }
 }
 
+// Of eight elements.
+template <class Element>
+FLASH_DEVICE float dot(uint4 left, uint4 right) {
+  const auto pair = [](uint32_t a, uint32_t b) {
+    const float2 x = unpack_pair<Element>(a), y = unpack_pair<Element>(b);
+    return fmaf(x.x, y.x, x.y * y.y);
+  };
+  return pair(left.x, right.x) + pair(left.y, right.y) + pair(left.z, right.z) +
+         pair(left.w, right.w);
+}
+
 // A fragment rounded to 16 bits. Each four words are the left operand of one 16-deep product.
 template <int kColumns>
 struct PackedFragment {

@@ -2,6 +2,7 @@
 #include "cuda/fragment.cuh"
 #include "cuda/gradient_helpers.h"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/softmax.cuh"
 
 namespace flash::cuda {
 namespace {
@@ -56,16 +57,6 @@ struct Chunk {
   }
 };
 
-template <class Element>
-FLASH_DEVICE float dot(uint4 left, uint4 right) {
-  const auto pair = [](uint32_t a, uint32_t b) {
-    const float2 x = unpack_pair<Element>(a), y = unpack_pair<Element>(b);
-    return fmaf(x.x, y.x, x.y * y.y);
-  };
-  return pair(left.x, right.x) + pair(left.y, right.y) + pair(left.z, right.z) +
-         pair(left.w, right.w);
-}
-
 struct QueryJob {
   BackwardArgs args;
   QuerySums sums;
@@ -88,16 +79,13 @@ __global__ void __launch_bounds__(kThreads) compute_delta(const __grid_constant_
     const uint4 out = at.chunk(args.out, channel), dout = at.chunk(args.dout, channel);
     sum += problem.dtype == DType::kFloat16 ? dot<Half>(out, dout) : dot<BFloat16>(out, dout);
   }
-  if (job.sums.data) {
-    const int quads = job.sums.channels() / 4;
-    float4* sums = reinterpret_cast<float4*>(job.sums.data) + at.index * quads;
-    for (int i = at.first_channel / 8; i < quads; i += kRowLanes) sums[i] = {};
-  }
+  const int quads = job.sums.channels() / 4;
+  float4* sums = reinterpret_cast<float4*>(job.sums.data) + at.index * quads;
+  for (int i = at.first_channel / 8; i < quads; i += kRowLanes) sums[i] = {};
   for (int distance = 1; distance < kRowLanes; distance *= 2) {
     sum += __shfl_xor_sync(present, sum, distance);
   }
-  // Differentiating through an LSE of -inf gives NaN, which must not reach the keys.
-  if (at.first_channel == 0) args.delta[index] = lse == -CUDART_INF_F ? 0.f : sum - dlse;
+  if (at.first_channel == 0) args.delta[index] = delta_of(sum, lse, dlse);
 }
 
 __global__ void __launch_bounds__(kThreads) round_query_sums(const __grid_constant__ QueryJob job) {

@@ -24,7 +24,7 @@ struct QuerySums {
   static FLASH_INLINE int group_index(int row, int group) { return (group ^ (row & 3)) * 8; }
 };
 
-// Computes delta, and zeroes the sums if there are any.
+// Computes delta, and zeroes the sums.
 void begin_backward(const BackwardArgs& args, QuerySums sums, Queue queue);
 
 // Scales and rounds the sums into dQ.

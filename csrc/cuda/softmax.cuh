@@ -95,6 +95,11 @@ class OnlineSoftmax {
   float row_sum_[2];  // of this lane's columns; the quad's are added at the end
 };
 
+// Differentiating through an LSE of -inf gives a `dlse` of NaN, which must not reach the keys.
+FLASH_DEVICE float delta_of(float out_dot_dout, float lse, float dlse) {
+  return lse == -CUDART_INF_F ? 0.f : out_dot_dout - dlse;
+}
+
 FLASH_DEVICE bool is_extreme(float lse) { return fabsf(lse) > kLargeLogit; }
 
 // What recompute_softmax() adds to a scaled score.

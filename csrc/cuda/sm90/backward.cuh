@@ -38,6 +38,8 @@ struct BackwardShared {
   using StreamedScore = SharedTile<V::kColumns, V::kHeadDim>;
   using StreamedValue = SharedTile<V::kColumns, V::kValueDim>;
   using Statistic = ColumnValues<float, V::kColumns>;
+  static constexpr int kOutputPanels =
+      ResidentScore::kPanels + (Does::kValueGradient ? ResidentValue::kPanels : 0);
 
   ResidentScore resident_score[V::kResidentStages];
   StreamedScore streamed_score[V::kStages];
@@ -45,6 +47,8 @@ struct BackwardShared {
   [[no_unique_address]] Optional<Does::kScoreGradient, ResidentValue[V::kResidentStages]>
       resident_value;
   [[no_unique_address]] Optional<Does::kStreamedGradient, QueryGradientBuffers<V>> dq;
+  [[no_unique_address]] Optional<V::kTiling.staged_output,
+                                 WarpTile<kPanelColumns>[V::kConsumerWarps][kOutputPanels]> output;
   [[no_unique_address]] OptionalBias<V> bias;
   OptionalValues<V> options;
   Optional<V::kKeysResident, Statistic[V::kStages]> lse, delta;
@@ -143,6 +147,7 @@ class BackwardProducer {
     const HeadRows rows = walker_.resident_rows();
     if (!ptx::elect_one()) return;
     Shared::ResidentScore::prefetch(params_.resident[0], rows);
+    if constexpr (!V::kKeysResident) Shared::ResidentValue::prefetch(params_.out, rows);
     if constexpr (Does::kScoreGradient) Shared::ResidentValue::prefetch(params_.resident[1], rows);
   }
 
@@ -192,8 +197,8 @@ class BackwardConsumer {
       shared_.score_ring.await_full(at_);
       if (shared_.steps[at_.stage].read().has(Step::kStop)) break;
       const Work& work = shared_.work[serial];
-      if constexpr (!V::kKeysResident) load_row_statistics(work);
       shared_.resident_ring.await_full(resident_at_);
+      if constexpr (!V::kKeysResident) prepare_row_statistics(work);
 
       for (bool fresh = true;; fresh = false) {
         Scores weights, gradients;  // S and then P; dP and then dS
@@ -208,7 +213,7 @@ class BackwardConsumer {
       resident_at_.advance();
       store_gradients(score_sum, value_sum, work);
     }
-    if constexpr (Does::kStreamedGradient) ptx::wait_for_bulk_reads();
+    ptx::wait_for_bulk_reads();
     turns_.end();
   }
 
@@ -339,15 +344,40 @@ class BackwardConsumer {
     }
   }
 
-  FLASH_DEVICE void load_row_statistics(const Work& work) {
+  // A pass over queries comes first, and computes delta for the others on the way.
+  FLASH_DEVICE void prepare_row_statistics(const Work& work) {
+    const Problem& problem = params_.problem;
+    const HeadTensor& out = params_.out.tensor;
     const auto [tile, head] = work;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = tile.row + 16 * warp_ + lane_row() + 8 * half;
-      const int64_t index = params_.problem.statistic_index(tile.batch, head, tile.row_start + row);
-      row_lse_.values[half] = row < tile.row_length ? params_.lse[index] : 0.f;
-      row_delta_.values[half] = row < tile.row_length ? params_.delta[index] : 0.f;
+      const int row_in_tile = 16 * warp_ + lane_row() + 8 * half, row = tile.row + row_in_tile;
+      const bool exists = row < tile.row_length;
+      const int64_t index = problem.statistic_index(tile.batch, head, tile.row_start + row);
+      const float lse = exists ? params_.lse[index] : 0.f;
+      const float dlse = exists && params_.dlse ? params_.dlse[index] : 0.f;
+      const Element* const outputs = static_cast<const Element*>(out.data) +
+                                     out.offset(tile.batch, tile.row_start + row, head);
+      uint4 chunks[V::kValueDim / 32];
+#pragma unroll
+      for (int i = 0; i < V::kValueDim / 32; ++i) {
+        const int channel = 32 * i + 4 * lane_column();
+        const bool stored = exists && channel < problem.value_dim;
+        chunks[i] = stored ? *reinterpret_cast<const uint4*>(outputs + channel) : uint4{};
+      }
+      float sum = 0.f;
+#pragma unroll
+      for (int i = 0; i < V::kValueDim / 32; ++i) {
+        const auto& dout = shared_.resident_value[resident_at_.stage];
+        sum += dot<Element>(chunks[i], dout.chunk(row_in_tile, 32 * i + 4 * lane_column()));
+      }
+      row_lse_.values[half] = lse;
+      row_delta_.values[half] = delta_of(quad_sum(sum), lse, dlse);
+      if (lane_column() == 0 && row < tile.row_capacity) {
+        params_.delta[index] = tile.poisoned ? CUDART_NAN_F : row_delta_.values[half];
+      }
     }
+    __syncwarp();
   }
 
   FLASH_DEVICE bool has_extreme_lse() const {
@@ -365,9 +395,11 @@ class BackwardConsumer {
 
   FLASH_DEVICE void store_gradients(ScoreSum& score_sum, ValueSum& value_sum, const Work& work) {
     const Problem& problem = params_.problem;
+    ptx::wait_for_bulk_reads();
+    __syncwarp();
     if constexpr (Does::kScoreGradient) {
-      store<V::kValueDim>(score_sum, problem.scale, params_.resident_gradient[0], problem.head_dim,
-                          work);
+      store<Does::kValueGradient ? V::kValueDim : 0>(
+          score_sum, problem.scale, params_.resident_gradient[0], problem.head_dim, work);
     }
     if constexpr (Does::kValueGradient) {
       store<0>(value_sum, problem.keep_scale, params_.resident_gradient[1], problem.value_dim,
@@ -375,7 +407,7 @@ class BackwardConsumer {
     }
   }
 
-  // By TMA if dQ's staging buffer has room from kStagingColumn on.
+  // By TMA if there is a staging buffer with room from kStagingColumn on.
   template <int kStagingColumn, int kChannels>
   FLASH_DEVICE void store(Fragment<kChannels>& sum, float factor, const GradientOutput& to,
                           int channels, const Work& work) {
@@ -391,6 +423,10 @@ class BackwardConsumer {
           int64_t{problem.packed() ? 0 : tile.batch} * problem.keys.rows + tile.row_start + row;
       store_rows(sum, to.partial_sums + token * row_stride + unit * channels, row_stride, rows,
                  channels);
+    } else if constexpr (V::kTiling.staged_output) {
+      auto& staging = reinterpret_cast<WarpTile<kChannels>&>(
+          shared_.output[warp_][kStagingColumn / kPanelColumns]);
+      send_rows<Element>(sum, staging, to.rounded, stored_rows(tile, unit, 16 * warp_));
     } else if constexpr (Does::kStreamedGradient &&
                          kStagingColumn + kChannels <= decltype(dq_)::kLendableColumns) {
       dq_.await_writer();

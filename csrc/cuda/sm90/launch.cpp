@@ -58,9 +58,11 @@ class Call {
                                 std::to_string(problem_.value_dim));
   }
 
-  HeadMap output(const HeadTensor& tensor, const Side& side, int channels, bool by_tma) const {
+  HeadMap output(const Kernel& kernel, const HeadTensor& tensor, const Side& side,
+                 int channels) const {
     constexpr int kWarpRows = 16;
-    if (by_tma && queue_ && side.rows > 0) return head_map(tensor, side.rows, channels, kWarpRows);
+    const bool by_tma = kernel.tiling().staged_output || kernel.pass == Pass::kAllGradients;
+    if (by_tma && queue_) return head_map(tensor, side.rows, channels, kWarpRows);
     return {.tensor = tensor};
   }
 
@@ -69,7 +71,6 @@ class Call {
   void run(const Kernel& kernel, Params& params, Interval batches, Interval heads,
            int heads_per_unit = 1) {
     const bool keys_resident = keeps_keys_resident(kernel.pass);
-    if ((keys_resident ? problem_.keys : problem_.queries).rows == 0) return;
     const Tiling tiling = kernel.tiling();
     const int summed_bytes = kernel.pass == Pass::kAllGradients ? 4 * problem_.head_dim : 0;
     const PassShape shape{
@@ -130,99 +131,150 @@ class Call {
 
 bool is_empty(const Problem& problem) { return problem.stored_batch() == 0 || problem.heads == 0; }
 
-// Runs a backward pass, and with it, if asked, the sums of the bias's gradient.
-void run_backward_pass(Call& call, const Kernel& kernel, const BackwardArgs& args,
-                       const BackwardParams& given, int heads_per_unit, bool with_dbias) {
-  BackwardParams params = given;
-  const Problem& problem = args.problem;
-  const Interval all_batches{0, problem.batch}, all_heads{0, problem.heads};
-  // Under a softcap, the bias needs dS before the cap's derivative and the others need it after.
-  const bool apart = problem.softcap > 0;
-  if (!with_dbias || apart) call.run(kernel, params, all_batches, all_heads, heads_per_unit);
-  if (!with_dbias) return;
-  if (apart) params.resident_gradient[0] = params.resident_gradient[1] = {};
-  params.dbias = args.dbias;
+// The single pass needs five products where two passes need seven, but its sums of dQ must be
+// zeroed first and rounded afterwards. With few keys for each query, that costs more.
+bool few_keys_per_query(const Problem& problem) {
+  constexpr int kBreakEvenKeys = 1024;
+  int64_t keys =
+      problem.packed() ? problem.keys.rows / greater(problem.batch, 1) : problem.keys.rows;
+  if (!problem.packed() && problem.upper <= 0)
+    keys -= lesser(problem.queries.rows, problem.keys.rows) / 2;
+  return lesser<int64_t>(keys, problem.upper - problem.lower + 1) <= kBreakEvenKeys;
+}
 
-  // Launching the slices that share an element one after another fixes the order of its sum.
-  const int batches = problem.deterministic && args.dbias.batch_stride == 0 ? 1 : problem.batch;
-  const int heads = problem.deterministic && args.dbias.head_stride == 0 ? 1 : problem.heads;
-  for (int batch = 0; batch < problem.batch; batch += batches) {
-    for (int head = 0; head < problem.heads; head += heads) {
-      call.run(kernel, params, {batch, batch + batches}, {head, head + heads}, heads_per_unit);
+class Backward {
+ public:
+  Backward(const BackwardArgs& args, int device, Workspace& workspace, std::optional<Queue> queue)
+      : args_(args),
+        problem_(args.problem),
+        workspace_(workspace),
+        queue_(queue),
+        call_(problem_, {args.q, args.dout}, {args.k, args.v}, device, workspace, queue),
+        wants_dbias_(args.dbias.data && problem_.queries.rows > 0 && problem_.keys.rows > 0) {
+    common_.lse = args.lse;
+    common_.dlse = args.dlse;
+    common_.delta = args.delta;
+  }
+
+  void run() {
+    if (const Kernel* kernel = single_pass()) return run_single_pass(*kernel);
+    run_over_queries();
+    const Kernel* paired = call_.find(Pass::kKeyValueGradients);
+    if (paired) return run_over_keys({paired});
+    run_over_keys({&call_.require(Pass::kKeyGradient), &call_.require(Pass::kValueGradient)});
+  }
+
+ private:
+  const Kernel* single_pass() const {
+    // It sums dQ in no fixed order, and has no registers left for the bias's gradient.
+    if (problem_.deterministic || wants_dbias_ || problem_.queries.rows == 0) return nullptr;
+    const Kernel* kernel = call_.find(Pass::kAllGradients);
+    // Two passes also take the softmax twice, which small heads and score options cannot hide.
+    const bool bound_by_products = kernel && !kernel->general && kernel->head_dim > 64;
+    return bound_by_products && few_keys_per_query(problem_) ? nullptr : kernel;
+  }
+
+  void run_single_pass(const Kernel& kernel) {
+    cuda::QuerySums& sums = common_.query_sums;
+    sums.panel_channels = kernel.tiling().dq_piece_channels(kernel.head_dim);
+    sums.panels = ceil_div(problem_.head_dim, sums.panel_channels);
+    sums.data = workspace_.take<float>(problem_.statistic_count() * sums.channels());
+    if (queue_) cuda::begin_backward(args_, sums, *queue_);
+    run_over_keys({&kernel});
+    if (queue_) cuda::finish_query_gradient(args_, sums, *queue_);
+  }
+
+  void run_over_queries() {
+    if (problem_.queries.rows == 0) return;
+    const Kernel& kernel = call_.require(Pass::kQueryGradient);
+    BackwardParams params = common_;
+    if (queue_) {
+      params.out = head_map(args_.out, problem_.queries.rows, problem_.value_dim,
+                            kernel.tiling().tile_rows());
+    }
+    params.resident_gradient[0].rounded =
+        call_.output(kernel, args_.dq, problem_.queries, problem_.head_dim);
+    run_pass(kernel, params, 1, !dbias_goes_by_key());
+  }
+
+  void run_over_keys(std::initializer_list<const Kernel*> kernels) {
+    if (problem_.keys.rows == 0) return;
+    const Kernel& first = **kernels.begin();
+    const int heads_per_unit =
+        heads_summed_on_chip(problem_, first.tiling().tile_rows(), call_.machine());
+    const int parts = problem_.group() / heads_per_unit;
+    BackwardParams params = common_;
+    auto& [dk, dv] = params.resident_gradient;
+    dk.rounded = call_.output(first, args_.dk, problem_.keys, problem_.head_dim);
+    dv.rounded = call_.output(first, args_.dv, problem_.keys, problem_.value_dim);
+    if (parts > 1) {
+      const int64_t rows = problem_.stored_batch() * problem_.keys.rows * problem_.kv_heads * parts;
+      dk.partial_sums = workspace_.take<float>(rows * problem_.head_dim);
+      dv.partial_sums = workspace_.take<float>(rows * problem_.value_dim);
+    }
+    for (const Kernel* kernel : kernels) {
+      run_pass(*kernel, params, heads_per_unit, kernel == &first && dbias_goes_by_key());
+    }
+    if (queue_ && parts > 1) {
+      cuda::finish_key_value_gradients(args_, dk.partial_sums, dv.partial_sums, parts, *queue_);
     }
   }
-}
+
+  // A bias that all queries share is summed over them on chip.
+  bool dbias_goes_by_key() const {
+    return args_.dbias.query_stride == 0 && args_.dbias.key_stride != 0;
+  }
+
+  void run_pass(const Kernel& kernel, const BackwardParams& given, int heads_per_unit,
+                bool owns_dbias) {
+    BackwardParams params = given;
+    const bool with_dbias = wants_dbias_ && owns_dbias;
+    // Under a softcap, the bias needs dS before the cap's derivative and the others need it after.
+    const bool apart = problem_.softcap > 0;
+    if (!with_dbias || apart) {
+      call_.run(kernel, params, {0, problem_.batch}, {0, problem_.heads}, heads_per_unit);
+    }
+    if (!with_dbias) return;
+    if (apart) params.resident_gradient[0] = params.resident_gradient[1] = {};
+    params.dbias = args_.dbias;
+
+    // Launching the slices that share an element one after another fixes the order of its sum.
+    const int batches =
+        problem_.deterministic && args_.dbias.batch_stride == 0 ? 1 : problem_.batch;
+    const int heads = problem_.deterministic && args_.dbias.head_stride == 0 ? 1 : problem_.heads;
+    for (int batch = 0; batch < problem_.batch; batch += batches) {
+      for (int head = 0; head < problem_.heads; head += heads) {
+        call_.run(kernel, params, {batch, batch + batches}, {head, head + heads}, heads_per_unit);
+      }
+    }
+  }
+
+  const BackwardArgs& args_;
+  const Problem& problem_;
+  Workspace& workspace_;
+  std::optional<Queue> queue_;
+  Call call_;
+  bool wants_dbias_;
+  BackwardParams common_{};
+};
 
 }  // namespace
 
 void enqueue(const ForwardArgs& args, int device, Workspace& workspace,
              std::optional<Queue> queue) {
   const Problem& problem = args.problem;
-  if (is_empty(problem)) return;
+  if (is_empty(problem) || problem.queries.rows == 0) return;
   Call call(problem, {args.q}, {args.k, args.v}, device, workspace, queue);
   ForwardParams params;
   const Kernel& kernel = call.require(Pass::kForward);
-  params.out =
-      call.output(args.out, problem.queries, problem.value_dim, kernel.tiling().staged_output);
+  params.out = call.output(kernel, args.out, problem.queries, problem.value_dim);
   params.lse = args.lse;
   call.run(kernel, params, {0, problem.batch}, {0, problem.heads});
 }
 
 void enqueue(const BackwardArgs& args, int device, Workspace& workspace,
              std::optional<Queue> queue) {
-  const Problem& problem = args.problem;
-  if (is_empty(problem)) return;
-  Call call(problem, {args.q, args.dout}, {args.k, args.v}, device, workspace, queue);
-  const bool has_queries = problem.queries.rows > 0, has_keys = problem.keys.rows > 0;
-
-  // As few passes as the head size allows. The single pass sums dQ in no fixed order.
-  const bool wants_dbias = args.dbias.data && has_queries && has_keys;
-  const Kernel* const single = problem.deterministic || wants_dbias || !has_queries
-                                   ? nullptr
-                                   : call.find(Pass::kAllGradients);
-  const Kernel* const paired = single ? single : call.find(Pass::kKeyValueGradients);
-  const Kernel& key_kernel = paired ? *paired : call.require(Pass::kKeyGradient);
-
-  const int heads_per_unit =
-      heads_summed_on_chip(problem, key_kernel.tiling().tile_rows(), call.machine());
-  const int parts = problem.group() / heads_per_unit;
-  BackwardParams params{};
-  params.lse = args.lse;
-  params.delta = args.delta;
-  if (single) {
-    cuda::QuerySums& sums = params.query_sums;
-    sums.panel_channels = single->tiling().dq_piece_channels(single->head_dim);
-    sums.panels = ceil_div(problem.head_dim, sums.panel_channels);
-    sums.data = workspace.take<float>(problem.statistic_count() * sums.channels());
-  }
-  auto& [dk, dv] = params.resident_gradient;
-  dk.rounded = call.output(args.dk, problem.keys, problem.head_dim, single);
-  dv.rounded = call.output(args.dv, problem.keys, problem.value_dim, single);
-  if (parts > 1) {
-    const int64_t rows = problem.stored_batch() * problem.keys.rows * problem.kv_heads * parts;
-    dk.partial_sums = workspace.take<float>(rows * problem.head_dim);
-    dv.partial_sums = workspace.take<float>(rows * problem.value_dim);
-  }
-
-  if (queue && has_queries) cuda::begin_backward(args, params.query_sums, *queue);
-  // A bias that all queries share is summed over them on chip, in the pass over keys.
-  const bool dbias_by_key = args.dbias.query_stride == 0 && args.dbias.key_stride != 0;
-  run_backward_pass(call, key_kernel, args, params, heads_per_unit, wants_dbias && dbias_by_key);
-  if (!paired) {
-    run_backward_pass(call, call.require(Pass::kValueGradient), args, params, heads_per_unit,
-                      false);
-  }
-  if (queue && parts > 1 && has_keys) {
-    cuda::finish_key_value_gradients(args, dk.partial_sums, dv.partial_sums, parts, *queue);
-  }
-
-  if (!single) {
-    params.resident_gradient[0] = {{.tensor = args.dq}};
-    run_backward_pass(call, call.require(Pass::kQueryGradient), args, params, 1,
-                      wants_dbias && !dbias_by_key);
-  } else if (queue) {
-    cuda::finish_query_gradient(args, params.query_sums, *queue);
-  }
+  if (!is_empty(args.problem)) Backward(args, device, workspace, queue).run();
 }
 
 }  // namespace flash::sm90

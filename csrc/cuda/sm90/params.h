@@ -36,7 +36,10 @@ struct GradientOutput {
 
 struct BackwardParams : PassParams {
   const float* lse;
-  const float* delta;
+  // A pass over queries reads `out` and `dlse` and writes `delta`. The others read `delta`.
+  HeadMap out;
+  const float* dlse;
+  float* delta;
   GradientOutput resident_gradient[2];
   cuda::QuerySums query_sums;
   ScoreTensor dbias;

@@ -53,8 +53,14 @@ struct alignas(1024) SharedTile {
   }
 
   // Of the eight elements that begin at a column which is a multiple of 8.
+  static FLASH_DEVICE uint32_t chunk_offset(unsigned row, unsigned column) {
+    return column / kPanelColumns * kPanelBytes + row * 128 + (column / 8 % 8 ^ row % 8) * 16;
+  }
   FLASH_DEVICE uint32_t chunk_address(unsigned row, unsigned column) const {
-    return address(column / kPanelColumns) + row * 128 + (column / 8 % 8 ^ row % 8) * 16;
+    return address() + chunk_offset(row, column);
+  }
+  FLASH_DEVICE uint4 chunk(unsigned row, unsigned column) const {
+    return *reinterpret_cast<const uint4*>(bytes + chunk_offset(row, column));
   }
 
   FLASH_DEVICE Operand<kPanelBytes, false> rows(int first = 0) const {

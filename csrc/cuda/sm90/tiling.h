@@ -27,6 +27,7 @@ struct Tiling {
   int consumers = 2;           // warpgroups
   bool staged_bias = false;    // whether there is room to bring a bias in by TMA
   bool staged_output = false;  // whether there is room to send the output by TMA
+  bool take_turns = true;      // whether consumers issue their products in strict rotation
 
   constexpr int tile_rows() const { return consumers * kWarpgroupRows; }
   constexpr int threads() const { return (consumers + 1) * 128; }
@@ -65,7 +66,9 @@ constexpr Tiling backward_tiling(Pass pass, int head_dim, int value_dim, bool ge
     return {.block_columns = wide ? 128 : 64,
             .stages = (wide && (fused || !roomy)) || (general && fused && !roomy) ? 2 : 3,
             .resident_stages = roomy ? 2 : 1,
-            .staged_bias = general};
+            .staged_bias = general,
+            .staged_output = !general && !fused,
+            .take_turns = !(fused && wide)};
   }
   if (pass == Pass::kValueGradient) return {.block_columns = general ? 64 : 80};
   if (pass == Pass::kKeyValueGradients) return {.block_columns = 32, .stages = 3};

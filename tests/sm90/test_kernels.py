@@ -1,0 +1,70 @@
+"""What is particular to the sm90 kernels: their choice of passes, orders and routes."""
+
+import pytest
+import torch
+
+from conformance.checks import check_case
+from flash_attn import _cases, _oracle
+from flash_attn._cases import Case
+from flash_attn.backends import native
+
+pytestmark = [pytest.mark.gpu, pytest.mark.sm90]
+
+_LONG = Case("", (2500, 0, 1, 3333, 1290), heads=4, kv_heads=2, head_dim=128, spare_tokens=3)
+# At d = 128 the single-pass backward starts above 1024 keys for each query.
+SINGLE_PASS = [
+    _LONG.but(name="packed", causal=True),
+    _LONG.but(name="packed-used", q_used=(2400, 0, 0, 3333, 7), k_used=(129, 0, 1, 3000, 1290)),
+    _LONG.but(name="packed-window-fp16", window=(1100, 40), head_dim=80, dtype=torch.float16),
+    Case("summed-on-chip", 200, 1300, batch=5, heads=16, kv_heads=8, head_dim=128),
+    Case("window", 3000, batch=1, heads=8, kv_heads=2, head_dim=128, window=(1200, 0)),
+]
+
+
+def launched_kernels(case):
+    inputs = _cases.build(case, "cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        _cases.run_backend(native.sm90, inputs)
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if "flash::" in event.name]
+
+
+@pytest.mark.parametrize("case", SINGLE_PASS, ids=lambda case: case.name)
+def test_single_pass(case):
+    check_case(case, "sm90", "cuda")
+    assert any("round_query_sums" in name for name in launched_kernels(case))
+
+
+def test_short_sequences_need_no_helper_kernel():
+    names = launched_kernels(Case("short", 512, head_dim=128, causal=True))
+    assert len(names) == 3
+    assert all("ward_kernel" in name for name in names)
+
+
+def test_streams_that_outgrow_l2():
+    case = Case("chunks", 5000, batch=3, heads=32, kv_heads=4, head_dim=128, causal=True)
+    inputs = _cases.build(case, "cuda")
+    rows = torch.arange(7, 5000, 97, device="cuda")
+    dout = torch.zeros_like(inputs.dout)
+    dout[:, rows] = inputs.dout[:, rows]
+    inputs = inputs._replace(dout=dout)
+    _oracle.verify(_cases.run_backend(native.sm90, inputs), *inputs, rows=rows)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_error_is_within_five_percent_of_other_libraries(deterministic):
+    case = Case("l2", 4096, batch=1, heads=8, head_dim=128, causal=True)
+    inputs = _cases.build(case.but(deterministic=deterministic), "cuda")
+    found, exact = _cases.run_backend(native.sm90, inputs), _oracle.reference(*inputs)
+    # The relative L2 errors that cuDNN and FlashAttention 2, 3 and 4 share.
+    for name, theirs in {"out": 2.05e-3, "dq": 2.45e-3, "dk": 2.43e-3, "dv": 2.31e-3}.items():
+        expected = getattr(exact, name)
+        ours = float((getattr(found, name) - expected).norm() / expected.norm())
+        assert ours <= 1.05 * theirs, name
+
+
+def test_torch_without_the_exchange_api(monkeypatch):
+    monkeypatch.setattr(native, "_has_exchange_api", False)
+    case = Case("capsules", 300, causal=True, bias="1hqk", dropout_p=0.1, segments="sorted")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        check_case(case, "sm90", "cuda")
