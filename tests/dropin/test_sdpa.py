@@ -123,14 +123,12 @@ def test_paged_call_into_a_given_output(device):
     torch.testing.assert_close(out, flash_attn_func(q[None], keys, values, causal=True)[0])
 
 
-@pytest.mark.gpu
 @pytest.mark.usefixtures("active")
-@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("device", ["cpu"])
 def test_compiled_code_accepts_our_layouts(device):
-    *tensors, dout = randn(4, 2, 4, 150, 64, device=device)
-    compiled = torch.compile(scaled_dot_product_attention, fullgraph=True)
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), our_kernels(device, 1, 1):
-        found = results(compiled, tensors, dout, dout.dtype)
+    *tensors, dout = randn(4, 2, 4, 150, 64)
+    with our_kernels(device, 1, 1):
+        found = results(torch.compile(flash, fullgraph=True), tensors, dout, dout.dtype)
     peer, exact = (results(math, tensors, dout, x) for x in (dout.dtype, torch.float64))
     assert_as_accurate(found, peer, exact)
 
