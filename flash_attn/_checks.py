@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from math import inf
 from typing import Any
 
 Shape = Sequence[int]
 
 # `kMaxRows` of csrc/core/problem.h. No sequence is longer, so a wider window is unbounded.
 MAX_ROWS = 1 << 29
+# Kernels take the scale, the cap, their ratio and their reciprocals in fp32.
+_LEAST_FACTOR, _GREATEST_FACTOR, _FACTORS = 1e-15, 1e15, "from 1e-15 to 1e15"
+
 INT32_MAX = 2**31 - 1
 
 _DENSE = "(batch, length, heads, head size)"
@@ -118,15 +120,15 @@ def softmax_scale(value: Any, head_dim: int) -> float:
     if value is None:
         return float(head_dim**-0.5)
     scale = value if type(value) is float else _number("softmax_scale", value)
-    if not -inf < scale < inf:
-        raise ValueError(f"softmax_scale must be finite, not {scale}")
+    if scale != 0.0 and not _LEAST_FACTOR <= abs(scale) <= _GREATEST_FACTOR:
+        raise ValueError(f"softmax_scale must be finite: 0, or {_FACTORS} in size, not {scale}")
     return scale
 
 
 def softcap(value: Any) -> float:
     cap = value if type(value) is float else _number("softcap", value)
-    if not 0.0 <= cap < inf:
-        raise ValueError(f"softcap must be finite and positive, or 0 for none, not {cap}")
+    if cap != 0.0 and not _LEAST_FACTOR <= cap <= _GREATEST_FACTOR:
+        raise ValueError(f"softcap must be {_FACTORS}, or 0 for none, not {cap}")
     return cap
 
 

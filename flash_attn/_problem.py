@@ -41,6 +41,7 @@ class Problem(NamedTuple):
     # fp32 (H) or (B, H), with any strides.
     alibi_slopes: Tensor | None = None
     # Rank 4, each size 1 or that of (B, H, Sq, Sk), any strides. Float adds, bool keeps.
+    # It is fp64 only if the inputs are.
     bias: Tensor | None = None
     # Contiguous int64 (B, Sq) and (B, Sk), both or neither. Like `bias`, for dense calls only.
     segment_ids_q: Tensor | None = None
@@ -75,8 +76,9 @@ class Problem(NamedTuple):
 class Gradients(NamedTuple):
     """The buffers that a backward overwrites, every element of them.
 
-    `dq`, `dk` and `dv` are shaped and typed like their inputs and may be strided. `dbias` is
-    contiguous, shaped like `Problem.bias` and typed like the LSE.
+    `dq`, `dk` and `dv` are shaped and typed like their inputs and may be strided, but overlap
+    neither an input nor each other. `dbias` is contiguous, shaped like `Problem.bias` and typed
+    like the LSE.
     """
 
     dq: Tensor

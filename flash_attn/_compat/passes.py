@@ -238,9 +238,13 @@ def _backward(
     _check_like("out", out, q, out_shape, q.dtype, "(the forward's out)")
     _check_like("softmax_lse", lse, q, (*batch, heads, rows), lse_dtype, "(the forward's LSE)")
     dq, dk, dv = map(_buffer, "qkv", given, (q, k, v))
+    if dq is dk or dq is dv or dk is dv:
+        raise ValueError("dq, dk and dv must be three different buffers")
     tensors = (dout, None, q, k, v, out, lse)
     with torch.no_grad():
-        if not torch.compiler.is_dynamo_compiling() and is_plain(q, k, v) and is_plain(dq, dk, dv):
+        eager = not torch.compiler.is_dynamo_compiling()
+        plain = eager and is_plain(q, k, v) and is_plain(dq, dk, dv) and is_plain(dout, out, lse)
+        if plain and not _share_storage((dq, dk, dv), (dout, q, k, v, out)):
             if problem.cu_seqlens_q is not None and _indices.checks_enabled(q):
                 _indices.check(q, k, problem)
             return _passes.backward(*tensors, problem, Gradients(dq, dk, dv))
@@ -248,6 +252,12 @@ def _backward(
         for buffer, gradient in zip((dq, dk, dv), gradients, strict=True):
             buffer.copy_(gradient)
         return delta  # type: ignore[no-any-return]
+
+
+def _share_storage(buffers: tuple[Tensor, ...], inputs: tuple[Tensor, ...]) -> bool:
+    """If so, a backend might overwrite an input that a later pass still reads."""
+    read = {x.untyped_storage().data_ptr() for x in inputs}
+    return any(x.untyped_storage().data_ptr() in read for x in buffers)
 
 
 def _buffer(name: str, given: Tensor | None, source: Tensor) -> Tensor:

@@ -99,6 +99,18 @@ def test_left_padding_and_used_lengths(paged, device):
     _oracle.verify(_oracle.Results(out, lse), q, k[kept], v[kept], compact)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_gradients_may_overwrite_the_inputs(device):
+    q, k, v, dout = randn(4, 1, 700, 2, 64, device=device)
+    out, lse, *_ = _flash_attn_forward(q, k, v, *PLAIN, False)
+    expected = [torch.empty_like(x) for x in (q, k, v)]
+    _flash_attn_backward(dout, q, k, v, out, lse, *expected, *PLAIN, True)
+    with pytest.raises(ValueError, match="three different buffers"):
+        _flash_attn_backward(dout, q, k, v, out, lse, q, k, k, *PLAIN, True)
+    _flash_attn_backward(dout, q, k, v, out, lse, q, k, v, *PLAIN, True)
+    assert all(map(torch.equal, (q, k, v), expected))
+
+
 def test_left_padding_out_of_range_is_named():
     q, starts = randn(8, 1, 8), integers([0, 3, 8])
     with pytest.raises(ValueError, match=r"leftpad_k\[0\] is 4"):

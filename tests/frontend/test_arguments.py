@@ -61,6 +61,8 @@ BAD_INPUT = [
     (dense, {"softmax_scale": float("inf")}, ValueError, "softmax_scale must be finite"),
     (dense, {"softmax_scale": normal(requires_grad=True)}, ValueError, "requires a gradient"),
     (dense, {"softcap": -1.0}, ValueError, "softcap must be"),
+    (dense, {"softcap": 3.4e38}, ValueError, "softcap must be from 1e-15 to 1e15"),
+    (dense, {"softmax_scale": 1e-40}, ValueError, "softmax_scale must be .* 1e-15 to 1e15"),
     (dense, {"causal": 0.125}, TypeError, "causal must be True or False, not 0.125"),
     (dense, {"deterministic": "no"}, TypeError, "deterministic must be True or False"),
     (dense, {"window_size": 5}, TypeError, "window_size must be a pair"),
