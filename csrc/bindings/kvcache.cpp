@@ -10,32 +10,12 @@ namespace {
 
 int32_t* indices_of(py::handle tensor) { return static_cast<int32_t*>(view_of(tensor).data); }
 
-// `table` is a block table, or a vector of cache rows: a table with one page per sequence.
-CacheLayout read_layout(const TensorView& k_cache, py::handle table, py::handle first_slots) {
-  const TensorView entries = view_of(table);
-  const int64_t width = entries.rank == 2 ? entries.shape[1] : 1;
-  if (greater(greater(k_cache.shape[0], width), width * k_cache.shape[1]) > kMaxRows) {
-    throw std::invalid_argument("the kernels take at most 2^29 pages, and slots per sequence");
-  }
-  return {.pages = int(k_cache.shape[0]),
-          .page_size = int(k_cache.shape[1]),
-          .table = static_cast<const int32_t*>(entries.data),
-          .table_width = int(width),
-          .first_slots = indices_of(first_slots)};
-}
-
 void decode(py::handle q, py::handle k, py::handle v, py::handle out, py::handle lse,
             py::handle problem, py::handle table, py::handle first_slots, int num_splits,
             py::handle allocate, py::handle stream) {
-  const TensorView q_view = view_of(q), k_view = view_of(k), v_view = view_of(v);
-  const DecodeArgs args{.forward = {.problem = read_problem(problem, q_view, k_view, v_view),
-                                    .q = head_tensor(q_view, "q"),
-                                    .k = head_tensor(k_view, "k_cache"),
-                                    .v = head_tensor(v_view, "v_cache"),
-                                    .out = head_tensor(view_of(out), "out"),
-                                    .lse = static_cast<float*>(view_of(lse).data)},
-                        .cache = read_layout(k_view, table, first_slots),
-                        .num_splits = num_splits};
+  const TensorView q_view = view_of(q);
+  const DecodeArgs args{read_forward(q_view, k, v, out, lse, problem, table, first_slots),
+                        num_splits};
   const Queue queue = queue_of(q, q_view, stream);
   const Scratch scratch(allocate, queue.device, workspace_size(args, queue.device));
   const py::gil_scoped_release unlocked;

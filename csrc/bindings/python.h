@@ -48,6 +48,14 @@ ScoreTensor score_tensor(const TensorView& view);
 Problem read_problem(pybind11::handle problem, const TensorView& q, const TensorView& k,
                      const TensorView& v);
 
+// `table` is None, a block table, or a vector of cache rows: a table with one page per sequence.
+CacheLayout read_layout(const TensorView& k_cache, pybind11::handle table,
+                        pybind11::handle first_slots);
+
+ForwardArgs read_forward(const TensorView& q, pybind11::handle k, pybind11::handle v,
+                         pybind11::handle out, pybind11::handle lse, pybind11::handle problem,
+                         pybind11::handle table, pybind11::handle first_slots);
+
 // Scratch from Python's `allocate(device, bytes)`, which is not called for 0 bytes. The framework's
 // allocator keeps the memory until the stream is done with it.
 class Scratch {

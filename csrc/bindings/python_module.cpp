@@ -1,4 +1,4 @@
-// The extension module. flash_attn/backends/native.py, its only caller, has checked the shapes.
+// The extension module. It trusts shapes and types, which the front end has checked.
 #include "bindings/python.h"
 
 namespace py = pybind11;
@@ -17,14 +17,9 @@ void plan_and_run(const Args& args, Queue queue, py::handle allocate) {
 float* floats_of(py::handle tensor) { return static_cast<float*>(view_of(tensor).data); }
 
 void forward(py::handle q, py::handle k, py::handle v, py::handle out, py::handle lse,
-             py::handle problem, py::handle allocate, py::handle stream) {
-  const TensorView q_view = view_of(q), k_view = view_of(k), v_view = view_of(v);
-  const ForwardArgs args{.problem = read_problem(problem, q_view, k_view, v_view),
-                         .q = head_tensor(q_view, "q"),
-                         .k = head_tensor(k_view, "k"),
-                         .v = head_tensor(v_view, "v"),
-                         .out = head_tensor(view_of(out), "out"),
-                         .lse = floats_of(lse)};
+             py::handle problem, py::handle table, py::handle allocate, py::handle stream) {
+  const TensorView q_view = view_of(q);
+  const ForwardArgs args = read_forward(q_view, k, v, out, lse, problem, table, py::none());
   plan_and_run(args, queue_of(q, q_view, stream), allocate);
 }
 

@@ -175,6 +175,32 @@ Problem read_problem(py::handle from, const TensorView& q, const TensorView& k,
   return problem;
 }
 
+CacheLayout read_layout(const TensorView& k_cache, py::handle table, py::handle first_slots) {
+  const TensorView entries = view_of(table);
+  const int64_t width = entries.rank == 2 ? entries.shape[1] : 1;
+  if (greater(greater(k_cache.shape[0], width), width * k_cache.shape[1]) > kMaxRows) {
+    throw std::invalid_argument("the kernels take at most 2^29 pages, and slots per sequence");
+  }
+  return {.pages = int(k_cache.shape[0]),
+          .page_size = int(k_cache.shape[1]),
+          .table = static_cast<const int32_t*>(entries.data),
+          .table_width = int(width),
+          .first_slots = static_cast<const int32_t*>(view_of(first_slots).data)};
+}
+
+ForwardArgs read_forward(const TensorView& q, py::handle k, py::handle v, py::handle out,
+                         py::handle lse, py::handle problem, py::handle table,
+                         py::handle first_slots) {
+  const TensorView k_view = view_of(k), v_view = view_of(v);
+  return {.problem = read_problem(problem, q, k_view, v_view),
+          .q = head_tensor(q, "q"),
+          .k = head_tensor(k_view, "k"),
+          .v = head_tensor(v_view, "v"),
+          .out = head_tensor(view_of(out), "out"),
+          .lse = static_cast<float*>(view_of(lse).data),
+          .cache = k_view.rank == 4 ? read_layout(k_view, table, first_slots) : CacheLayout{}};
+}
+
 Scratch::Scratch(py::handle allocate, int device, size_t bytes) {
   if (bytes == 0) return;
   tensor_ = allocate(device, bytes);

@@ -181,20 +181,21 @@ ForwardArgs forward_args(const std::vector<Buffer>& buffers, const Options& opti
 }
 
 BackwardArgs backward_args(const std::vector<Buffer>& buffers, const Options& options) {
-  const auto [problem, q, k, v, out, lse] = forward_args(buffers, options);
+  const ForwardArgs forward = forward_args(buffers, options);
+  const Problem& problem = forward.problem;
   const Reader read(buffers, options);
   const ScoreTensor dbias = read.scores("dbias");
   require(dbias.dtype == DType::kFloat32, "dbias", " has the wrong dtype");
   return {.problem = problem,
-          .q = q,
-          .k = k,
-          .v = v,
-          .out = out,
+          .q = forward.q,
+          .k = forward.k,
+          .v = forward.v,
+          .out = forward.out,
           .dout = read.queries("dout", problem.value_dim),
           .dq = read.queries("dq", problem.head_dim),
           .dk = read.keys("dk", problem.head_dim),
           .dv = read.keys("dv", problem.value_dim),
-          .lse = lse,
+          .lse = forward.lse,
           .dlse = read.statistic("dlse", /*optional=*/true),
           .delta = read.statistic("delta"),
           .dbias = dbias};

@@ -5,27 +5,11 @@
 
 namespace flash {
 
-// Where each sequence's slots lie in K and V, which are (pages, page size, head, channel). A
-// dense cache is the case of one page per sequence. What the pointers hold is unchecked.
-struct CacheLayout {
-  int pages = 0, page_size = 0;
-  const int32_t* table = nullptr;  // (batch, table_width), or null if sequence b owns page b
-  int table_width = 1;
-  const int32_t* first_slots = nullptr;  // (batch), or null for zeros
-
-  FLASH_INLINE int capacity() const { return table_width * page_size; }
-  FLASH_INLINE bool has_page(int page) const { return 0 <= page && page < pages; }
-  FLASH_INLINE int page_of(int sequence, int entry) const {
-    return table ? table[int64_t{sequence} * table_width + entry] : sequence;
-  }
-};
-
 // `problem.keys.used` is where each sequence's slots end. Queries may be packed. There is no bias,
 // segment, dropout or used query length.
 struct DecodeArgs {
-  ForwardArgs forward;
-  CacheLayout cache;
-  int num_splits = 0;  // pieces per sequence, or 0 to balance the batch on the device
+  ForwardArgs forward;  // with its cache
+  int num_splits = 0;   // pieces per sequence, or 0 to balance the batch on the device
 };
 
 // (positions, dim / 2) tables with contiguous rows, in the inputs' type or fp32.

@@ -74,10 +74,28 @@ struct Problem {
   FLASH_INLINE int64_t statistic_count() const { return stored_batch() * heads * queries.rows; }
 };
 
+// Where each sequence's slots lie in K and V, which are (pages, page size, head, channel). A
+// dense cache is the case of one page per sequence. What the pointers hold is unchecked.
+struct CacheLayout {
+  int pages = 0, page_size = 0;
+  const int32_t* table = nullptr;  // (batch, table_width), or null if sequence b owns page b
+  int table_width = 1;
+  const int32_t* first_slots = nullptr;  // (batch), or null for zeros
+
+  FLASH_INLINE int capacity() const { return table_width * page_size; }
+  FLASH_INLINE bool has_page(int page) const { return 0 <= page && page < pages; }
+  FLASH_INLINE int page_of(int sequence, int entry) const {
+    return table ? table[int64_t{sequence} * table_width + entry] : sequence;
+  }
+};
+
 struct ForwardArgs {
   Problem problem;
   HeadTensor q, k, v, out;
   float* lse = nullptr;
+  // Only sm90 takes a table here: of one page, or of pages of a multiple of 16 slots, without
+  // `first_slots`. Every other cache goes through core/kvcache.h.
+  CacheLayout cache;
 };
 
 struct BackwardArgs {

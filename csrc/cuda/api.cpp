@@ -11,17 +11,19 @@ namespace flash {
 namespace {
 
 // Few queries over many keys would leave the wgmma tiles empty and most multiprocessors idle.
-bool suits_decoding(const Problem& problem) {
+bool suits_decoding(const ForwardArgs& args) {
+  const Problem& problem = args.problem;
   constexpr int kFewestKeys = 256;  // below this there is nothing to split
   const bool has_training_options = problem.packed() || problem.queries.used || problem.rng_state ||
                                     problem.bias.data || problem.queries.segment_ids;
-  return !has_training_options && problem.keys.rows >= kFewestKeys &&
+  return !has_training_options && !args.cache.table && problem.keys.rows >= kFewestKeys &&
          int64_t{problem.queries.rows} * problem.heads <=
              int64_t{cuda::decode::kTileRows} * problem.kv_heads;
 }
 
-DecodeArgs as_decode(const ForwardArgs& args) {
-  return {args, {.pages = args.problem.batch, .page_size = args.problem.keys.rows}};
+DecodeArgs as_decode(ForwardArgs args) {
+  args.cache = {.pages = args.problem.batch, .page_size = args.problem.keys.rows};
+  return {args};
 }
 
 template <class Args>
@@ -47,14 +49,13 @@ std::vector<KernelInfo> built_kernels() {
 }
 
 size_t workspace_size(const ForwardArgs& args, int device) {
-  return suits_decoding(args.problem) ? workspace_size(as_decode(args), device)
-                                      : measure(args, device);
+  return suits_decoding(args) ? workspace_size(as_decode(args), device) : measure(args, device);
 }
 
 size_t workspace_size(const BackwardArgs& args, int device) { return measure(args, device); }
 
 void run(const ForwardArgs& args, void* workspace, Queue queue) {
-  if (suits_decoding(args.problem)) return run(as_decode(args), workspace, queue);
+  if (suits_decoding(args)) return run(as_decode(args), workspace, queue);
   launch(args, workspace, queue);
 }
 

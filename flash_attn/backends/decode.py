@@ -10,7 +10,7 @@ from torch import Tensor
 from flash_attn import _extension
 from flash_attn._kvcache import append as portable
 from flash_attn._problem import Problem
-from flash_attn.backends.native import NativeBackend, call, empty_results, reads_cache
+from flash_attn.backends.native import NativeBackend, call, empty_results, page_table, reads_cache
 
 _TILE_ROWS = 64  # `kTileRows` of csrc/cuda/decode/plan.h
 _ROTARY_MULTIPLE = 16
@@ -34,10 +34,6 @@ def _missing_feature(problem: Problem) -> str | None:
     if problem.cu_seqlens_k is not None or problem.seqused_q is not None:
         return "packed keys or used query lengths"
     return None
-
-
-def _page_table(problem: Problem) -> Tensor | None:
-    return problem.cache_batch_idx if problem.block_table is None else problem.block_table
 
 
 class DecodeBackend(NativeBackend):
@@ -75,7 +71,7 @@ class DecodeBackend(NativeBackend):
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
         out, lse = empty_results(q, v)
-        layout = _page_table(problem), problem.leftpad_k
+        layout = page_table(problem), problem.leftpad_k
         call(self.module.decode, q, k, v, out, lse, problem, *layout, problem.num_splits)
         return out, lse
 
@@ -98,7 +94,7 @@ class DecodeBackend(NativeBackend):
         k, v, cos, sin, interleaved = update
         rotated_q = q if cos is None else q.new_empty(q.shape)
         ends = q.new_empty(q.shape[0], dtype=torch.int32)
-        layout = _page_table(problem), problem.leftpad_k, problem.seqused_k, ends
+        layout = page_table(problem), problem.leftpad_k, problem.seqused_k, ends
         rotary = q, rotated_q, cos, sin, interleaved, portable.queries_advance(problem)
         call(self.module.append, k, v, k_cache, v_cache, *layout, *rotary)
         torch.autograd.graph.increment_version((k_cache, v_cache))

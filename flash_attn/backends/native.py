@@ -78,10 +78,8 @@ def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return out, q.new_empty(shape[0], shape[2], shape[1], dtype=torch.float32)
 
 
-def _with_readable_bias(problem: Problem) -> Problem:
-    if problem.bias is None or problem.bias.dtype != torch.float64:
-        return problem
-    return problem._replace(bias=problem.bias.float())
+def page_table(problem: Problem) -> Tensor | None:
+    return problem.cache_batch_idx if problem.block_table is None else problem.block_table
 
 
 def _bias_accumulator(dbias: Tensor, q: Tensor, deterministic: bool) -> Tensor:
@@ -121,8 +119,6 @@ class NativeBackend:
         return self._build_refusal
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-        if problem.bias is not None:
-            problem = _with_readable_bias(problem)
         # The module checks layouts far faster than Python can, so try the tensors as they are.
         try:
             return self._forward(q, k, v, problem)
@@ -132,7 +128,7 @@ class NativeBackend:
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
         out, lse = empty_results(q, v)
-        call(self.module.forward, q, k, v, out, lse, problem)
+        call(self.module.forward, q, k, v, out, lse, problem, page_table(problem))
         return out, lse
 
     def backward(
@@ -153,7 +149,7 @@ class NativeBackend:
         *results, dbias = gradients
         bias_sums = None if dbias is None else _bias_accumulator(dbias, q, problem.deterministic)
         inputs = (q, k, v, out, dout)
-        rest = (lse, dlse, delta, bias_sums, _with_readable_bias(problem))
+        rest = (lse, dlse, delta, bias_sums, problem)
         try:
             call(self.module.backward, *inputs, *results, *rest)
         except self.module.LayoutError:
@@ -182,6 +178,16 @@ def reads_cache(problem: Problem) -> bool:
     )
 
 
+def _is_long_prefill(q: Tensor, k: Tensor, problem: Problem) -> bool:
+    """Whether TMA can read this cache, and the queries fill enough of the wgmma tiles to pay."""
+    table = page_table(problem)
+    if table is None or problem.num_splits or problem.leftpad_k is not None:
+        return False
+    tokens, heads = q.shape[:-2].numel(), q.shape[-2]
+    readable = (table.dim() == 1 or k.shape[1] % 16 == 0) and table.numel() > 0 and k.numel() > 0
+    return readable and tokens >= 32 * len(table) and tokens * heads >= 32 * 128
+
+
 class Sm90Backend(NativeBackend):
     """The wgmma kernels, and the decode kernel for caches. The module itself picks that one for a
     few queries over many keys."""
@@ -200,7 +206,7 @@ class Sm90Backend(NativeBackend):
         return NativeBackend.refusal(self, q, k, v, problem)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-        if reads_cache(problem):
+        if reads_cache(problem) and not _is_long_prefill(q, k, problem):
             return self._decode.forward(q, k, v, problem)
         return NativeBackend.forward(self, q, k, v, problem)
 

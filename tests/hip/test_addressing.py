@@ -35,7 +35,7 @@ def test_launch_is_on_the_tensors_device_and_the_given_stream(extension, emulato
     q, k, v, problem, *_ = _cases.build(DENSE.but(q_length=1))
     capsules = map(native.to_dlpack, (q, k, v, torch.empty_like(q), torch.empty(3, 2, 1)))
     monkeypatch.setattr(emulator, "current_device", 3)
-    extension.forward(*capsules, problem, None, 0xABC0)
+    extension.forward(*capsules, problem, None, None, 0xABC0)
     # DLPack numbers the CPU 0.
     assert (emulator.launch_device, emulator.launch_stream) == (0, 0xABC0)
     assert emulator.current_device == 3
@@ -73,7 +73,7 @@ def run_fenced(backend, inputs, at_end):
     problem = problem._make(map(fence, problem))
     out, dq, dk, dv = (fence(torch.ones_like(x)) for x in (dout, q, k, v))
     lse, delta = fence(torch.ones_like(dlse)), fence(torch.ones_like(dlse))
-    native.call(backend.module.forward, q, k, v, out, lse, problem)
+    native.call(backend.module.forward, q, k, v, out, lse, problem, None)
     tensors = (q, k, v, out, dout, dq, dk, dv, lse, dlse, delta)
     native.call(backend.module.backward, *tensors, None, problem)
     return _oracle.Results(out, lse, dq, dk, dv)

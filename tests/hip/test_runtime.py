@@ -24,7 +24,7 @@ from flash_attn._problem import Problem
 tensors = [numpy.zeros((1, 4, 1, 64), "float16") for _ in range(4)]
 tensors.append(numpy.zeros((1, 1, 4), "float32"))
 try:
-    _C_hip.forward(*(x.__dlpack__() for x in tensors), Problem(1.0), None, 0)
+    _C_hip.forward(*(x.__dlpack__() for x in tensors), Problem(1.0), None, None, 0)
 except RuntimeError as error:
     print(error)
 """

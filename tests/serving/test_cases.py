@@ -84,6 +84,9 @@ LARGE = [
     Scenario("large-many-heads", (300, 77), 1, 1, 300, 300, 32),
     Scenario("large-d256", (5000, 1234, 1), 4, 4, 16, 2, 256, page_size=64, options=CAUSAL),
     Scenario("large-prefill", (1000, 0), 900, 900, 8, 2, 128, page_size=16, options=CAUSAL),
+    Scenario("large-prefill-page-48", (333, 7), 700, 700, 4, 2, 64, page_size=48, options=CAUSAL),
+    Scenario("large-prefill-page-256", (1000, 0), 600, 600, 4, 1, 256, page_size=256, alibi=True),
+    Scenario("large-prefill-rows", (401, 0, 9), 500, 500, 4, 2, 96, shuffled_rows=True, sink=True),
     Scenario("large-dense-prefill", (1000, 0), 900, 900, 8, 2, 128, options=CAUSAL),
 ]
 
@@ -180,6 +183,14 @@ def attend_packed(call):
 @pytest.mark.parametrize(("page_size", "before", "after"), [(16, 0, 0), (1, 2, 3)])
 def test_small_mixed_prefill_and_decode(target, page_size, before, after):
     call = packed_call(target, (1, 70, 0, 1, 3), (150, 90, 20, 0, 17), page_size, before, after)
+    problem = problem_of(call)._replace(upper=0, cu_seqlens_q=call["cu_seqlens_q"])
+    results = _oracle.Results(*attend_packed(call))
+    _oracle.verify(results, call["q"], call["k_cache"], call["v_cache"], problem)
+
+
+@pytest.mark.gpu
+def test_large_mixed_prefill_and_decode(target):
+    call = packed_call(target, (1, 900, 0, 1, 333), (1500, 1100, 20, 0, 333), 16, 2, 3)
     problem = problem_of(call)._replace(upper=0, cu_seqlens_q=call["cu_seqlens_q"])
     results = _oracle.Results(*attend_packed(call))
     _oracle.verify(results, call["q"], call["k_cache"], call["v_cache"], problem)

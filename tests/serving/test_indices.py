@@ -121,3 +121,15 @@ def test_small_pages_behind_a_window_may_be_freed(target):
     expected = check(call)[0]
     call["block_table"][0, :10] = -1
     assert_same(flash_attn_with_kvcache(**call), expected)
+
+
+@pytest.mark.gpu
+def test_long_prefill_with_freed_and_bad_pages(target):
+    options = {"window_size": (199, 0)}
+    call = build_on(target, Scenario("", (1000, 900, 700), 600, page_size=16, options=options))
+    expected = check(call)[0]
+    call["block_table"][0, :12] = -1  # the first query sees slots from 201 on
+    call["block_table"][1, 30] = HUGE  # slots 480 to 495, seen by queries 180 to 394
+    out = flash_attn_with_kvcache(**call)
+    assert_same(out[::2], expected[::2])
+    assert out[1, 180:395].isnan().all()

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-
 from conformance.checks import check_case
+
 from flash_attn import _cases, _oracle
 from flash_attn._cases import Case
 from flash_attn.backends import native
@@ -11,11 +11,13 @@ from flash_attn.backends import native
 pytestmark = [pytest.mark.gpu, pytest.mark.sm90]
 
 _LONG = Case("", (2500, 0, 1, 3333, 1290), heads=4, kv_heads=2, head_dim=128, spare_tokens=3)
-# At d = 128 the single-pass backward starts above 1024 keys for each query.
+# Without score options, the single-pass backward starts above 8 keys a query for each channel.
 SINGLE_PASS = [
     _LONG.but(name="packed", causal=True),
     _LONG.but(name="packed-used", q_used=(2400, 0, 0, 3333, 7), k_used=(129, 0, 1, 3000, 1290)),
     _LONG.but(name="packed-window-fp16", window=(1100, 40), head_dim=80, dtype=torch.float16),
+    _LONG.but(name="packed-d64", causal=True, head_dim=64),
+    _LONG.but(name="packed-window-d40", window=(600, 3), head_dim=40, dtype=torch.float16),
     Case("summed-on-chip", 200, 1300, batch=5, heads=16, kv_heads=8, head_dim=128),
     Case("window", 3000, batch=1, heads=8, kv_heads=2, head_dim=128, window=(1200, 0)),
 ]

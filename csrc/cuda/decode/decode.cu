@@ -28,7 +28,8 @@ int64_t balanced_workers(const DecodeArgs& args, int64_t tiles, int device) {
   const cuda::DeviceInfo& info = cuda::device_info(device);
   const int resident = info.multiprocessors * clamp(info.shared_bytes / kSharedBytes, 1, 2);
   const int tile_units =
-      ceil_div(args.cache.capacity(), keys_per_block(padded_dim(problem))) + kTileOverheadUnits;
+      ceil_div(args.forward.cache.capacity(), keys_per_block(padded_dim(problem))) +
+      kTileOverheadUnits;
   return lesser<int64_t>(resident / problem.kv_heads,
                          ceil_div<int64_t>(tiles * tile_units, kShortestRun));
 }
@@ -46,13 +47,13 @@ Plan make_plan(const DecodeArgs& args, int device, Workspace& workspace) {
   if (greater(greater(rows, tiles), workers * problem.kv_heads * tile_rows) > kMaxRows) {
     throw std::invalid_argument("too many queries for one decode call; divide the batch");
   }
-  const double cache_bytes = 2. * problem.batch * args.cache.capacity() * problem.kv_heads *
+  const double cache_bytes = 2. * problem.batch * args.forward.cache.capacity() * problem.kv_heads *
                              (problem.head_dim + problem.value_dim);
 
   Plan plan{.workers = Divisor(workers),
             .kv_heads = Divisor(problem.kv_heads),
             .group = Divisor(problem.group()),
-            .page_size = Divisor(greater(args.cache.page_size, 1)),
+            .page_size = Divisor(greater(args.forward.cache.page_size, 1)),
             .tile_rows = Divisor(tile_rows),
             .most_units = int(kMaxRows / greater<int64_t>(tiles, 1)),
             .outgrows_l2 = cache_bytes > cuda::device_info(device).l2_bytes,

@@ -38,7 +38,7 @@ class BlockLoader {
       // First, or the table's entry would queue behind the copies.
       block_slot_ += Config::kBlockKeys;
       next_ = look_up();
-      const bool exists = current.row >= 0 && params_.args.cache.has_page(current.page);
+      const bool exists = current.row >= 0 && params_.args.forward.cache.has_page(current.page);
       met_bad_page_ |= current.row >= 0 && !exists;
       const ForwardArgs& forward = params_.args.forward;
       copy(stage, forward.k, forward.problem.head_dim, current, exists);
@@ -63,7 +63,7 @@ class BlockLoader {
     const int slot = block_slot_ + warp() * kWarpKeys + threadIdx.x % kWarpKeys;
     if (slot >= end_slot_) return {0, -1};
     const auto [entry, row] = params_.plan.page_size.divide(slot);
-    return {params_.args.cache.page_of(piece_.tile.sequence, entry), row};
+    return {params_.args.forward.cache.page_of(piece_.tile.sequence, entry), row};
   }
 
   // Eight lanes copy one 128-byte line.

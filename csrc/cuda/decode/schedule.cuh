@@ -145,7 +145,7 @@ class Schedule {
   // Query offsets have been checked by now.
   FLASH_DEVICE Sequence describe(int index) const {
     const Problem& problem = args_.forward.problem;
-    const CacheLayout& cache = args_.cache;
+    const CacheLayout& cache = args_.forward.cache;
     const int query_start = problem.packed() ? problem.queries.starts[index] : 0;
     const int query_end =
         problem.packed() ? problem.queries.starts[index + 1] : problem.queries.rows;

@@ -8,10 +8,10 @@
 //
 // With keys resident, S comes out transposed, which leaves P and dS in registers as left operands.
 //
-//   ring       the producer fills it with                    a consumer warp releases it after
-//   resident   the tile's rows of both tensors               the tile's last product that reads
-//   them score      Q or K, its Step, options, lse and delta      the step's last use of any of
-//   these value      dO or V                                       dP, or dV if there is one
+//   ring      the producer fills it with                a consumer warp releases it after
+//   resident  the tile's rows of both tensors           the last product that reads them
+//   score     Q or K, its Step, options, lse and delta  the step's last use of any of these
+//   value     dO or V                                   dP, or dV if there is one
 #pragma once
 
 #include "cuda/sm90/pipeline.cuh"

@@ -58,10 +58,9 @@ class ForwardProducer {
     while (walker_.next_tile()) {
       prefetch_queries();
       walker_.for_each_step([&](Step step, bool is_first) {
-        const HeadRows rows = walker_.streamed_rows(step);
-        post(step, Shared::KeyTile::kBytes, [&](ptx::Barrier& landed) {
-          shared_.k[at_.stage].load(params_.streamed[0], rows, landed);
-        });
+        const HeadRows rows = is_paged() ? paged_rows(step) : walker_.streamed_rows(step);
+        post(step);
+        load(shared_.k, shared_.key_ring, at_, params_.streamed[0], rows);
         if constexpr (V::kGeneral) load_options(step);
         if (walker_.tiles_begun() > 1 || !is_first) load_owed_values();
         if (is_first) load_queries();
@@ -69,7 +68,8 @@ class ForwardProducer {
         at_.advance();
       });
     }
-    post({Step::kStop}, 0, [](ptx::Barrier&) {});
+    post({Step::kStop});
+    arrive_as_warp(shared_.key_ring.full(at_));
     if (walker_.tiles_begun() > 0) load_owed_values();
   }
 
@@ -77,11 +77,43 @@ class ForwardProducer {
   static FLASH_DEVICE void assist(const ForwardParams&, Shared&, int) {}
 
  private:
-  template <class StartCopies>
-  FLASH_DEVICE void post(Step step, uint32_t bytes, StartCopies start_copies) {
+  FLASH_DEVICE void post(Step step) {
     shared_.key_ring.await_empty(at_);
     if (lane() == 0) shared_.steps[at_.stage] = step;
-    shared_.key_ring.fill(at_, bytes, start_copies);
+  }
+
+  template <class Buffer>
+  FLASH_DEVICE void load(Buffer (&buffers)[V::kStages], Ring<V::kStages>& ring,
+                         Cursor<V::kStages> at, const HeadMap& source, HeadRows rows) {
+    ring.fill(at, Buffer::kBytes, [&](ptx::Barrier& landed) {
+      if (!is_paged()) buffers[at.stage].load(source, rows, landed);
+    });
+    if (is_paged() && lane() * source.rows < V::kColumns) {
+      buffers[at.stage].load(source, rows, ring.full(at), lane() * source.rows);
+    }
+    __syncwarp();
+  }
+
+  FLASH_DEVICE bool is_paged() const { return V::kGeneral && params_.cache.table; }
+
+  // A paged block comes in boxes that each lie within a page, one for each lane. A box that the
+  // tile cannot see is read as zeros, since its page may have been freed.
+  FLASH_DEVICE HeadRows paged_rows(Step step) {
+    const CacheLayout& cache = params_.cache;
+    Tile& tile = walker_.work().tile;
+    const int box_rows = params_.streamed[0].rows, slot = step.column + lane() * box_rows;
+    const Interval seen = band_of(params_.problem, tile, false).seen_by_any(tile.row, V::kRows);
+    const HeadRows nothing{0, 0, box_rows, 0};
+    if (lane() * box_rows >= V::kColumns || seen.within({slot, slot + box_rows}).empty())
+      return nothing;
+
+    const int entry = unsigned(slot) / cache.page_size, page = cache.page_of(tile.batch, entry);
+    if (!cache.has_page(page)) {
+      tile.poisoned = true;
+      return nothing;
+    }
+    const int count = lesser(tile.column_length - slot, box_rows);
+    return {page, walker_.streamed_rows(step).head, slot - entry * cache.page_size + count, count};
   }
 
   FLASH_DEVICE void load_options(Step step) {
@@ -96,9 +128,7 @@ class ForwardProducer {
   FLASH_DEVICE void load_owed_values() {
     const auto at = at_.previous();
     shared_.value_ring.await_empty(at);
-    shared_.value_ring.fill(at, Shared::ValueTile::kBytes, [&](ptx::Barrier& landed) {
-      shared_.v[at.stage].load(params_.streamed[1], owed_rows_, landed);
-    });
+    load(shared_.v, shared_.value_ring, at, params_.streamed[1], owed_rows_);
   }
 
   // Queries come from DRAM, and their buffers are the last to come free.

@@ -1,5 +1,6 @@
 #include "cuda/sm90/launch.h"
 
+#include <numeric>
 #include <stdexcept>
 #include <string>
 
@@ -22,12 +23,18 @@ struct Operands {
 class Call {
  public:
   Call(const Problem& problem, Operands queries, Operands keys, int device, Workspace& workspace,
-       std::optional<Queue> queue)
-      : problem_(problem), queries_(queries), keys_(keys), workspace_(workspace), queue_(queue) {
+       std::optional<Queue> queue, const CacheLayout& cache = {})
+      : problem_(problem),
+        cache_(cache),
+        queries_(queries),
+        keys_(keys),
+        workspace_(workspace),
+        queue_(queue) {
     const cuda::DeviceInfo& info = cuda::device_info(device);
     if (info.architecture != 90) {
       throw std::invalid_argument("the sm90 kernels need a GPU of compute capability 9.0");
     }
+    if (cache.table) problem_.keys.rows = cache.capacity();
     machine_ = {info.multiprocessors, info.l2_bytes};
     if (problem.queries.rows == 0 || problem.keys.rows == 0) {
       problem_.bias = {};
@@ -35,7 +42,8 @@ class Call {
     }
     // The plain kernels take their row maxima before scaling, which needs a positive scale.
     general_ = problem.softcap > 0 || problem.alibi_slopes || problem_.bias.data ||
-               problem_.queries.segment_ids || problem.rng_state || !(problem.scale > 0);
+               problem_.queries.segment_ids || problem.rng_state || cache.table ||
+               !(problem.scale > 0);
   }
 
   Machine machine() const { return machine_; }
@@ -115,13 +123,18 @@ class Call {
     query_maps[0] =
         map(queries_.score, problem.queries, problem.head_dim, forward ? kWarpgroupRows : queries);
     if (!forward) query_maps[1] = map(queries_.value, problem.queries, problem.value_dim, queries);
-    key_maps[0] = map(keys_.score, problem.keys, problem.head_dim, keys);
-    key_maps[1] = map(keys_.value, problem.keys, problem.value_dim, keys);
+    // A box lies within one page, and is bounded by itself.
+    const int box_keys =
+        cache_.table && cache_.table_width > 1 ? std::gcd(keys, cache_.page_size) : keys;
+    const Side key_side = cache_.table ? Side{.rows = box_keys} : problem.keys;
+    key_maps[0] = map(keys_.score, key_side, problem.head_dim, box_keys);
+    key_maps[1] = map(keys_.value, key_side, problem.value_dim, box_keys);
     params.bias_by_tma = tiling.staged_bias && bias_suits_tma(problem);
     if (params.bias_by_tma) params.bias = bias_map(problem, queries);
   }
 
   Problem problem_;
+  CacheLayout cache_;
   Operands queries_, keys_;
   Workspace& workspace_;
   std::optional<Queue> queue_;
@@ -132,14 +145,14 @@ class Call {
 bool is_empty(const Problem& problem) { return problem.stored_batch() == 0 || problem.heads == 0; }
 
 // The single pass needs five products where two passes need seven, but its sums of dQ must be
-// zeroed first and rounded afterwards. With few keys for each query, that costs more.
-bool few_keys_per_query(const Problem& problem) {
-  constexpr int kBreakEvenKeys = 1024;
+// zeroed first and rounded afterwards. Up to about 8 keys a query for each channel, that costs
+// more.
+bool few_keys_per_query(const Problem& problem, int head_dim) {
   int64_t keys =
       problem.packed() ? problem.keys.rows / greater(problem.batch, 1) : problem.keys.rows;
   if (!problem.packed() && problem.upper <= 0)
     keys -= lesser(problem.queries.rows, problem.keys.rows) / 2;
-  return lesser<int64_t>(keys, problem.upper - problem.lower + 1) <= kBreakEvenKeys;
+  return lesser<int64_t>(keys, problem.upper - problem.lower + 1) <= 8 * head_dim;
 }
 
 class Backward {
@@ -169,9 +182,9 @@ class Backward {
     // It sums dQ in no fixed order, and has no registers left for the bias's gradient.
     if (problem_.deterministic || wants_dbias_ || problem_.queries.rows == 0) return nullptr;
     const Kernel* kernel = call_.find(Pass::kAllGradients);
-    // Two passes also take the softmax twice, which small heads and score options cannot hide.
-    const bool bound_by_products = kernel && !kernel->general && kernel->head_dim > 64;
-    return bound_by_products && few_keys_per_query(problem_) ? nullptr : kernel;
+    // Two passes would also apply the score options twice.
+    if (!kernel || kernel->general) return kernel;
+    return few_keys_per_query(problem_, kernel->head_dim) ? nullptr : kernel;
   }
 
   void run_single_pass(const Kernel& kernel) {
@@ -264,8 +277,12 @@ void enqueue(const ForwardArgs& args, int device, Workspace& workspace,
              std::optional<Queue> queue) {
   const Problem& problem = args.problem;
   if (is_empty(problem) || problem.queries.rows == 0) return;
-  Call call(problem, {args.q}, {args.k, args.v}, device, workspace, queue);
+  if (args.cache.table && args.cache.table_width > 1 && args.cache.page_size % 16 != 0) {
+    throw std::invalid_argument("the sm90 forward needs pages of a multiple of 16 slots");
+  }
+  Call call(problem, {args.q}, {args.k, args.v}, device, workspace, queue, args.cache);
   ForwardParams params;
+  params.cache = args.cache;
   const Kernel& kernel = call.require(Pass::kForward);
   params.out = call.output(kernel, args.out, problem.queries, problem.value_dim);
   params.lse = args.lse;

@@ -25,6 +25,7 @@ struct PassParams {
 struct ForwardParams : PassParams {
   HeadMap out;
   float* lse;
+  CacheLayout cache;
 };
 
 // Where a pass leaves the gradient of a resident tensor. With neither pointer, it is dropped.

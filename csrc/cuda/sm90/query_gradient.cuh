@@ -10,6 +10,9 @@
 //
 // dS needs two buffers but no `empty` barrier: a consumer stores dS(j + 2) only after the other
 // has stored dS(j + 1), by when that one has finished with dS(j).
+//
+// Readers issue the proxy fence, after the barrier. It may stand anywhere between a write and its
+// reader, and there it does not delay the barrier.
 #pragma once
 
 #include "cuda/gradient_helpers.h"

@@ -60,7 +60,7 @@ class Walker {
     return true;
   }
 
-  FLASH_DEVICE const Work& work() const { return board_[serial_]; }
+  FLASH_DEVICE Work& work() const { return board_[serial_]; }
   FLASH_DEVICE int tiles_begun() const { return serial_ + 1; }
 
   // Calls visit(step, is_first) for each of the tile's steps. There is at least one, perhaps wholly
