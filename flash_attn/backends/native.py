@@ -23,6 +23,10 @@ _has_exchange_api = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None
 )
 
 
+# What Inductor allocates with, on the current device. It takes half the time of `new_empty`.
+_empty_strided = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+
 def _allocate(device: int, size: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
@@ -70,12 +74,16 @@ def addressable(x: Tensor) -> Tensor:
 
 def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     shape, channels = q.shape, v.shape[-1]
-    # `empty_like` takes a microsecond less.
-    like_q = channels == shape[-1] and q.is_contiguous()
-    out = torch.empty_like(q) if like_q else q.new_empty((*shape[:-1], channels))
-    if len(shape) == 3:
-        return out, q.new_empty(shape[1], shape[0], dtype=torch.float32)
-    return out, q.new_empty(shape[0], shape[2], shape[1], dtype=torch.float32)
+    rows, heads = shape[-3], shape[-2]
+    dense = len(shape) == 4
+    if dense and _empty_strided and q.is_cuda and q.get_device() == torch._C._cuda_getDevice():
+        batch, row = shape[0], heads * channels
+        out = _empty_strided(
+            (batch, rows, heads, channels), (rows * row, row, channels, 1), q.dtype
+        )
+        return out, _empty_strided((batch, heads, rows), (heads * rows, rows, 1), torch.float32)
+    lse_shape = (shape[0], heads, rows) if dense else (heads, rows)
+    return q.new_empty((*shape[:-1], channels)), q.new_empty(lse_shape, dtype=torch.float32)
 
 
 def page_table(problem: Problem) -> Tensor | None:
@@ -128,7 +136,11 @@ class NativeBackend:
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
         out, lse = empty_results(q, v)
-        call(self.module.forward, q, k, v, out, lse, problem, page_table(problem))
+        table = page_table(problem)
+        if _has_exchange_api and q.is_cuda:  # as `call` would, half a microsecond sooner
+            self.module.forward(q, k, v, out, lse, problem, table, _allocate, None)
+        else:
+            call(self.module.forward, q, k, v, out, lse, problem, table)
         return out, lse
 
     def backward(

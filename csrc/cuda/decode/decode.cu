@@ -22,11 +22,30 @@ bool has_no_rows(const Problem& problem) {
          (problem.batch == 0 && !problem.packed());
 }
 
+bool outgrows_l2(const DecodeArgs& args, int device) {
+  const Problem& problem = args.forward.problem;
+  const double bytes = 2. * problem.batch * args.forward.cache.capacity() * problem.kv_heads *
+                       (problem.head_dim + problem.value_dim);
+  return bytes > cuda::device_info(device).l2_bytes;
+}
+
+// A second thread block on a multiprocessor hides page lookups, arithmetic and the starts of short
+// pieces. Without those it only competes for bandwidth, unevenly, and the loser finishes late.
+bool only_streams(const DecodeArgs& args, int device) {
+  constexpr int kLongSequence = 4096;
+  const Problem& problem = args.forward.problem;
+  const CacheLayout& cache = args.forward.cache;
+  return cache.table_width == 1 && cache.page_size >= kLongSequence && problem.kv_heads <= 16 &&
+         int64_t{problem.queries.rows} * problem.group() <= kWarpRows && outgrows_l2(args, device);
+}
+
 // No more than can run at once, or than could be given a run if every sequence were full.
 int64_t balanced_workers(const DecodeArgs& args, int64_t tiles, int device) {
   const Problem& problem = args.forward.problem;
   const cuda::DeviceInfo& info = cuda::device_info(device);
-  const int resident = info.multiprocessors * clamp(info.shared_bytes / kSharedBytes, 1, 2);
+  const int most_per_multiprocessor = only_streams(args, device) ? 1 : 2;
+  const int resident =
+      info.multiprocessors * clamp(info.shared_bytes / kSharedBytes, 1, most_per_multiprocessor);
   const int tile_units =
       ceil_div(args.forward.cache.capacity(), keys_per_block(padded_dim(problem))) +
       kTileOverheadUnits;
@@ -47,8 +66,6 @@ Plan make_plan(const DecodeArgs& args, int device, Workspace& workspace) {
   if (greater(greater(rows, tiles), workers * problem.kv_heads * tile_rows) > kMaxRows) {
     throw std::invalid_argument("too many queries for one decode call; divide the batch");
   }
-  const double cache_bytes = 2. * problem.batch * args.forward.cache.capacity() * problem.kv_heads *
-                             (problem.head_dim + problem.value_dim);
 
   Plan plan{.workers = Divisor(workers),
             .kv_heads = Divisor(problem.kv_heads),
@@ -56,7 +73,7 @@ Plan make_plan(const DecodeArgs& args, int device, Workspace& workspace) {
             .page_size = Divisor(greater(args.forward.cache.page_size, 1)),
             .tile_rows = Divisor(tile_rows),
             .most_units = int(kMaxRows / greater<int64_t>(tiles, 1)),
-            .outgrows_l2 = cache_bytes > cuda::device_info(device).l2_bytes,
+            .outgrows_l2 = outgrows_l2(args, device),
             .opening_slot_offset = balanced ? int(workers) : 0,
             .jobs_by_tile = !problem.packed() && tiles <= workers};
   if (args.num_splits == 1 || workers == 1) return plan;

@@ -42,8 +42,7 @@ class Call {
     }
     // The plain kernels take their row maxima before scaling, which needs a positive scale.
     general_ = problem.softcap > 0 || problem.alibi_slopes || problem_.bias.data ||
-               problem_.queries.segment_ids || problem.rng_state || cache.table ||
-               !(problem.scale > 0);
+               problem.rng_state || cache.table || !(problem.scale > 0);
   }
 
   Machine machine() const { return machine_; }
@@ -51,7 +50,10 @@ class Call {
   // The smallest kernel that holds the call's heads.
   const Kernel* find(Pass pass) const {
     for (const Kernel& kernel : kernels()) {
-      if (kernel.pass == pass && kernel.dtype == problem_.dtype && kernel.general == general_ &&
+      const bool has_options =
+          kernel.general || (!general_ && (!problem_.queries.segment_ids ||
+                                           takes_segments(pass, kernel.head_dim, false)));
+      if (kernel.pass == pass && kernel.dtype == problem_.dtype && has_options &&
           kernel.head_dim >= problem_.head_dim && kernel.value_dim >= problem_.value_dim) {
         return &kernel;
       }

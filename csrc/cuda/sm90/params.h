@@ -58,7 +58,7 @@ struct Kernel {
   constexpr Tiling tiling() const { return tiling_for(pass, head_dim, value_dim, general); }
 };
 
-// In order of head size. build_tools/sm90_kernels.py generates the definition.
+// By head size, and plain before general. build_tools/sm90_kernels.py generates the definition.
 std::span<const Kernel> kernels();
 
 }  // namespace flash::sm90

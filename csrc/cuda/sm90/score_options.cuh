@@ -124,7 +124,7 @@ FLASH_DEVICE void prepare_scores(Fragment<V::kColumns>& scores, const BlockOf<V>
     }
   }
   if (step.has(Step::kCrossesBand | Step::kMixesSegments)) {
-    block.mask(scores, V::kGeneral && step.has(Step::kMixesSegments));
+    block.mask(scores, V::kSegments && step.has(Step::kMixesSegments));
   }
 }
 

@@ -69,7 +69,7 @@ class Walker {
   FLASH_DEVICE void for_each_step(Visit visit) {
     const Tile& tile = work().tile;
     Interval blocks = visible_blocks(problem_, schedule_, tile);
-    const bool segmented = V::kGeneral && schedule_.tile_segments;
+    const bool segmented = V::kSegments && schedule_.tile_segments;
     const int tile_index = tile.batch * schedule_.tiles_per_sequence + tile.row / V::kRows;
     if (segmented) blocks = blocks.within(schedule_.matching_blocks[tile_index]);
     if (blocks.empty()) blocks = {0, 1};

@@ -75,6 +75,12 @@ constexpr Tiling backward_tiling(Pass pass, int head_dim, int value_dim, bool ge
   return {.block_columns = head_dim <= 192 ? 64 : 48};
 }
 
+// Segments cost only blocks that are masked anyway, so a plain forward with registers to spare
+// takes them too.
+constexpr bool takes_segments(Pass pass, int head_dim, bool general) {
+  return general || (pass == Pass::kForward && 64 < head_dim && head_dim <= 128);
+}
+
 // `general` kernels carry the score options: softcap, ALiBi, bias, segments and dropout.
 constexpr Tiling tiling_for(Pass pass, int head_dim, int value_dim, bool general) {
   return pass == Pass::kForward ? forward_tiling(head_dim, value_dim, general)

@@ -14,6 +14,7 @@ struct Variant {
   static constexpr Pass kPass = kPass_;
   static constexpr int kHeadDim = kHeadDim_, kValueDim = kValueDim_;
   static constexpr bool kGeneral = kGeneral_;
+  static constexpr bool kSegments = takes_segments(kPass, kHeadDim, kGeneral);
   static constexpr bool kKeysResident = keeps_keys_resident(kPass);
 
   static constexpr Tiling kTiling = tiling_for(kPass, kHeadDim, kValueDim, kGeneral);
