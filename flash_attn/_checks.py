@@ -23,11 +23,14 @@ _PAGED = "(pages, page size, heads, head size)"
 def check_dense_shapes(q: Shape, k: Shape, v: Shape) -> None:
     if len(q) != 4 or len(k) != 4 or len(v) != 4:
         _check_ranks(4, _DENSE, q=q, k=k, v=v)
-    if k[0] != q[0]:
-        raise ValueError(f"k has batch size {k[0]}, but q has {q[0]}; they must be equal")
-    if v[0] != k[0] or v[1] != k[1] or v[2] != k[2]:
+    batch, _, heads, head_dim = q
+    k_batch, keys, kv_heads, key_dim = k
+    v_batch, values, v_heads, value_dim = v
+    if k_batch != batch:
+        raise ValueError(f"k has batch size {k_batch}, but q has {batch}; they must be equal")
+    if v_batch != k_batch or values != keys or v_heads != kv_heads:
         raise _value_mismatch(k, v)
-    check_heads(q[2], q[3], k[2], k[3], v[3])
+    check_heads(heads, head_dim, kv_heads, key_dim, value_dim)
 
 
 def check_packed_shapes(q: Shape, k: Shape, v: Shape, paged: bool = False) -> None:

@@ -22,9 +22,9 @@ _has_exchange_api = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None
     to_dlpack(torch.empty(0, device="cpu"))
 )
 
-
 # What Inductor allocates with, on the current device. It takes half the time of `new_empty`.
 _empty_strided = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 
 def _allocate(device: int, size: int) -> Tensor:
@@ -74,16 +74,14 @@ def addressable(x: Tensor) -> Tensor:
 
 def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     shape, channels = q.shape, v.shape[-1]
-    rows, heads = shape[-3], shape[-2]
-    dense = len(shape) == 4
-    if dense and _empty_strided and q.is_cuda and q.get_device() == torch._C._cuda_getDevice():
-        batch, row = shape[0], heads * channels
-        out = _empty_strided(
-            (batch, rows, heads, channels), (rows * row, row, channels, 1), q.dtype
-        )
-        return out, _empty_strided((batch, heads, rows), (heads * rows, rows, 1), torch.float32)
-    lse_shape = (shape[0], heads, rows) if dense else (heads, rows)
-    return q.new_empty((*shape[:-1], channels)), q.new_empty(lse_shape, dtype=torch.float32)
+    if _empty_strided and len(shape) == 4 and q.is_cuda and q.get_device() == _current_device():
+        batch, rows, heads, _ = shape
+        row = heads * channels
+        out_shape, out_strides = (batch, rows, heads, channels), (rows * row, row, channels, 1)
+        lse = _empty_strided((batch, heads, rows), (heads * rows, rows, 1), torch.float32)
+        return _empty_strided(out_shape, out_strides, q.dtype), lse
+    lse = q.new_empty((*shape[:-3], shape[-2], shape[-3]), dtype=torch.float32)
+    return q.new_empty((*shape[:-1], channels)), lse
 
 
 def page_table(problem: Problem) -> Tensor | None:
@@ -177,11 +175,7 @@ class NativeBackend:
 
 @functools.cache
 def _is_hopper(device: int) -> bool:
-    return (
-        device >= 0
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(device) == (9, 0)
-    )
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def reads_cache(problem: Problem) -> bool:

@@ -110,8 +110,9 @@ def test_forcing(stand_ins, monkeypatch):
     ("name", "reason"), [("sm80", "only a decode kernel"), ("sm90", "cpu is not")]
 )
 def test_forcing_a_backend_that_is_not_here(name, reason):
+    x = torch.randn(1, 200, 1, 8)  # too many queries to be a decode
     with pytest.raises(ValueError, match=reason):
-        chosen(backend=name)
+        flash_attn_func(x, x, x, backend=name)
 
 
 @pytest.mark.parametrize(("value", "expected"), [("TRUE", "triton"), ("FALSE", "hip")])

@@ -4,6 +4,8 @@
 #include <array>
 #include <stdexcept>
 #include <string>
+#include <tuple>
+#include <vector>
 
 #include "cuda/device.h"
 #include "cuda/sm90/tiling.h"
@@ -46,14 +48,26 @@ CUtensorMap encode(void* base, std::array<int, 4> sizes, std::array<int64_t, 3> 
 
 }  // namespace
 
+// A map depends on nothing but these, and frameworks reuse addresses, so recent ones are kept.
 HeadMap head_map(const HeadTensor& tensor, int rows, int channels, int box_rows) {
-  const CUtensorMap map = encode(
-      tensor.data,
-      {channels, rows, 1 << (kCoarseOffsetShift - kFineOffsetShift),
-       1 << (64 - kCoarseOffsetShift)},
-      {tensor.row_stride * kElementBytes, 1 << kFineOffsetShift, int64_t{1} << kCoarseOffsetShift},
-      box_rows);
-  return {map, tensor, rows};
+  using Key = std::tuple<void*, int64_t, int, int, int>;
+  struct Entry {
+    Key key;
+    CUtensorMap map;
+  };
+  thread_local std::vector<Entry> recent(61);
+
+  const Key key{tensor.data, tensor.row_stride, rows, channels, box_rows};
+  Entry& entry = recent[(reinterpret_cast<uintptr_t>(tensor.data) / 16 + box_rows) % recent.size()];
+  if (entry.key != key) {
+    constexpr int kFineOffsets = 1 << (kCoarseOffsetShift - kFineOffsetShift);
+    constexpr int kCoarseOffsets = 1 << (64 - kCoarseOffsetShift);
+    entry = {key, encode(tensor.data, {channels, rows, kFineOffsets, kCoarseOffsets},
+                         {tensor.row_stride * kElementBytes, 1 << kFineOffsetShift,
+                          int64_t{1} << kCoarseOffsetShift},
+                         box_rows)};
+  }
+  return {entry.map, tensor, rows};
 }
 
 bool bias_suits_tma(const Problem& problem) {
