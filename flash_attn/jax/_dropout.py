@@ -29,8 +29,8 @@ def dropout_keys(
         (coordinate + origin[axis]).astype(jnp.uint32)
         for axis, coordinate in enumerate((sequences, jnp.arange(heads), rows, columns))
     )
-    # Both axes' streams at once: (2, sequences, heads).
-    state = jnp.array([_QUERY_AXIS, _KEY_AXIS])[:, None, None]
+    # Both axes' streams at once: (2, sequences, heads). Partitioning takes no constant array.
+    state = jnp.where(jnp.arange(2) == 0, _QUERY_AXIS, _KEY_AXIS)[:, None, None]
     for word in (*words, batch[:, None], head):
         state = _mix_bits(state ^ word)
     row_keys, column_keys = (

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
+import jax
 from jax import Array, lax
 
 from flash_attn.jax._batching import mappable
 from flash_attn.jax._operands import Arrays, Pass, present, problem_arrays
 from flash_attn.jax._partitioning import run_partitioned
-from flash_attn.jax._problem import Gradients, Problem
+from flash_attn.jax._problem import Backend, Gradients, Problem
 from flash_attn.jax._selection import Choice
 from flash_attn.jax._types import varying_like
 
@@ -37,14 +39,18 @@ def backward(
 
 def _run(choice: Choice, tensors: Arrays, problem: Problem, needs_dbias: bool) -> Arrays:
     arrays = tensors | problem_arrays(problem)
-    unfused = Pass.of(choice.unfused, problem, needs_dbias)
+
+    def partitioned(backend: Backend) -> Callable[[Arrays], Arrays]:
+        call = mappable(partial(run_partitioned, Pass.of(backend, problem, needs_dbias)))
+        return lambda arrays: varying_like(call(arrays), arrays["q"])
+
+    unfused: Callable[[Arrays], Arrays] = Pass.of(choice.unfused, problem, needs_dbias)
+    # XLA splits plain JAX by itself, but gathers if a key head's group spans several devices.
+    if 1 < arrays["k"].shape[-2] < min(arrays["q"].shape[-2], jax.device_count()):
+        unfused = partitioned(choice.unfused)
     if choice.kernels is None:
         return unfused(arrays)
-    call = mappable(partial(run_partitioned, Pass.of(choice.kernels, problem, needs_dbias)))
-
-    def fused(arrays: Arrays) -> Arrays:
-        return varying_like(call(arrays), arrays["q"])
-
+    fused = partitioned(choice.kernels)
     if choice.platform is None:
         return fused(arrays)
     # Only lowering knows where the call runs: a process with a GPU may still compute on its CPU.

@@ -75,9 +75,13 @@ def test_jit_with_fewer_key_heads_than_shards(host_kernels, kv_heads):
     assert host_kernels.launches() - before == 2 * 8 + 2
 
 
-def test_unfused_multi_query():
-    specs = [TOKENS, TOKENS, P("data"), P("data")]
-    check(flash_attn_func, flash_attn_func, inputs("unfused", 1), specs, make_mesh())
+@pytest.mark.usefixtures("partitioner")
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_unfused_with_fewer_key_heads_than_shards(kv_heads):
+    attention = with_options("unfused", 0.3)
+    arrays = inputs("unfused", kv_heads, (1, 1, 40, 40), (8,))
+    specs = [TOKENS, TOKENS, P("data"), P("data"), P(), P("model")]
+    check(attention, attention, arrays, specs, make_mesh())
 
 
 @pytest.mark.parametrize("model_axis", [AxisType.Explicit, AxisType.Auto])
