@@ -11,7 +11,7 @@ from torch import Tensor
 from flash_attn._problem import Gradients, Problem
 from flash_attn.backends import tiled
 from flash_attn.backends.contract import Backend
-from flash_attn.backends.native import NativeBackend
+from flash_attn.backends.native import NativeBackend, reads_cache
 
 ARCHITECTURES = ("gfx90a", "gfx942", "gfx950")
 _TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -59,8 +59,8 @@ class HipBackend(NativeBackend):
             return "it takes no bias"
         if problem.segment_ids_q is not None:
             return "it takes no segment_ids; pack the sequences for flash_attn_varlen_func instead"
-        if not (problem.block_table is problem.cache_batch_idx is problem.leftpad_k is None):
-            return "it does not read paged, indexed or left-padded caches"
+        if reads_cache(problem):
+            return "it takes no num_splits, and no paged, indexed or left-padded caches"
         if reason := super().refusal(q, k, v, problem):
             return reason
         kernel = f"{architecture}/forward_{_TYPE_NAMES[q.dtype]}_d{_tile_dim(q, v)}"

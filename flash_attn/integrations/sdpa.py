@@ -59,8 +59,8 @@ def _forward(
 ) -> tuple[Tensor, ...]:
     options = (dropout_p, scale, is_causal, window_size_left, window_size_right, 0.0, alibi_slopes)
     if cum_seq_q is None:
-        if not (cum_seq_k is None and seqused_k is None and block_table is None):
-            raise ValueError("cum_seq_k, seqused_k and block_table need cum_seq_q")
+        if not (cum_seq_k is None and seqused_k is None and block_table is None) or num_splits:
+            raise ValueError("cum_seq_k, seqused_k, block_table and num_splits need cum_seq_q")
         results = interface._flash_attn_forward(query, key, value, *options, return_debug_mask)
     else:
         if cum_seq_k is None:

@@ -56,6 +56,11 @@ def test_indexed_caches_are_refused(emulated, field):
     assert "caches" in emulated.refusal(q, k, v, problem)
 
 
+def test_num_splits_is_refused_rather_than_ignored(emulated):
+    q, k, v, problem, *_ = _cases.build(CASE)
+    assert "num_splits" in emulated.refusal(q, k, v, problem._replace(num_splits=2))
+
+
 @pytest.mark.parametrize("changes", [{"bias": "1hqk"}, {"segments": "sorted"}])
 def test_kernels_reject_what_they_would_ignore(emulated, changes):
     with pytest.raises(ValueError, match="the HIP kernels take no"):
