@@ -1,4 +1,4 @@
-"""Fails unless the installed package holds both vendors' kernels and loads them without torch."""
+"""Fails unless the installed package holds both vendors' modules, whole and free of torch."""
 
 import importlib.util
 
@@ -12,3 +12,4 @@ for vendor, backend in (("cuda", "sm90"), ("hip", "hip")):
     assert module is not None, _extension.absence(vendor)
     backends = {name for name, _ in module.built_kernels()}
     assert backend in backends, f"the {vendor} module has kernels for {backends} only"
+    assert module.xla_handlers(), f"the {vendor} module has no XLA handlers"
