@@ -19,7 +19,12 @@ SUMMARY = "Verify and time attention beside every peer that imports."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("filter", nargs="*", help="regular expressions; a cell runs if one is found in its name")
+    add(
+        "filter",
+        nargs="*",
+        help="regular expressions; a cell runs if one is found in its name. On a GPU, "
+        f"'{cells.AWKWARD}' gives the shapes with awkward lengths and group sizes",
+    )
     add("--pass", dest="groups", nargs="+", choices=cells.GROUPS, default=cells.GROUPS)
     add(
         "--shape",
@@ -43,9 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--measure",
         nargs="+",
         choices=METHODS,
-        help="rested: short bursts; sustained: after a second of load, for --shape and the cells "
-        "with such a record; host: the host's time for a small call (default: rested, and host on "
-        "a GPU)",
+        help="rested: short bursts; sustained: after a second of load, for a filter's cells, "
+        "--shape, or else the cells with such a record; host: the host's time for a small call "
+        "(default: rested, and host on a GPU)",
     )
     add("--out", type=Path, metavar="FOLDER", help="write ARCHITECTURE.csv, .md and .png there")
     add("--list", action="store_true", help="print the chosen cells and time nothing")
@@ -96,11 +101,14 @@ def choose_jobs(arguments: argparse.Namespace, machine: Machine) -> list[tuple[C
     jobs: list[tuple[Cell, str]] = []
     for method in arguments.measure or (("rested", "host") if machine.is_gpu else ("rested",)):
         timed = [cells.small_call(dtype)] if method == "host" else chosen
-        if method == "sustained" and not arguments.shape:
+        if method == "sustained" and not (arguments.shape or arguments.filter):
             timed = [cell for cell in chosen if (cell.name, cell.group) in cells.SUSTAINED_FA3]
             if not timed:
                 names = " and ".join(sorted({name for name, _ in cells.SUSTAINED_FA3}))
-                raise ValueError(f"--measure sustained takes --shape, or the GPU cells {names}")
+                raise ValueError(
+                    f"--measure sustained takes --shape or a filter here, since its default "
+                    f"cells, {names}, are not among the chosen ones"
+                )
         jobs += [(cell, method) for cell in timed]
     return jobs
 

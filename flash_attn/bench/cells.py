@@ -9,6 +9,9 @@ from dataclasses import dataclass, field, replace
 from importlib import resources
 
 GROUPS = ("fwd", "bwd", "decode")
+AWKWARD = "awkward"
+# The awkward cells are scored and plotted apart from the others.
+SCORE_GROUPS = (*GROUPS, f"{AWKWARD}-fwd", f"{AWKWARD}-bwd")
 EXTRAS = ("dropout", "bias", "deterministic", "decode", "paged")
 RECORDED_PEERS = ("cudnn", "fa2", "fa3", "fa4")
 DROPOUT_P = 0.1
@@ -29,6 +32,21 @@ QUICK_NAMES = (
     "packed-short-32k",
     "decode-b16-8k",
 )
+
+# Models whose lengths fill no whole tile. All are dense, and square if causal, so that cuDNN and
+# FA2 both run them. The columns are batch, queries, keys, heads, key heads, head size and causal.
+AWKWARD_SHAPES = {
+    "clip-577": (64, 577, 577, 16, 16, 64, False),
+    "siglip-729": (32, 729, 729, 16, 16, 72, False),
+    "whisper-1500": (12, 1500, 1500, 20, 20, 64, False),
+    "sdxl-cross-77": (8, 4096, 77, 10, 10, 64, False),
+    "wan-32760": (1, 32760, 32760, 12, 12, 128, False),
+    "smollm-2047": (24, 2047, 2047, 9, 3, 64, True),
+    "falcon-1999": (3, 1999, 1999, 71, 1, 64, True),
+    "qwen7b-5003": (3, 5003, 5003, 28, 4, 128, True),
+    "qwen14b-1100": (7, 1100, 1100, 40, 8, 128, True),
+    "gemma-3001": (5, 3001, 3001, 8, 1, 256, True),
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +69,7 @@ class Cell:
     lengths: tuple[int, ...] = ()
     # The used lengths of a paged cache, if they are not all `seqlen_k`.
     cache_lengths: tuple[int, ...] = ()
+    awkward: bool = False
     # Each peer's time on an H100 80GB HBM3, for the cells of h100_peers.csv.
     recorded_us: dict[str, float] = field(default_factory=dict, compare=False)
 
@@ -61,6 +80,10 @@ class Cell:
     @property
     def group(self) -> str:
         return "decode" if self.decodes else "bwd" if self.backward else "fwd"
+
+    @property
+    def score_group(self) -> str:
+        return f"{AWKWARD}-{self.group}" if self.awkward else self.group
 
     @property
     def dropout_p(self) -> float:
@@ -103,7 +126,7 @@ class Cell:
 
 
 def gpu_cells() -> list[Cell]:
-    """The recorded cells, packed documents told apart by segment IDs, and an uneven decode."""
+    """The recorded cells, segmented documents, an uneven decode and the awkward shapes."""
     recorded = recorded_cells()
     segmented = [
         replace(cell, name="segment-docs-32k", extra="segments", recorded_us={})
@@ -111,7 +134,16 @@ def gpu_cells() -> list[Cell]:
         if cell.name == "packed-docs-32k"
     ]
     skewed = Cell("paged16-skewed", False, 64, 1, 131072, 32, 8, 128, extra="paged")
-    return [*recorded, *segmented, replace(skewed, cache_lengths=(131072,) + (1024,) * 63)]
+    skewed = replace(skewed, cache_lengths=(131072,) + (1024,) * 63)
+    return [*recorded, *segmented, skewed, *awkward_cells()]
+
+
+def awkward_cells() -> list[Cell]:
+    return [
+        Cell(f"{AWKWARD}-{name}", backward, *shape, awkward=True)
+        for name, shape in AWKWARD_SHAPES.items()
+        for backward in (False, True)
+    ]
 
 
 def recorded_cells() -> list[Cell]:

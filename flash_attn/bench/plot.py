@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from flash_attn.bench.cells import GROUPS
+from flash_attn.bench.cells import SCORE_GROUPS
 from flash_attn.bench.results import OURS, Run
 
 COLOURS = {
@@ -23,7 +23,7 @@ COLOURS = {
 
 def write_plot(run: Run, path: Path) -> None:
     """Peers that did not run are drawn from the records, hatched."""
-    groups = [group for group in GROUPS if run.of("rested", group)]
+    groups = [group for group in SCORE_GROUPS if run.of("rested", group)]
     most_cells = max(len(run.of("rested", group)) for group in groups)
     size = (max(7.0, 0.55 * most_cells + 2), 3.8 * len(groups))
     figure = Figure(figsize=size, layout="constrained")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import csv
+from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean
 
-from flash_attn.bench.cells import GROUPS
+from flash_attn.bench.cells import SCORE_GROUPS
 from flash_attn.bench.results import DRIFT_LIMIT, METHODS, OURS, Result, Run
 
 Table = list[list[str]]
+SUMMARY_HEADER = ("group", "cells", "score", "lowest")
 TITLES = {
     "rested": "Time per call",
     "sustained": "Time per call under sustained load",
@@ -29,6 +31,8 @@ def render(run: Run, markdown: bool = False) -> str:
             sections += [f"{TITLES[method]}:", _layout(_cell_table(run, results), markdown)]
             if method == "rested" and len(groups := _group_table(run)) > 1:
                 sections += ["Geometric means:", _layout(groups, markdown)]
+            if method == "rested" and len(groups := _fa2_table(run)) > 1:
+                sections += ["Against FA2 alone, in the cells it ran:", _layout(groups, markdown)]
     return "\n\n".join(sections + _notes(run)) + "\n"
 
 
@@ -71,23 +75,39 @@ def _cell_table(run: Run, results: list[Result]) -> Table:
 
 def _group_table(run: Run) -> Table:
     peers = _peers(run.of("rested"))
-    table = [["group", "cells", "score", "lowest", *(f"vs {peer}" for peer in peers)]]
-    for group in GROUPS:
+    table = [[*SUMMARY_HEADER, *(f"vs {peer}" for peer in peers)]]
+    for group in SCORE_GROUPS:
         results = run.of("rested", group)
         # Scores against the records and against live peers are not averaged together.
         results = [result for result in results if run.recorded_us(result)] or results
-        scores = [(score, r.cell.name) for r in results if (score := run.score(r)) is not None]
-        if not scores:
-            continue
-        lowest, name = min(scores)
-        mean = geometric_mean(score for score, _ in scores)
-        row = [group, f"{len(scores)} of {len(results)}", f"{mean:.3f}", f"{name} {lowest:.2f}"]
-        for peer in peers:
-            both = [r.times_us for r in results if {OURS, peer} <= r.times_us.keys()]
-            ratios = [times[peer] / times[OURS] for times in both]
-            row.append(f"{geometric_mean(ratios):.2f}x" if ratios else "")
-        table.append(row)
+        if row := _summary(group, results, run.score):
+            for peer in peers:
+                ratios = [ratio for r in results if (ratio := r.against(peer)) is not None]
+                row.append(f"{geometric_mean(ratios):.2f}x" if ratios else "")
+            table.append(row)
     return table
+
+
+def _fa2_table(run: Run) -> Table:
+    """The measure of kernels without Hopper's instructions, which FA2 lacks as well."""
+    table = [list(SUMMARY_HEADER)]
+    for group in SCORE_GROUPS:
+        results = [result for result in run.of("rested", group) if "fa2" in result.times_us]
+        if row := _summary(group, results, lambda result: result.against("fa2")):
+            table.append(row)
+    return table
+
+
+def _summary(
+    group: str, results: list[Result], score_of: Callable[[Result], float | None]
+) -> list[str]:
+    """A row under `SUMMARY_HEADER`, or nothing if no result has a score."""
+    scores = [(score, r.cell.name) for r in results if (score := score_of(r)) is not None]
+    if not scores:
+        return []
+    lowest, name = min(scores)
+    mean = geometric_mean(score for score, _ in scores)
+    return [group, f"{len(scores)} of {len(results)}", f"{mean:.3f}", f"{name} {lowest:.2f}"]
 
 
 def _notes(run: Run) -> list[str]:

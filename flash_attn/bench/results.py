@@ -43,6 +43,11 @@ class Result:
     times_us: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
+    def against(self, peer: str) -> float | None:
+        """The peer's time in this run over ours, if both were timed."""
+        times = self.times_us
+        return times[peer] / times[OURS] if {OURS, peer} <= times.keys() else None
+
 
 @dataclass(frozen=True)
 class Run:
@@ -51,7 +56,9 @@ class Run:
     command: str
 
     def of(self, method: str, group: str | None = None) -> list[Result]:
-        return [r for r in self.results if r.method == method and group in (None, r.cell.group)]
+        """The results of a method, and of one of `SCORE_GROUPS` if that is given."""
+        results = [result for result in self.results if result.method == method]
+        return [result for result in results if group in (None, result.cell.score_group)]
 
     @property
     def uses_records(self) -> bool:

@@ -2,17 +2,20 @@
 
 import csv
 import multiprocessing
+import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import flash_attn
 from flash_attn._cli.main import main
-from flash_attn.bench import cells, contenders, measure, report, runner
+from flash_attn.bench import cells, contenders, measure, report, runner, timing
 from flash_attn.bench.cells import Cell
 from flash_attn.bench.plot import write_plot
 from flash_attn.bench.results import OURS, Machine, Result, Run, Settings
+from flash_attn.bench.workload import make_workload
 
 H100 = Machine("cuda:0", "H100", "sm90", "torch", ("cudnn", "fa2"))
 SMALL = Cell("small", False, 2, 96, 96, 4, 2, 16, causal=True)
@@ -31,9 +34,21 @@ def replay(ours, slowdown=1.0):
     return Run(H100, results, "flash-attn bench")
 
 
+def summary(run, title="Geometric means"):
+    """The rows of the report's table with this title, by group."""
+    table = report.render(run).partition(title)[2].split("\n\n")[1]
+    return {group: rest for group, *rest in map(str.split, table.splitlines()[1:])}
+
+
 def group_scores(run):
-    rows = [line.split() for line in report.render(run).splitlines()]
-    return [float(row[4]) for row in rows if row and row[0] in cells.GROUPS]
+    return [float(row[3]) for row in summary(run).values()]
+
+
+def with_awkward_cells(run):
+    """In these we are four times as fast as FA2, and twice as fast as cuDNN."""
+    times = {OURS: 100.0, "cudnn": 200.0, "fa2": 400.0}
+    more = [Result(cell, "rested", "sm90", dict(times)) for cell in cells.awkward_cells()]
+    return replace(run, results=run.results + more)
 
 
 def test_the_work_of_each_cell_gives_its_recorded_floor():
@@ -76,8 +91,72 @@ def test_another_gpu_or_dtype_is_scored_against_live_peers_only():
     assert run.best(replace(result, cell=result.cell.in_dtype("float16"))) == ("cudnn", 1005.5)
 
 
+@pytest.mark.parametrize("architecture", ["sm90", "sm80"])
+def test_awkward_cells_are_scored_apart(architecture):
+    run = replace(replay("fa3"), machine=replace(H100, architecture=architecture))
+    for title, score in (("Geometric means", "2.000"), ("Against FA2", "4.000")):
+        rows = summary(with_awkward_cells(run), title)
+        for group in ("awkward-fwd", "awkward-bwd"):
+            assert rows.pop(group)[:4] == ["10", "of", "10", score]
+        assert rows == summary(run, title)
+
+
+@pytest.mark.parametrize("cell", cells.awkward_cells(), ids=lambda c: f"{c.name}-{c.group}")
+def test_an_awkward_cell_is_ragged_and_suits_both_of_torchs_peers(cell):
+    assert cell.seqlen_k % 16 and not cell.recorded_us
+    work = make_workload(cell, torch.device("meta"))
+    assert contenders.peer("cudnn", work) and contenders.peer("fa2", work)
+
+    queries, keys = (32 + length % 32 for length in (cell.seqlen_q, cell.seqlen_k))
+    short = replace(cell, batch=1, seqlen_q=queries, seqlen_k=keys)
+    result = measure.measure(short.in_dtype("float32"), "rested", ON_CPU)
+    assert result.failures == {}
+    assert result.against("sdpa") > 0
+
+
+def test_the_score_against_fa2_covers_the_cells_that_it_ran():
+    def result(name, backward=False, **times):
+        return Result(replace(SMALL, name=name, backward=backward), "rested", "sm80", times)
+
+    results = [
+        result("fast", ours=1.0, fa2=8.0, cudnn=0.1),
+        result("slow", ours=2.0, fa2=1.0),
+        result("without-fa2", ours=9.0, cudnn=1.0),
+        result("ours-failed", fa2=1.0),
+        result("back", backward=True, ours=4.0, fa2=3.0),
+    ]
+    assert summary(Run(H100, results, ""), "Against FA2") == {
+        "fwd": ["2", "of", "3", "2.000", "slow", "0.50"],
+        "bwd": ["1", "of", "1", "0.750", "back", "0.75"],
+    }
+    assert "Against FA2" not in report.render(Run(H100, results[2:3], ""))
+
+
+def test_a_sustained_sample_leaves_out_the_first_second(monkeypatch):
+    clock = SimpleNamespace(seconds=0.0)
+
+    def throttling_call():
+        clock.seconds += 0.001 if clock.seconds < 1 else 0.002
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.seconds))
+    sample_us = timing.stopwatch("sustained", throttling_call, torch.device("cpu"))()
+    assert sample_us == pytest.approx(2000)
+
+
+def test_sustained_load_is_scored_against_fa3s_sustained_rate():
+    forward, backward = (cell for cell in cells.recorded_cells() if cell.name == "llama-gqa-8k")
+    unrecorded = cells.recorded_cells()[0]
+    results = [
+        Result(forward, "sustained", "sm90", {OURS: forward.flops() / 641e6}),
+        Result(backward, "sustained", "sm90", {OURS: 2 * backward.flops() / 536e6}),
+        Result(unrecorded, "sustained", "sm90", {OURS: 1.0, "cudnn": 3.0}),
+    ]
+    run = Run(H100, results, "")
+    assert [run.score(result) for result in results] == pytest.approx([1, 0.5, 3])
+
+
 def test_a_whole_gpu_run_can_be_plotted(tmp_path):
-    write_plot(replay("fa3"), tmp_path / "sm90.png")
+    write_plot(with_awkward_cells(replay("fa3")), tmp_path / "sm90.png")
     assert (tmp_path / "sm90.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -160,6 +239,14 @@ def test_the_command_writes_files_named_after_the_architecture(in_this_process, 
     assert "[2/2]" in capsys.readouterr().err
 
 
+def test_a_named_cell_is_timed_under_sustained_load(in_this_process, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "SUSTAIN_SECONDS", 0.01)
+    options = ["--pass", "fwd", "--device", "cpu", "--measure", "sustained"]
+    assert main(["bench", "packed-1k", *options]) == 0
+    table = capsys.readouterr().out.partition("under sustained load:")[2]
+    assert re.search(r"packed-1k +fwd +tiled +\d", table)
+
+
 def test_a_refused_backend_is_a_failure(in_this_process, capsys):
     assert main(["bench", "--shape", SHAPE, "--device", "cpu", "--backend", "sm90"]) == 1
     assert "'sm90' was forced" in capsys.readouterr().out
@@ -167,7 +254,14 @@ def test_a_refused_backend_is_a_failure(in_this_process, capsys):
 
 @pytest.mark.parametrize(
     ("arguments", "count"),
-    [("", 62), ("--pass decode", 7), ("^d128 bias --pass fwd", 8), ("--measure sustained", 3)],
+    [
+        ("", 82),
+        ("--pass decode", 7),
+        ("^d128 bias --pass fwd", 8),
+        ("awkward", 21),
+        ("--measure sustained", 3),
+        ("awkward --pass bwd --measure sustained", 10),
+    ],
 )
 def test_cells_are_chosen_by_name_and_pass(monkeypatch, capsys, arguments, count):
     monkeypatch.setattr(runner.Runner, "describe", lambda *_: H100)
@@ -190,7 +284,7 @@ def test_cells_are_chosen_by_name_and_pass(monkeypatch, capsys, arguments, count
         ("--backend fast", "must be one of"),
         ("--device abacus", "--device abacus cannot be used"),
         ("--rounds 0", "at least 1"),
-        ("1k --measure sustained", "sustained takes --shape"),
+        ("--quick --measure sustained", "sustained takes --shape"),
     ],
 )
 def test_bad_arguments_are_named(in_this_process, capsys, arguments, message):
