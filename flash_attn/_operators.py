@@ -47,20 +47,27 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
 
 
 def _one_by_one(operator: Any) -> Callable[..., Any]:
-    def batched(info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:
+    def batched(info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
+        # The entry of `dims` for a list, such as a shape, is a list too.
         pairs = list(zip(arguments, dims, strict=True))
         results = [
-            operator(*(x if dim is None else _entry(x, dim, i) for x, dim in pairs))
-            for i in range(info.batch_size)
+            operator(*(_entry(x, dim, i) if isinstance(dim, int) else x for x, dim in pairs))
+            for i in range(max(info.batch_size, 1))
         ]
+
+        def stack(entries: Sequence[Tensor]) -> Tensor:
+            return torch.stack(list(entries))[: info.batch_size]
+
         if isinstance(results[0], Tensor):
-            return torch.stack(results), 0
-        return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
+            return stack(results), 0
+        return tuple(map(stack, zip(*results, strict=True))), (0,) * len(results[0])
 
     return batched
 
 
 def _entry(tensor: Tensor, dim: int, index: int) -> Tensor:
+    if tensor.shape[dim] == 0:  # an entry of zeros gives the shapes of the empty results
+        return tensor.sum(dim, dtype=tensor.dtype).contiguous()
     return tensor.select(dim, index).contiguous()
 
 
