@@ -3,6 +3,7 @@
 Text and image tokens have their own projections and attend to each other as one sequence, as in
 MM-DiT (Esser et al., 2024). The block learns to imitate a second one with other weights.
 
+    pip install ".[flax]"
     python examples/flux_block.py                  # Flux's size on a GPU, a small one on a CPU
     JAX_NUM_CPU_DEVICES=8 python examples/flux_block.py
 """

@@ -1,5 +1,6 @@
 """A small Flux transformer with its tokens split across processes, checked against one process.
 
+    pip install ".[diffusers]"
     torchrun --nproc-per-node 4 examples/flux_context_parallel.py --ulysses 2
 
 The weights and data are random. Each rank takes a GPU if there are enough, and otherwise the CPU.

@@ -1,5 +1,6 @@
 """Greedy generation for a batch of prompts, over a paged KV cache.
 
+    pip install ".[transformers]"
     python examples/generate.py "What is the capital of France?" "Name three fish." --compare
     python examples/generate.py --random-weights --device cuda --dtype bfloat16
 

@@ -1,5 +1,6 @@
 """Times one training step of a transformers Llama under each attention implementation.
 
+    pip install ".[transformers]"
     python examples/time_llama_step.py
 
 By default the layers have Llama-3-8B's shape, with random bf16 weights. A step is the forward, the
@@ -28,8 +29,11 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--kv-heads", type=int, default=8, help="each serves four query heads")
     parser.add_argument("--vocabulary", type=int, default=32000)
     parser.add_argument("--steps", type=int, default=10, help="timed for each implementation")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    return parser.parse_args(arguments)
+    parser.add_argument("--device", default="cuda")
+    options = parser.parse_args(arguments)
+    if options.device.startswith("cuda") and not torch.cuda.is_available():
+        parser.error("there is no GPU; on a CPU try --device cpu --tokens 256 --kv-heads 1")
+    return options
 
 
 def build_model(options: argparse.Namespace) -> transformers.PreTrainedModel:

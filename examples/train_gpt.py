@@ -1,5 +1,6 @@
 """Trains a small byte-level GPT on packed documents.
 
+    pip install ".[torch]"
     python examples/train_gpt.py              # on the GPU if there is one
     python examples/train_gpt.py --compare    # again on PyTorch's attention; the losses must agree
 
@@ -120,6 +121,8 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
         parser.error("sizes and counts must be at least 1")
     if options.width % HEAD_DIM:
         parser.error(f"--width must be a multiple of {HEAD_DIM}, not {options.width}")
+    if options.text and not options.text.is_file():
+        parser.error(f"--text must be a file, which {options.text} is not")
     return options
 
 
