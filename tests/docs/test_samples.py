@@ -20,7 +20,12 @@ import pytest
 from . import pages, signatures
 
 PATIENCE_SECONDS = 600
-ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "3"}
+ON_THE_CPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "JAX_PLATFORMS": "cpu",
+    "JAX_NUM_CPU_DEVICES": "3",
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # compiling is most of the time
+}
 PROGRAMS = [
     block
     for page in pages.PAGES
