@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import zlib
+from collections.abc import Callable
 from math import inf, nan
 from typing import Any, NamedTuple
 
@@ -143,11 +144,10 @@ def build(case: Case, device: torch.device | str = "cpu") -> Inputs:
     return Inputs(q, k, v, problem, dout, dlse)
 
 
-def call(case: Case, inputs: Inputs, backend: str | None = None) -> tuple[Tensor, Tensor]:
-    """`out` and the LSE from the public function that fits the case."""
+def keywords(case: Case, problem: Problem) -> dict[str, Any]:
+    """The case's options as the public functions take them, asking for the LSE."""
     if not case.public:
         raise ValueError(f"the public functions cannot express {case.name}")
-    q, k, v, problem = inputs[:4]
     options: dict[str, Any] = {
         "dropout_p": case.dropout_p,
         "softmax_scale": case.scale,
@@ -158,20 +158,32 @@ def call(case: Case, inputs: Inputs, backend: str | None = None) -> tuple[Tensor
         "deterministic": case.deterministic,
         "learnable_sink": problem.sink,
         "return_lse": True,
-        "backend": backend,
     }
+    if problem.bias is not None:
+        options["bias"] = problem.bias
+    if case.segments:
+        options["segment_ids"] = (problem.segment_ids_q, problem.segment_ids_k)
+    return options
+
+
+def call(case: Case, inputs: Inputs, backend: str | None = None) -> tuple[Tensor, Tensor]:
+    """`out` and the LSE from the public function that fits the case."""
+    q, k, v, problem = inputs[:4]
+    options: dict[str, Any] = keywords(case, problem) | {"backend": backend}
     if problem.cu_seqlens_q is not None and problem.cu_seqlens_k is not None:
         starts = (problem.cu_seqlens_q, problem.cu_seqlens_k)
         out, lse = flash_attn_varlen_func(q, k, v, *starts, len(q), len(k), **options)
     else:
-        if case.segments:
-            options["segment_ids"] = (problem.segment_ids_q, problem.segment_ids_k)
-        out, lse = flash_attn_func(q, k, v, bias=problem.bias, **options)
+        out, lse = flash_attn_func(q, k, v, **options)
     return out, lse
 
 
 def run_public(
-    case: Case, inputs: Inputs, backend: str | None = None, backward: bool = True
+    case: Case,
+    inputs: Inputs,
+    backend: str | None = None,
+    backward: bool = True,
+    call: Callable[[Case, Inputs, str | None], tuple[Tensor, Tensor]] = call,
 ) -> tuple[Results, Inputs]:
     """The public function's results, and the inputs with the `rng_state` that it drew."""
     problem = inputs.problem

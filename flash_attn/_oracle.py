@@ -112,7 +112,9 @@ def compare(
         if rows is not None and name in ("out", "lse", "dq"):
             found = found.index_select(-1 if name == "lse" else -3, rows.to(found.device))
         factor = 2 if name in ("out", "lse") else 3
-        rounding = torch.finfo(found.dtype if name == "lse" else q.dtype).eps / 2
+        # A bias may be coarser than q, and its gradient is rounded to its own dtype.
+        dtypes = {"lse": [found.dtype], "dbias": [found.dtype, q.dtype]}.get(name, [q.dtype])
+        rounding = max(torch.finfo(dtype).eps for dtype in dtypes) / 2
         # Where plain PyTorch overflows, it earns the result no allowance.
         plain_error = _magnitude(baseline - expected)
         allowed = factor * plain_error + rounding * _magnitude(expected) + floor
@@ -186,7 +188,7 @@ def _groups(k: Tensor, v: Tensor, problem: Problem, batch: int, rows: int) -> It
     homes, leftpad = listed(problem.cache_batch_idx), listed(problem.leftpad_k)
     table = problem.block_table
     if not (q_starts or q_used or k_used or homes or leftpad) and table is None:
-        yield _Group(slice(0, batch), 0, rows, k, v)
+        yield _Group(slice(0, batch), 0, rows, k[:batch], v[:batch])
         return
 
     def owned(tensor: Tensor, b: int) -> Tensor:
