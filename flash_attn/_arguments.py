@@ -38,7 +38,7 @@ def qkv(q: Tensor, k: Tensor, v: Tensor, autocast: bool = True) -> tuple[Tensor,
 
 def check_tensor(name: str, value: Any, q: Tensor) -> None:
     """Checks that `value` is a tensor on q's device."""
-    if type(value) is not Tensor:
+    if type(value) is not Tensor or value.layout is not torch.strided:
         check_is_tensor(name, value)
     if value.device != q.device:
         raise ValueError(f"{name} is on {value.device}, but must be on q's device, {q.device}")
@@ -80,10 +80,15 @@ def bias(value: Tensor, q: Tensor, k: Tensor) -> Tensor:
     if value.dim() != 4:
         value = value.view(shape)
     if value.dtype is torch.float64 and q.dtype is not torch.float64:
-        if not value.requires_grad:  # the cast would write out what the caller has expanded
-            value = value[tuple(slice(None if stride else 1) for stride in value.stride())]
-        value = value.float()
+        value = unexpanded(value).float()
     return value
+
+
+def unexpanded(bias: Tensor) -> Tensor:
+    """Size 1 where the stride is 0, lest arithmetic write it out. A learned bias stays whole."""
+    if bias.requires_grad:
+        return bias
+    return bias[tuple(slice(None if stride else 1) for stride in bias.stride())]
 
 
 def segment_ids(value: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,6 +120,8 @@ def check_is_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
     if value.is_nested:
         raise TypeError(f"{name} is nested; pass its values and offsets to flash_attn_varlen_func")
+    if value.layout is not torch.strided:
+        raise TypeError(f"{name} has layout {value.layout}, but must be dense; call to_dense()")
 
 
 def check_float(name: str, value: Any, q: Tensor) -> None:

@@ -81,8 +81,8 @@ def attend(
 ) -> Any:
     """Checks the options that every function has, adds them to `fields` and runs the problem."""
     lower, upper = _checks.diagonal_bounds(causal, window_size)
-    if return_lse and return_attn_probs:
-        raise ValueError("return_lse and return_attn_probs exclude each other; both give the LSE")
+    if return_lse is not False or return_attn_probs is not False:
+        _check_returns(return_lse, return_attn_probs)
     if backend is not None:
         selection.check_name(backend)
     only_qkv = not fields
@@ -100,3 +100,9 @@ def attend(
     if return_attn_probs:
         return out, lse, signed_probabilities(q, k, problem)
     return (out, lse) if return_lse else out
+
+
+def _check_returns(return_lse: Any, return_attn_probs: Any) -> None:
+    with_lse = _checks.flag("return_lse", return_lse)
+    if _checks.flag("return_attn_probs", return_attn_probs) and with_lse:
+        raise ValueError("return_lse and return_attn_probs exclude each other; both give the LSE")

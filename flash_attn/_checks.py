@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,10 @@ MAX_ROWS = 1 << 29
 _LEAST_FACTOR, _GREATEST_FACTOR, _FACTORS = 1e-15, 1e15, "from 1e-15 to 1e15"
 
 INT32_MAX = 2**31 - 1
+_INT64_MAX = 2**63 - 1
+
+# Two of these items would unpack, but into no left and right.
+_NOT_PAIRS = (set, frozenset, dict, bytes, bytearray)
 
 _DENSE = "(batch, length, heads, head size)"
 _PACKED = "(tokens, heads, head size)"
@@ -122,6 +127,8 @@ def bias_shape(shape: Shape, scores: Shape) -> tuple[int, ...]:
 def softmax_scale(value: Any, head_dim: int) -> float:
     if value is None:
         return float(head_dim**-0.5)
+    if value is False:  # for the other numbers it can only mean none
+        raise TypeError("softmax_scale must be a number or None, not False")
     scale = value if type(value) is float else _number("softmax_scale", value)
     if scale != 0.0 and not _LEAST_FACTOR <= abs(scale) <= _GREATEST_FACTOR:
         raise ValueError(f"softmax_scale must be finite: 0, or {_FACTORS} in size, not {scale}")
@@ -151,6 +158,8 @@ def dropout_threshold(rate: float) -> int:
 def diagonal_bounds(causal: Any, window_size: Any) -> tuple[int | None, int | None]:
     """`Problem.lower` and `Problem.upper`."""
     try:
+        if type(window_size) is not tuple and isinstance(window_size, _NOT_PAIRS):
+            raise TypeError
         left, right = window_size
     except (TypeError, ValueError):
         raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}") from None
@@ -163,25 +172,59 @@ def diagonal_bounds(causal: Any, window_size: Any) -> tuple[int | None, int | No
 
 def flag(name: str, value: Any) -> bool:
     """Refuses what is merely truthy: that is usually a positional argument in the wrong place."""
-    if value is None or (getattr(value, "ndim", 0) == 0 and value in (0, 1)):
+    if value is None or isinstance(value, bool) or type(value).__name__ == "SymBool":
+        return bool(value)
+    is_scalar = isinstance(value, int) or (getattr(value, "ndim", 0) == 0 and _is_real(value))
+    if is_scalar and value in (0, 1):
         return bool(value)
     raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
+def integer(name: str, value: Any, needed: str = "be an integer") -> int:
+    # `operator.index` would make a compiler specialise on a length that changes at every step.
+    if type(value) is int:
+        return value
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError, RuntimeError):  # the second is a meta tensor's
+            return operator.index(value)
+    raise TypeError(f"{name} must {needed}, not {_type_name(value)}")
+
+
 def _window_side(value: Any) -> int:
-    try:
-        return -1 if value is None else operator.index(value)
-    except TypeError:
-        raise TypeError(f"window_size must hold integers, not {value!r}") from None
+    return -1 if value is None else integer("window_size", value, "hold integers")
 
 
 def _number(name: str, value: Any) -> float:
-    if getattr(value, "requires_grad", False):
+    if type(value) is int:  # first, as a compiler's symbolic integer has no attributes to ask for
+        if abs(value) > _INT64_MAX:
+            raise ValueError(f"{name} is out of range: it is an integer beyond 64 bits")
+    elif getattr(value, "requires_grad", False):
         raise ValueError(f"{name} requires a gradient but gets none; pass a Python number")
-    is_scalar = hasattr(value, "__float__") and all(n == 1 for n in getattr(value, "shape", ()))
-    if not isinstance(value, (int, float)) and not is_scalar:
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    elif not _is_real(value) or ("bool" in _type_name(value) and value):  # a misplaced `causal`
+        raise TypeError(f"{name} must be a number, not {_type_name(value)}")
     return float(value)
+
+
+def _is_real(value: Any) -> bool:
+    """Whether it is one real number that the host can read, from whichever library."""
+    if isinstance(value, (int, float)):
+        return True
+    return (
+        (hasattr(value, "__float__") or hasattr(value, "__index__"))
+        and all(size == 1 for size in getattr(value, "shape", ()))
+        and not getattr(value, "is_meta", False)
+        and "complex" not in _type_name(value)
+        and getattr(getattr(value, "dtype", None), "kind", "f") not in "OSU"  # NumPy's non-numbers
+    )
+
+
+def _type_name(value: Any) -> str:
+    name = type(value).__name__
+    return f"{name} of {value.dtype}, shape {tuple(value.shape)}" if _is_array(value) else name
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "dtype") and isinstance(getattr(value, "shape", None), tuple)
 
 
 def _check_ranks(rank: int, layout: str, **shapes: Shape) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from flash_attn import _checks
+from flash_attn import _checks, _sizes
 from flash_attn._environment import index_checks_requested
 from flash_attn._problem import Problem
 
@@ -18,6 +18,7 @@ def checks_enabled(q: Tensor) -> bool:
 
 
 def check(q: Tensor, k: Tensor, problem: Problem) -> None:
+    _sizes.check(q, k, problem)
     q_room = _room("cu_seqlens_q", problem.cu_seqlens_q, q)
     k_room = _room("cu_seqlens_k", problem.cu_seqlens_k, k)
     if problem.block_table is not None:
@@ -26,7 +27,8 @@ def check(q: Tensor, k: Tensor, problem: Problem) -> None:
     if problem.block_table is None:
         check_range("seqused_k", problem.seqused_k, k_room, "the keys of its sequence")
     else:
-        check_range("key length", problem.seqused_k, k_room, "what a row of block_table holds")
+        meaning = "what a row of block_table holds; cu_seqlens_k or seqused_k gave it"
+        check_range("key length", problem.seqused_k, k_room, meaning)
     k_used = k_room if problem.seqused_k is None else problem.seqused_k
     check_range("leftpad_k", problem.leftpad_k, k_used, "the used length of its sequence")
     check_range("cache_batch_idx", problem.cache_batch_idx, k.shape[0] - 1, "the cache's last row")

@@ -7,7 +7,8 @@ from math import inf
 import torch
 from torch import Tensor
 
-from flash_attn import _indices
+from flash_attn import _arguments, _indices, _sizes
+from flash_attn._checks import MAX_ROWS
 from flash_attn._problem import Gradients, Problem
 from flash_attn.backends import selection
 
@@ -18,14 +19,27 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, problem: Problem, forced: str | None = None
 ) -> tuple[Tensor, Tensor, str]:
     """`out`, the LSE and the name of the backend that made them."""
-    if _has_indices(problem) and _indices.checks_enabled(q):
+    if q.numel() > MAX_ROWS:  # backends check sizes too, but some allocate `out` first
+        _sizes.check(q, k, problem)
+    has_indices = not (
+        problem.cu_seqlens_q is problem.seqused_k is problem.seqused_q is None
+        and problem.block_table is problem.cache_batch_idx is problem.leftpad_k is None
+    )
+    if has_indices and _indices.checks_enabled(q):
         _indices.check(q, k, problem)
     if _deterministic_algorithms():
         problem = problem._replace(deterministic=True)
     name, backend = selection.select(q, k, v, problem, forced)
     if selection.recorders:
         selection.note("forward", name)
-    out, lse = backend.forward(q, k, v, problem)
+    try:
+        out, lse = backend.forward(q, k, v, problem)
+    except Exception:
+        # Rare causes are named only now, which keeps their checks out of a good call's time.
+        for argument, tensor in zip("qkv", (q, k, v), strict=True):
+            _arguments.check_is_tensor(argument, tensor)
+        _sizes.check(q, k, problem)
+        raise
     return out, lse, name
 
 
@@ -56,7 +70,8 @@ def backward(
     if dbias is None or dbias.shape[3] > 1:
         return backend.backward(dout, dlse, q, k, v, out, lse, problem, gradients)
     delta = backend.backward(dout, dlse, q, k, v, out, lse, problem, gradients._replace(dbias=None))
-    dbias.copy_(_row_shift_gradient(problem.sink, lse, dlse, delta).sum_to_size(dbias.shape))
+    if dbias.shape[3] == 1:  # else there are no keys
+        dbias.copy_(_row_shift_gradient(problem.sink, lse, dlse, delta).sum_to_size(dbias.shape))
     return delta
 
 
@@ -88,14 +103,3 @@ def sink_gradient(sink: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     """A sink is a key whose value is zero, so its score's gradient is -probability * delta."""
     per_row = torch.where(lse == -inf, 0.0, (sink[:, None] - lse).exp() * delta)
     return -per_row.sum((0, 2) if lse.dim() == 3 else 1)
-
-
-def _has_indices(problem: Problem) -> bool:
-    return not (
-        problem.cu_seqlens_q is None
-        and problem.seqused_q is None
-        and problem.seqused_k is None
-        and problem.block_table is None
-        and problem.cache_batch_idx is None
-        and problem.leftpad_k is None
-    )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flash_attn import _indices
+from flash_attn import _indices, _sizes
 from flash_attn._problem import Problem
 from flash_attn._rotary import rotate
 
@@ -35,8 +35,9 @@ def capacity(k_cache: Tensor, table: Tensor | None) -> int:
     return k_cache.shape[1] * (1 if table is None else table.shape[1])
 
 
-def check_ends(k_cache: Tensor, problem: Problem, count: int = 0) -> None:
+def check_ends(q: Tensor, k_cache: Tensor, problem: Problem, count: int = 0) -> None:
     """Checks that each sequence's slots exist, with `count` more, naming the public arguments."""
+    _sizes.check(q, k_cache, problem)
     ends, room = problem.seqused_k, capacity(k_cache, problem.block_table)
     holder = "the cache" if problem.block_table is None else "a row of block_table"
     meaning = f"for {holder} to hold {count} more" if count else f"what {holder} holds"
@@ -48,7 +49,7 @@ def check_ends(k_cache: Tensor, problem: Problem, count: int = 0) -> None:
 def check(q: Tensor, k_cache: Tensor, update: Update, problem: Problem) -> None:
     """Names the first index that the append, or the attention after it, would find out of range."""
     old_ends, table, count = _old_ends(problem), problem.block_table, update.k.shape[1]
-    check_ends(k_cache, problem, count)
+    check_ends(q, k_cache, problem, count)
     if update.cos is not None:
         room = len(update.cos) - _rotary_span(q, update, problem)
         _indices.check_range("cache_seqlens", old_ends, room, "to stay within rotary_cos")
@@ -63,6 +64,7 @@ def append(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, update: Update, problem: Problem
 ) -> tuple[Tensor, Tensor]:
     """The rotated queries and the new ends. A sequence that does not fit is left alone, at -1."""
+    _sizes.check(q, k_cache, problem)
     old_ends, table = _old_ends(problem).long(), problem.block_table
     k, count = update.k, update.k.shape[1]
     first_slots = 0 if problem.leftpad_k is None else problem.leftpad_k

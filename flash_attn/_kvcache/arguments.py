@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ _CACHE_LAYOUT = "(rows or pages, slots, heads, head size)"
 
 def queries(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
     """q, checked against the caches."""
-    _arguments.check_tensor("q", q, q)
+    _arguments.check_is_tensor("q", q)
     _arguments.check_tensor("k_cache", k_cache, q)
     _arguments.check_tensor("v_cache", v_cache, q)
     if k_cache.dtype not in _arguments.FLOAT_DTYPES or v_cache.dtype is not k_cache.dtype:
@@ -85,7 +84,7 @@ def update(
         return None
     if k is None or v is None:
         raise ValueError("k and v must be given together")
-    _arguments.check_tensor("k", k, q)
+    _arguments.check_is_tensor("k", k)
     count = k.shape[1] if k.dim() > 1 else 1
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
         _arguments.check_tensor(name, new, q)
@@ -115,7 +114,7 @@ def ends(
         raise ValueError(f"k has {count} tokens, but {holder} holds only {slots}")
     if isinstance(cache_seqlens, Tensor):
         return _per_sequence("cache_seqlens", cache_seqlens, q)
-    end = _integer("cache_seqlens", cache_seqlens, "an integer or a tensor")
+    end = _checks.integer("cache_seqlens", cache_seqlens, "be an integer or a tensor")
     if not 0 <= end <= slots - count:
         raise ValueError(
             f"cache_seqlens is {end}, but must be from 0 to {slots - count}: a sequence has "
@@ -127,7 +126,7 @@ def ends(
 
 
 def num_splits(value: Any) -> int:
-    splits = _integer("num_splits", value, "an integer")
+    splits = _checks.integer("num_splits", value)
     if not 0 <= splits <= MAX_SPLITS:
         raise ValueError(f"num_splits must be from 1 to {MAX_SPLITS}, or 0 to choose, not {splits}")
     return splits
@@ -171,10 +170,3 @@ def _is_expanded(tensor: Tensor) -> bool:
     return any(
         step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True)
     )
-
-
-def _integer(name: str, value: Any, needed: str) -> int:
-    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
-        raise TypeError(f"{name} must be {needed}, not {type(value).__name__}")
-    # `operator.index` would make a compiler specialise on a length that changes at every step.
-    return value if isinstance(value, int) else operator.index(value)

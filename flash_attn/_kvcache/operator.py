@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from flash_attn import _autograd, _indices, _operators, _passes
+from flash_attn import _autograd, _indices, _operators, _passes, _sizes
+from flash_attn._checks import MAX_ROWS
 from flash_attn._kvcache import append
 from flash_attn._kvcache.append import Update
 from flash_attn._problem import Problem
@@ -47,7 +48,7 @@ def _attend(
     )
     if update is None:
         if is_direct and _indices.checks_enabled(q):
-            append.check_ends(k_cache, problem)
+            append.check_ends(q, k_cache, problem)
         return _autograd.attention(q, k_cache, v_cache, problem, backend)
     if not is_direct:
         return _operator(q, k_cache, v_cache, *update, *problem, backend)  # type: ignore[no-any-return]
@@ -65,6 +66,8 @@ def _append_and_attend(
     # Whatever can raise does so before the cache is touched.
     if _indices.checks_enabled(q):
         append.check(q, k_cache, update, problem)
+    elif q.numel() > MAX_ROWS:
+        _sizes.check(q, k_cache, problem)
     name, backend = selection.select(q, k_cache, v_cache, problem, forced)
     q, ends = getattr(backend, "append", append.append)(q, k_cache, v_cache, update, problem)
     return _passes.forward(q, k_cache, v_cache, problem._replace(seqused_k=ends), name)[:2]

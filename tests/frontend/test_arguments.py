@@ -4,6 +4,7 @@ import inspect
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
 
@@ -63,6 +64,11 @@ BAD_INPUT = [
     (dense, {"softcap": -1.0}, ValueError, "softcap must be"),
     (dense, {"softcap": 3.4e38}, ValueError, "softcap must be from 1e-15 to 1e15"),
     (dense, {"softmax_scale": 1e-40}, ValueError, "softmax_scale must be .* 1e-15 to 1e15"),
+    (dense, {"softmax_scale": True}, TypeError, "softmax_scale must be a number, not bool"),
+    (dense, {"softcap": 10**400}, ValueError, "softcap is out of range"),
+    (dense, {"return_lse": "False"}, TypeError, "return_lse must be True or False"),
+    (dense, {"window_size": {3, 0}}, TypeError, "window_size must be a pair"),
+    (dense, {"bias": normal(7).to_sparse()}, TypeError, "bias has layout torch.sparse_coo"),
     (dense, {"causal": 0.125}, TypeError, "causal must be True or False, not 0.125"),
     (dense, {"deterministic": "no"}, TypeError, "deterministic must be True or False"),
     (dense, {"window_size": 5}, TypeError, "window_size must be a pair"),
@@ -119,6 +125,9 @@ SAME_MEANING = [
     (dense, {"window_size": (2**70, -9), "causal": None}, {}),
     (dense, {"softmax_scale": torch.tensor(2.0)}, {"softmax_scale": 2}),
     (dense, {"softcap": 0, "dropout_p": 0}, {}),
+    (dense, {"softcap": False, "dropout_p": False, "return_lse": None}, {}),
+    (dense, {"softmax_scale": numpy.float32(2), "causal": numpy.False_}, {"softmax_scale": 2}),
+    (dense, {"window_size": numpy.array([2, 0])}, WINDOW),
     (dense, {"alibi_slopes": normal(4).double()}, {"alibi_slopes": normal(4).expand(2, 4)}),
     (dense, {"bias": normal(7)}, {"bias": normal(7).expand(2, 4, 5, 7)}),
     (dense, {"bias": normal(7).double().expand(5, 7)}, {"bias": normal(7)}),
@@ -136,6 +145,26 @@ SAME_MEANING = [
 @pytest.mark.parametrize(("function", "unusual", "usual"), SAME_MEANING)
 def test_unusual_spellings(function, unusual, usual):
     torch.testing.assert_close(function(**unusual), function(**usual), atol=1e-6, rtol=0)
+
+
+def test_integer_options_compile_with_dynamic_sizes():
+    torch.compiler.reset()
+    x, options = normal(2, 5, 4, 8), {"dropout_p": 0, "softcap": 3, "causal": 1}
+    compiled = torch.compile(flash_attn_func, backend="eager", fullgraph=True, dynamic=True)
+    assert torch.equal(compiled(x, x, x, **options), flash_attn_func(x, x, x, **options))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_flag_may_depend_on_a_dynamic_length(strict):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return flash_attn_func(x, x, x, causal=x.shape[1] > 1)
+
+    sizes = ({1: torch.export.Dim("length", min=2)},)
+    program = torch.export.export(
+        Model(), (normal(2, 5, 4, 8),), dynamic_shapes=sizes, strict=strict
+    )
+    assert torch.equal(program.module()(normal(2, 9, 4, 8)), Model()(normal(2, 9, 4, 8)))
 
 
 def test_one_tensor_of_segment_ids_serves_both_sides():
@@ -177,6 +206,12 @@ def test_gradient_of_a_low_rank_bias_keeps_its_shape_and_dtype():
     flash_attn_func(q, k, v, bias=bias, learnable_sink=sink).backward(dout)
     assert bias.grad.dtype == sink.grad.dtype == torch.float64
     _oracle.verify(Results(dbias=bias.grad[None, None], dsink=sink.grad), *inputs)
+
+
+def test_a_learned_bias_over_no_keys_gets_an_empty_gradient():
+    bias = normal(5, 0, requires_grad=True)
+    dense(k=normal(2, 0, 2, 8), v=normal(2, 0, 2, 6), bias=bias).sum().backward()
+    assert bias.grad.shape == (5, 0)
 
 
 @pytest.mark.parametrize(

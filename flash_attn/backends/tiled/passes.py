@@ -17,12 +17,14 @@ from math import inf, nan
 import torch
 from torch import Tensor
 
+from flash_attn import _sizes
 from flash_attn._arguments import lse_dtype
 from flash_attn._problem import Gradients, Problem
 from flash_attn.backends.tiled.tiles import Tiling, part
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+    _sizes.check(q, k, problem)
     *batch, rows, heads, _ = q.shape
     out = q.new_zeros(*batch, rows, heads, v.shape[-1])
     lse = q.new_full((*batch, heads, rows), -inf, dtype=lse_dtype(q.dtype))
