@@ -1,0 +1,212 @@
+"""Draws random calls. `rng` is a `random.Random`, or hypothesis's stand-in for one."""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+from conformance.checks import within_reach
+from serving.calls import Scenario
+
+from flash_attn._cases import Case
+
+LAYOUTS = ("contiguous", "heads-first", "padded", "misaligned", "channels-apart", "expanded")
+_HALVES = (torch.bfloat16, torch.float16)
+_TILE_EDGES = tuple(tile + step for tile in (16, 64, 128, 192, 256, 384) for step in (-1, 0, 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Space:
+    """What the calls for one backend are drawn from."""
+
+    backend: str
+    dtypes: tuple[torch.dtype, ...] = _HALVES
+    head_dims: tuple[int, ...] = (1, 8, 19, 32, 40, 64, 80, 96, 111, 128, 160, 192, 224, 256)
+    longest: int = 520
+    # Ties options together, for a backend that compiles a kernel for each combination.
+    few_variants: bool = False
+
+
+def space_of(backend, device):
+    on_cpu = torch.device(device).type == "cpu"
+    space = Space(backend, longest=140) if on_cpu else Space(backend)
+    if backend == "triton":  # whose interpreter computes bf16 wrongly
+        dtype, head_dims = torch.float16 if on_cpu else torch.bfloat16, (1, 8, 19, 40, 64)
+        return dataclasses.replace(space, dtypes=(dtype,), head_dims=head_dims, few_variants=True)
+    if backend == "tiled":
+        return dataclasses.replace(space, dtypes=(*_HALVES, torch.float32, torch.float64))
+    return space
+
+
+class Training(NamedTuple):
+    """A forward and backward of a dense or varlen function."""
+
+    case: Case
+    layouts: dict[str, str]
+    stacked: str | None = None  # "qkv" or "kv"
+
+
+class Serving(NamedTuple):
+    """A call on a cache."""
+
+    scenario: Scenario
+    layouts: dict[str, str]
+    # If given, these queries of each sequence go to the varlen function instead.
+    packed_queries: tuple[int, ...] | None = None
+
+
+def dense(rng, space):
+    q_length, k_length = _length(rng, space), _sometimes(rng, _length(rng, space), odds=2)
+    batch = rng.choice((1, 2, 2, 3, 1, 2, 3, 0))
+    case = _case(rng, space).but(q_length=q_length, k_length=k_length, batch=batch)
+    case = case.but(
+        bias=_sometimes(rng, "".join(rng.choice((letter, "1")) for letter in "bhqk")),
+        bias_dtype=rng.choice((None, torch.float32, torch.bool, *_HALVES)),
+        bias_holes=_coin(rng),
+        segments=_sometimes(rng, rng.choice(("sorted", "interleaved"))),
+    )
+    return _training(rng, space, case)
+
+
+def varlen(rng, space):
+    count = rng.choice((1, 2, 3, 3, 4, 5, 2, 0))
+    q_lengths, k_lengths = (tuple(_length(rng, space) for _ in range(count)) for _ in "qk")
+    case = _case(rng, space).but(
+        q_length=q_lengths,
+        k_length=_sometimes(rng, k_lengths, odds=2),
+        spare_tokens=rng.choice((0, 0, 1, 70)),
+    )
+    return _training(rng, space, case)
+
+
+def stacked(rng, space):
+    case, layouts, _ = rng.choice((dense, varlen))(rng, space)
+    parts = rng.choice(("qkv", "kv"))
+    if parts == "qkv":
+        case = case.but(k_length=None, kv_heads=None)
+    case = _with_few_variants(case) if space.few_variants else case
+    return Training(case.but(value_dim=None), layouts, parts)
+
+
+def cache(rng, space):
+    case = _case(rng, space)
+    count = rng.choice((1, 2, 3, 3, 4, 5, 2, 0))
+    lengths = tuple(_length(rng, space) * rng.choice((1, 1, 3)) for _ in range(count))
+    page_size = _sometimes(rng, rng.choice((16, 1, 5, 48, 64, 256)), odds=2)
+    appended = _sometimes(rng, rng.choice((1, 1, 2, 17 if lengths else 5, 0)), odds=2)
+    if space.few_variants:
+        case = case.but(softcap=5.0) if page_size else _without_transforms(case)
+    options = {
+        "causal": case.causal,
+        "window_size": case.window,
+        "softcap": case.softcap,
+        "rotary_interleaved": _coin(rng),
+        "num_splits": _sometimes(rng, rng.choice((1, 2, 7, 128))) or 0,
+    }
+    if case.scale is not None:
+        options["softmax_scale"] = case.scale
+    rotary_dim = rng.choice((0, 0, 2, 16, 32, case.head_dim // 2 * 2))
+    scenario = Scenario(
+        lengths=lengths,
+        queries=rng.choice((1, 1, 2, 5, 17, _length(rng, space))),
+        appended=appended,
+        heads=case.heads,
+        kv_heads=case.kv_heads,
+        head_dim=case.head_dim,
+        value_dim=case.value_dim,
+        dtype=case.dtype,
+        page_size=page_size,
+        shuffled_rows=_coin(rng),
+        leftpad=_sometimes(rng, tuple(rng.randint(0, length) for length in lengths)),
+        rotary_dim=rotary_dim if appended is not None and rotary_dim <= case.head_dim else 0,
+        rotary_dtype=_sometimes(rng, torch.float32),
+        alibi=case.alibi is not None,
+        sink=case.sink,
+        options=options,
+    )
+    layouts = _layouts(rng, ("q", "k", "v", "alibi_slopes"))
+    return Serving(scenario, layouts | _layouts(rng, ("k_cache", "v_cache"), LAYOUTS[:-1]))
+
+
+def paged_varlen(rng, space):
+    scenario, layouts, _ = cache(rng, space)
+    queries = tuple(rng.choice((1, _length(rng, space))) for _ in scenario.lengths)
+    options = scenario.options | ({"softcap": 5.0} if space.few_variants else {})
+    del options["rotary_interleaved"], options["num_splits"]
+    scenario = dataclasses.replace(
+        scenario,
+        queries=max(queries, default=0),
+        page_size=scenario.page_size or 16,
+        appended=None,
+        leftpad=None,
+        rotary_dim=0,
+        options=options,
+    )
+    return Serving(scenario, layouts, queries)
+
+
+TRAINING, SERVING = (dense, varlen, stacked), (cache, paged_varlen)
+KINDS = TRAINING + SERVING
+
+
+def _case(rng, space):
+    """The heads, the dtype and the options that every function has."""
+    kv_heads = rng.randint(1, 3)
+    window = tuple(rng.choice((-1, 0, _length(rng, space))) for _ in range(2))
+    return Case(
+        str(rng.randint(0, 9999)),  # seeds the values
+        heads=kv_heads * rng.choice((1, 1, 2, 3)),
+        kv_heads=kv_heads,
+        head_dim=rng.choice(space.head_dims),
+        value_dim=_sometimes(rng, rng.choice(space.head_dims)),
+        dtype=rng.choice(space.dtypes),
+        scale=_sometimes(rng, rng.choice((0.3, 0.01, -0.125, 0.0))),
+        causal=_coin(rng),
+        window=_sometimes(rng, window) or (-1, -1),
+        softcap=_sometimes(rng, rng.choice((2.0, 30.0))) or 0.0,
+        alibi=_sometimes(rng, rng.choice(("h", "bh"))),
+        sink=_sometimes(rng, True) or False,
+        dropout_p=_sometimes(rng, rng.choice((0.1, 0.6))) or 0.0,
+        deterministic=_coin(rng),
+        lse_gradient=_coin(rng),
+    )
+
+
+def _training(rng, space, case):
+    case = within_reach(_with_few_variants(case) if space.few_variants else case, space.backend)
+    return Training(case, _layouts(rng, ("q", "k", "v", "dout", "dlse", "bias", "alibi_slopes")))
+
+
+def _with_few_variants(case):
+    """Plain, or with softcap and dropout, or with those and an unaligned bias in q's dtype."""
+    if not (case.bias or case.dropout_p):
+        return _without_transforms(case)
+    keys = case.q_length if case.k_length is None else case.k_length
+    bias = case.bias if case.bias and keys % 8 else None
+    return case.but(softcap=5.0, dropout_p=case.dropout_p or 0.1, bias=bias, bias_dtype=None)
+
+
+def _without_transforms(case):
+    scale = case.scale if case.scale and case.scale > 0 else None
+    return case.but(softcap=0.0, alibi=None, segments=None, scale=scale)
+
+
+def _length(rng, space):
+    edges = [edge for edge in _TILE_EDGES if edge <= space.longest] or [space.longest]
+    kind = rng.randint(0, 3)
+    if kind == 1:
+        return rng.choice(edges)
+    return rng.randint(0, 4) if kind == 3 else rng.randint(1, space.longest)
+
+
+def _layouts(rng, names, layouts=LAYOUTS):
+    # One unaligned tensor can put a whole call on copies, so half the calls have none.
+    choices = layouts if _coin(rng) else layouts[:3]
+    return {name: rng.choice(choices) for name in names}
+
+
+def _coin(rng):
+    return rng.choice((False, True))
+
+
+def _sometimes(rng, value, odds=4):
+    return value if rng.randint(1, odds) == odds else None
