@@ -55,12 +55,13 @@ def test_row_stride_beyond_32_bits(backend, device):
     _oracle.verify(train(packed(starts), *views), q, k, v, packed_problem(starts, 64), dout)
 
 
-@pytest.mark.gpu
-@pytest.mark.fused
 @pytest.mark.parametrize(
     ("shape", "as_packed"),
-    [((12288, 4, 16, 128), True), ((80000, 16, 1, 32), True), ((65536, 2, 1, 32), False)],
-    ids=["workspace", "packed-grid", "dense-grid"],
+    [
+        pytest.param((12288, 4, 16, 128), True, id="workspace", marks=pytest.mark.fused),
+        pytest.param((80000, 16, 1, 32), True, id="packed-grid", marks=pytest.mark.fused),
+        pytest.param((65536, 2, 1, 32), False, id="dense-grid"),
+    ],
 )
 def test_very_many_sequences(backend, device, shape, as_packed):
     batch, length, _, head_dim = shape
@@ -284,15 +285,15 @@ def test_recomputation_keeps_the_mask(backend, device, mode, budget):
         assert (found.grad.transpose(1, 2) - expected.grad).norm() < 0.01 * expected.grad.norm()
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("causal", [False, True])
 def test_deterministic_is_bitwise_repeatable(backend, device, causal):
-    q, dout = normals(2, (2, 2048, 16, 128), device)
-    k, v = normals(2, (2, 2048, 2, 128), device)
+    length, repeats = (200, 3) if device == "cpu" else (2048, 50)
+    q, dout = normals(2, (2, length, 16, 128), device)
+    k, v = normals(2, (2, length, 2, 128), device)
 
     def attend(*qkv):
         return flash_attn_func(*qkv, causal=causal, deterministic=True)
 
     first = train(attend, q, k, v, dout)[2:5]
-    for _ in range(50):
+    for _ in range(repeats):
         assert all(map(torch.equal, first, train(attend, q, k, v, dout)[2:5]))

@@ -48,6 +48,21 @@ def test_nan_in_unused_slots(target, page_size):
     assert_same(flash_attn_with_kvcache(**call), check(zeroed)[0])
 
 
+def test_queries_without_keys(target):
+    scenario = Scenario("", (2, 0), queries=5, options={"causal": True})
+    out, lse = check(build_on(target, scenario))
+    assert not out[0, :3].any() and not out[1].any()
+    assert (lse[0, :, :3] == -torch.inf).all() and (lse[1] == -torch.inf).all()
+
+
+def test_append_to_a_full_page_table_is_named_where_indices_are_checked():
+    q, k, v = torch.randn(3, 1, 1, 2, 64)
+    caches, table = torch.zeros(2, 3, 256, 2, 64), torch.tensor([[1]])
+    with pytest.raises(ValueError, match=r"cache_seqlens\[0\] is 256.*block_table"):
+        flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=table[0] * 256, block_table=table)
+    assert not caches.any()
+
+
 def test_append_to_a_full_page_table(target, unchecked):
     q, k, v = torch.randn(3, 1, 1, 2, 64).to(target.device, target.dtype)
     caches = torch.randn(2, 3, 256, 2, 64).to(q)
