@@ -46,7 +46,7 @@ def attention(
         or (sink is not None and sink.requires_grad)
     ):
         return _Eager.apply(q, k, v, bias, sink, problem, backend)  # type: ignore[no-any-return]
-    out, lse, _ = _passes.forward(q, k, v, problem, backend)
+    out, lse, _ = _passes.forward(q, k, v, problem, backend, only_qkv)
     return out, lse
 
 

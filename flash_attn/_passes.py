@@ -16,12 +16,17 @@ _deterministic_algorithms = torch._C._get_deterministic_algorithms
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, problem: Problem, forced: str | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    problem: Problem,
+    forced: str | None = None,
+    only_qkv: bool = False,
 ) -> tuple[Tensor, Tensor, str]:
-    """`out`, the LSE and the name of the backend that made them."""
+    """`out`, the LSE and the name of their backend. `only_qkv` promises a problem of no tensor."""
     if q.numel() > MAX_ROWS:  # backends check sizes too, but some allocate `out` first
         _sizes.check(q, k, problem)
-    has_indices = not (
+    has_indices = not only_qkv and not (
         problem.cu_seqlens_q is problem.seqused_k is problem.seqused_q is None
         and problem.block_table is problem.cache_batch_idx is problem.leftpad_k is None
     )
