@@ -7,7 +7,7 @@ from flash_attn.bench.cells import recorded_cells
 
 assert importlib.util.find_spec("torch") is None, "torch is installed, so this would prove nothing"
 assert recorded_cells(), "the benchmark's table is empty"
-for vendor, backend in (("cuda", "sm90"), ("hip", "hip")):
+for vendor, backend in (("cuda", "sm90"), ("cuda", "sm80"), ("hip", "hip")):
     module = _extension.load(vendor)
     assert module is not None, _extension.absence(vendor)
     backends = {name for name, _ in module.built_kernels()}

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from build_tools import headers
+from build_tools import headers, targets
 from build_tools.errors import BuildError
 from build_tools.plan import Plan
 
@@ -23,10 +23,12 @@ def build(plan: Plan, parent: Path) -> Path:
     # CMake forgets its settings when a compiler changes, so each set has a folder of its own.
     folder = parent / f"cmake-{hashlib.sha256(repr(compilers).encode()).hexdigest()[:8]}"
     architectures = {name: ";".join(module.architectures) for name, module in plan.modules.items()}
+    cuda = plan.modules.get("cuda")
     settings = compilers | {
         "CMAKE_MAKE_PROGRAM": _tool("ninja"),
         "Python_EXECUTABLE": sys.executable,
         "FLASH_CUDA_ARCHS": architectures.get("cuda", ""),
+        "FLASH_SM80_ARCHS": ";".join(targets.sm80_targets(cuda.architectures) if cuda else ()),
         "FLASH_HIP_ARCHS": architectures.get("hip", ""),
         "FLASH_KERNELS": plan.kernel_filter,
         "FLASH_TRAP_ON_DEADLOCK": os.environ.get("FLASH_ATTN_TRAP_ON_DEADLOCK") == "1",

@@ -6,38 +6,32 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
-# Without a Hopper target the generator is still run, for its empty registry of kernels.
 set(generated "${PROJECT_BINARY_DIR}/generated")
-set(only "${FLASH_KERNELS}")
-if(NOT "sm_90a" IN_LIST FLASH_CUDA_ARCHS)
-  set(only "^$")
-endif()
-file(MAKE_DIRECTORY "${generated}")
+
+# Gives `sources` the flags for `targets`, and adds them to `cuda_sources`.
+function(flash_compile_for targets sources)
+  foreach(code IN LISTS targets)
+    string(REPLACE "sm_" "compute_" virtual "${code}")
+    set_property(SOURCE ${sources} APPEND PROPERTY COMPILE_OPTIONS
+                 "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=${virtual},code=${code}>")
+  endforeach()
+  set(cuda_sources ${cuda_sources} ${sources} PARENT_SCOPE)
+endfunction()
+
+# The generator writes a flash_compile_for() for each unit of attention kernels.
 execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c [[
-import pathlib, sys
-from build_tools.sm90_kernels import generate
-print(*generate(pathlib.Path(sys.argv[1]), sys.argv[2]), sep=";", end="")
-]] "${generated}" "${only}"
+  COMMAND "${Python_EXECUTABLE}" -m build_tools.cuda_units "${generated}" "${FLASH_CUDA_ARCHS}"
+          "${FLASH_SM80_ARCHS}" "${FLASH_KERNELS}"
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
-  OUTPUT_VARIABLE generated_sources
   COMMAND_ERROR_IS_FATAL ANY)
-set(sm90_sources ${generated_sources})
-list(FILTER sm90_sources INCLUDE REGEX "\\.cu$")
+include("${generated}/units.cmake")
 
-file(GLOB host_sources CONFIGURE_DEPENDS "${csrc}/cuda/*.cpp" "${csrc}/cuda/sm90/*.cpp")
 file(GLOB portable_sources CONFIGURE_DEPENDS "${csrc}/cuda/*.cu" "${csrc}/cuda/decode/*.cu")
-
-set(every_target "")
-foreach(code IN LISTS FLASH_CUDA_ARCHS)
-  string(REPLACE "sm_" "compute_" virtual "${code}")
-  list(APPEND every_target "-gencode=arch=${virtual},code=${code}")
-endforeach()
-set_property(SOURCE ${portable_sources} PROPERTY COMPILE_OPTIONS ${every_target})
-set_property(SOURCE ${sm90_sources} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+flash_compile_for("${FLASH_CUDA_ARCHS}" "${portable_sources}")
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS "${csrc}/cuda/*.cpp")
 
 # No fast math, and no relocatable device code, under which ptxas ignores setmaxnreg.
-add_library(flash_cuda STATIC ${generated_sources} ${portable_sources} ${host_sources})
+add_library(flash_cuda STATIC ${cuda_sources} ${host_sources})
 target_compile_options(flash_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>
                                           $<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>)
 target_include_directories(flash_cuda PUBLIC "${csrc}" "${generated}")

@@ -13,6 +13,8 @@ from build_tools.errors import BuildError
 
 CUDA_VARIABLE = "TORCH_CUDA_ARCH_LIST"
 HIP_VARIABLE = "PYTORCH_ROCM_ARCH"
+SM80_VARIABLE = "FLASH_ATTN_SM80_ON_HOPPER"
+HOPPER = "sm_90a"
 AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 
 # The names that torch accepts beside numbers.
@@ -56,10 +58,19 @@ def cuda_targets() -> Targets:
             if number < 80:
                 notices.append(f"NVIDIA {capability} was skipped: the kernels need 8.0 or later.")
                 continue
-            architectures.append("sm_90a" if number == 90 else f"sm_{number}")
+            architectures.append(HOPPER if number == 90 else f"sm_{number}")
             if name != entry:
                 architectures.append(f"compute_{number}")
+    # PTX for the oldest serves every later GPU that has no code of its own here.
+    if others := [int(name.partition("_")[2]) for name in architectures if name != HOPPER]:
+        architectures.append(f"compute_{min(others)}")
     return Targets(_unique(architectures), CUDA_VARIABLE if asked else None, _unique(notices))
+
+
+def sm80_targets(architectures: tuple[str, ...]) -> tuple[str, ...]:
+    """Those that get the sm80 kernels. Hopper has faster ones, so it gets them only on request."""
+    on_hopper = os.environ.get(SM80_VARIABLE) == "1"
+    return tuple(name for name in architectures if on_hopper or name != HOPPER)
 
 
 def hip_targets() -> Targets:

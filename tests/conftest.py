@@ -1,28 +1,26 @@
 """Markers, and the `backend` and `device` arguments that run a test on every backend here."""
 
-import functools
-
 import pytest
-
-
-@functools.cache
-def gpu_backends():
-    """The backends that this machine's GPU tries. One that is not built fails its tests."""
-    try:
-        import torch
-    except ImportError:
-        return ()
-    if not torch.cuda.is_available():
-        return ()
-    from flash_attn.backends import selection
-
-    return selection.order(torch.device("cuda", 0))
+from conformance.machine import COMPACT_BYTES, gpu_backends, has_roomy_sm80
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "fused: too big for the tiled backend, which is left out")
+    config.addinivalue_line("markers", "compact: sm80 gets only 99 KB of shared memory")
     config.addinivalue_line("markers", "sm90: is deselected on any GPU but a Hopper")
     config.addinivalue_line("markers", "multi_gpu: needs two GPUs, and is deselected without them")
+
+
+@pytest.fixture(autouse=True)
+def shared_memory_limit(request):
+    if not request.node.get_closest_marker("compact"):
+        yield
+        return
+    from flash_attn.backends import nvidia
+
+    nvidia.sm80.passes.limit_shared_memory(COMPACT_BYTES)
+    yield
+    nvidia.sm80.passes.limit_shared_memory(0)
 
 
 def pytest_generate_tests(metafunc):
@@ -36,6 +34,9 @@ def pytest_generate_tests(metafunc):
         pytest.param(name, "cuda", id=f"{name}-gpu", marks=pytest.mark.gpu)
         for name in gpu_backends() or ("tiled",)
     ]
+    if has_roomy_sm80():
+        marks = [pytest.mark.gpu, pytest.mark.compact]
+        targets.append(pytest.param("sm80", "cuda", id="sm80-compact-gpu", marks=marks))
     if not metafunc.definition.get_closest_marker("gpu"):
         targets.insert(0, pytest.param("tiled", "cpu", id="tiled-cpu"))
     metafunc.parametrize(("backend", "device"), targets)

@@ -62,7 +62,6 @@ void append(py::handle k, py::handle v, py::handle k_cache, py::handle v_cache, 
 }  // namespace
 
 void bind_kvcache(py::module_& module) {
-  module.def("can_decode", can_decode);
   module.def("decode", decode);
   module.def("append", append);
 }

@@ -29,6 +29,9 @@ const DLPackExchangeAPI& exchange_api(py::handle tensor) {
     if (api->header.version.major != DLPACK_MAJOR_VERSION) {
       throw std::runtime_error("flash_attn was built for another major version of DLPack");
     }
+    if (!api->dltensor_from_py_object_no_sync) {  // which DLPack makes optional
+      throw std::runtime_error("flash_attn cannot view this type of tensor through DLPack");
+    }
     known_type.dec_ref();
     known_type = type.inc_ref();
     known_api = api;

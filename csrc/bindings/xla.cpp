@@ -12,13 +12,11 @@
 #include "bindings/xla_call.h"
 #include "core/api.h"
 
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(flash::xla_call::Options, StructMember<double>("scale"),
-                                      StructMember<double>("softcap"),
-                                      StructMember<double>("dropout_p"),
-                                      StructMember<int64_t>("lower"),
-                                      StructMember<int64_t>("upper"),
-                                      StructMember<bool>("bottom_right"),
-                                      StructMember<bool>("deterministic"));
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
+    flash::xla_call::Options, StructMember<double>("scale"), StructMember<double>("softcap"),
+    StructMember<double>("dropout_p"), StructMember<int64_t>("lower"),
+    StructMember<int64_t>("upper"), StructMember<bool>("bottom_right"),
+    StructMember<bool>("deterministic"), StructMember<bool>("prefers_sm80"));
 
 namespace flash {
 namespace {
@@ -143,7 +141,8 @@ void bind_xla(py::module_& module) {
                                        .lower = options["lower"].cast<int64_t>(),
                                        .upper = options["upper"].cast<int64_t>(),
                                        .bottom_right = options["bottom_right"].cast<bool>(),
-                                       .deterministic = options["deterministic"].cast<bool>()},
+                                       .deterministic = options["deterministic"].cast<bool>(),
+                                       .prefers_sm80 = options["prefers_sm80"].cast<bool>()},
                                       device);
              });
 }

@@ -146,6 +146,7 @@ class Reader {
     problem_.bottom_right = options.bottom_right;
     problem_.softcap = options.softcap;
     problem_.deterministic = options.deterministic;
+    problem_.prefers_sm80 = options.prefers_sm80;
     problem_.bias = scores("bias");
     problem_.sink = array<float>("sink", DataType::F32, {problem_.heads});
     if (const Buffer* slopes = find("alibi_slopes")) {

@@ -20,7 +20,7 @@ struct Buffer {
 struct Options {
   double scale, softcap, dropout_p;
   int64_t lower, upper;
-  bool bottom_right, deterministic;
+  bool bottom_right, deterministic, prefers_sm80;
 };
 
 // These throw std::invalid_argument for a buffer that is missing or does not fit the others.

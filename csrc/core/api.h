@@ -18,7 +18,7 @@ struct Queue {
 };
 
 struct KernelInfo {
-  std::string backend;  // "sm90", "hip"
+  std::string backend;  // "sm90", "sm80", "hip"
   std::string name;
 };
 

@@ -37,9 +37,6 @@ struct AppendArgs {
   int32_t* new_ends = nullptr;
 };
 
-// Whether the build holds decode and append kernels that this device can run.
-bool can_decode(int device);
-
 size_t workspace_size(const DecodeArgs& args, int device);
 
 void run(const DecodeArgs& args, void* workspace, Queue queue);

@@ -9,7 +9,7 @@
 namespace flash {
 
 struct Machine {
-  int resident_blocks;  // of the persistent kernel
+  int resident_blocks;  // that run at once
   int l2_bytes;
 };
 
@@ -19,6 +19,7 @@ struct PassShape {
   int streamed_bytes;  // that one head reads or accumulates for each column
   int heads_per_unit = 1;
   int skippable_rows = 0;  // the first tile may start a multiple of this before row 0
+  bool persistent = true;  // else the hardware hands out the tiles, as blocks
 };
 
 // Whether lengths are known only on the device.
@@ -102,7 +103,7 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
     const int reach = greater(problem.upper - problem.lower, 0) + shape.tile_rows;
     schedule.window_blocks = ceil_div(reach, shape.block_columns);
   }
-  if (!even && work_bound(schedule) > machine.resident_blocks) {
+  if (shape.persistent && !even && work_bound(schedule) > machine.resident_blocks) {
     schedule.ticket_counter = workspace.take<int>(1);
   }
   if (rows.segment_ids) {

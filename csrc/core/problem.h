@@ -62,6 +62,7 @@ struct Problem {
   const int32_t* dropout_origin = nullptr;
 
   bool deterministic = false;
+  bool prefers_sm80 = false;  // even on Hopper, which has kernels of its own
 
   FLASH_INLINE bool packed() const { return queries.starts != nullptr; }
   FLASH_INLINE int64_t stored_batch() const { return packed() ? 1 : batch; }
@@ -93,8 +94,8 @@ struct ForwardArgs {
   Problem problem;
   HeadTensor q, k, v, out;
   float* lse = nullptr;
-  // Only sm90 takes a table here: of one page, or of pages of a multiple of 16 slots, without
-  // `first_slots`. Every other cache goes through core/kvcache.h.
+  // Only NVIDIA's kernels take a table here, and without `first_slots`. sm90 needs one page, or
+  // pages of a multiple of 16 slots. Every other cache goes through core/kvcache.h.
   CacheLayout cache;
 };
 

@@ -1,4 +1,4 @@
-// How a pass is cut into tiles, and the order in which a persistent kernel takes them.
+// How a pass is cut into tiles, and the order in which thread blocks take them.
 //
 // A tile keeps some rows of one side resident and streams the other side past them as columns.
 // The order serves two ends: long tiles start first, so that no block is left working alone, and

@@ -4,13 +4,13 @@
 #include "core/kvcache.h"
 #include "cuda/decode/plan.h"
 #include "cuda/device.h"
+#include "cuda/sm80/launch.h"
 #include "cuda/sm90/launch.h"
-#include "cuda/sm90/params.h"
 
 namespace flash {
 namespace {
 
-// Few queries over many keys would leave the wgmma tiles empty and most multiprocessors idle.
+// Few queries over many keys would leave the tiles empty and most multiprocessors idle.
 bool suits_decoding(const ForwardArgs& args) {
   const Problem& problem = args.problem;
   constexpr int kFewestKeys = 256;  // below this there is nothing to split
@@ -27,9 +27,18 @@ DecodeArgs as_decode(ForwardArgs args) {
 }
 
 template <class Args>
+void enqueue(const Args& args, int device, Workspace& workspace, std::optional<Queue> queue) {
+  if (cuda::device_info(device).architecture == 90 && !args.problem.prefers_sm80) {
+    sm90::enqueue(args, device, workspace, queue);
+  } else {
+    sm80::enqueue(args, device, workspace, queue);
+  }
+}
+
+template <class Args>
 size_t measure(const Args& args, int device) {
   Workspace workspace(nullptr);
-  sm90::enqueue(args, device, workspace, std::nullopt);
+  enqueue(args, device, workspace, std::nullopt);
   return workspace.size();
 }
 
@@ -37,14 +46,15 @@ template <class Args>
 void launch(const Args& args, void* memory, Queue queue) {
   const cuda::DeviceScope scope(queue.device);
   Workspace workspace(memory);
-  sm90::enqueue(args, queue.device, workspace, queue);
+  enqueue(args, queue.device, workspace, queue);
 }
 
 }  // namespace
 
 std::vector<KernelInfo> built_kernels() {
   std::vector<KernelInfo> built;
-  for (const sm90::Kernel& kernel : sm90::kernels()) built.push_back({"sm90", kernel.name});
+  for (const cuda::Kernel& kernel : sm90::kernels()) built.push_back({"sm90", kernel.name});
+  for (const cuda::Kernel& kernel : sm80::kernels()) built.push_back({"sm80", kernel.name});
   return built;
 }
 

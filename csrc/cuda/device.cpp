@@ -45,33 +45,44 @@ DeviceScope::~DeviceScope() {
 
 namespace {
 
-// Lifts the default limit of 48 KB as far as it goes, once.
-void allow_large_shared_memory(const void* kernel, int device) {
-  thread_local std::map<std::pair<const void*, int>, bool> allowed;
-  bool& done = allowed[{kernel, device}];
-  if (done) return;
+// Readies a kernel for its first launch. Returns whether it can overlap its predecessor.
+bool prepare(const void* kernel, int device, bool has_dynamic_shared) {
+  thread_local std::map<std::pair<const void*, int>, bool> overlaps;
+  if (const auto found = overlaps.find({kernel, device}); found != overlaps.end()) {
+    return found->second;
+  }
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
-  const int limit = device_info(device).shared_bytes - int(attributes.sharedSizeBytes);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
-        "reserve shared memory");
-  done = true;
+  if (has_dynamic_shared) {  // lifts the default limit of 48 KB as far as it goes
+    const int limit = device_info(device).shared_bytes - int(attributes.sharedSizeBytes);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+          "reserve shared memory");
+  }
+  // Code from older PTX would not wait its turn, whichever GPU it runs on.
+  return overlaps[{kernel, device}] = attributes.ptxVersion >= 90;
 }
 
 }  // namespace
 
+bool can_load(const void* kernel, int device) {
+  const DeviceScope scope(device);
+  cudaFuncAttributes attributes;
+  if (cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess) return true;
+  cudaGetLastError();
+  return false;
+}
+
 void launch(const void* kernel, LaunchShape shape, const void* parameter, Queue queue) {
-  if (shape.shared_bytes > 0) allow_large_shared_memory(kernel, queue.device);
+  const bool overlaps = prepare(kernel, queue.device, shape.shared_bytes > 0);
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      .gridDim = shape.blocks,
-      .blockDim = dim3(shape.threads),
-      .dynamicSmemBytes = size_t(shape.shared_bytes),
-      .stream = static_cast<cudaStream_t>(queue.stream),
-      .attrs = &overlap,
-      .numAttrs = device_info(queue.device).architecture >= 90 ? 1u : 0u};
+  const cudaLaunchConfig_t config{.gridDim = shape.blocks,
+                                  .blockDim = dim3(shape.threads),
+                                  .dynamicSmemBytes = size_t(shape.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(queue.stream),
+                                  .attrs = &overlap,
+                                  .numAttrs = overlaps ? 1u : 0u};
   void* parameters[] = {const_cast<void*>(parameter)};
   check(cudaLaunchKernelExC(&config, kernel, parameters), "launch a kernel");
 }

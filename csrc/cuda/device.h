@@ -33,6 +33,9 @@ class DeviceScope {
   int device_, previous_;
 };
 
+// Whether the build holds this kernel in a form that the device can run.
+bool can_load(const void* kernel, int device);
+
 struct LaunchShape {
   dim3 blocks;
   int threads;

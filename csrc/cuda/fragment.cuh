@@ -15,6 +15,10 @@ namespace flash::cuda {
 using Half = __half;
 using BFloat16 = __nv_bfloat16;
 
+template <class Element>
+inline constexpr DType kDTypeOf =
+    std::is_same_v<Element, Half> ? DType::kFloat16 : DType::kBFloat16;
+
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
 FLASH_DEVICE int lane() { return threadIdx.x % 32; }

@@ -1,4 +1,4 @@
-// The memory-bound kernels that run before and after the backward passes.
+// The memory-bound kernels that run before and after the backward passes, and what they exchange.
 #pragma once
 
 #include "core/api.h"
@@ -24,7 +24,21 @@ struct QuerySums {
   static FLASH_INLINE int group_index(int row, int group) { return (group ^ (row & 3)) * 8; }
 };
 
-// Computes delta, and zeroes the sums.
+// Where a pass leaves the gradient of a resident tensor. With neither pointer, it is dropped.
+struct GradientOutput {
+  HeadTensor rounded;
+  // Contiguous fp32 (batch, row, unit, channel), used when several units share a KV head.
+  float* partial_sums;
+};
+
+// All that a backward pass may write. What is null is left out.
+struct PassOutputs {
+  GradientOutput resident[2];  // dK and dV, or dQ
+  QuerySums query_sums;
+  ScoreTensor dbias;
+};
+
+// Computes delta, and zeroes the sums if there are any.
 void begin_backward(const BackwardArgs& args, QuerySums sums, Queue queue);
 
 // Scales and rounds the sums into dQ.

@@ -30,6 +30,14 @@ class OnlineSoftmax {
   // results must be multiplied by `correction`.
   template <int kColumns>
   FLASH_DEVICE bool absorb(Fragment<kColumns>& scores, float scale, float (&correction)[2]) {
+    const bool moved = follow(scores, scale, correction);
+    exponentiate(scores, scale);
+    return moved;
+  }
+
+  // The two halves of absorb().
+  template <int kColumns>
+  FLASH_DEVICE bool follow(Fragment<kColumns>& scores, float scale, float (&correction)[2]) {
     const float scale_log2 = scale * kLog2e;
     // Four chains, since one would be bound by latency.
     float chains[4] = {scores.values[0], scores.values[1], scores.values[2], scores.values[3]};
@@ -39,14 +47,21 @@ class OnlineSoftmax {
 
     const bool moved = __any_sync(kAllLanes, lane_max[0] > limit_[0] || lane_max[1] > limit_[1]);
     if (moved) move_pivots(scores, lane_max, scale_log2, correction);
+    return moved;
+  }
 
+  template <int kColumns>
+  FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, float scale) {
+    const float scale_log2 = scale * kLog2e;
     const float offset[2] = {offset_of(0, scale_log2), offset_of(1, scale_log2)};
     scores.each([&](float& score, Slot at) {
       score = ptx::exp2(fmaf(score, scale_log2, offset[at.half]));
       row_sum_[at.half] += score;
     });
-    return moved;
   }
+
+  // Keeps the compiler from putting off the row sums, and holding every weight until then.
+  FLASH_DEVICE void pin_sums() { ptx::pin(row_sum_); }
 
   // `sink` is one more logit in the denominator, or -inf.
   FLASH_DEVICE FinishedRow finish(int half, float scale, float sink) const {
@@ -105,6 +120,9 @@ FLASH_DEVICE bool is_extreme(float lse) { return fabsf(lse) > kLargeLogit; }
 // What recompute_softmax() adds to a scaled score.
 FLASH_DEVICE float exponent_offset(float lse) { return lse * -kLog2e; }
 
+// A logit, rounded as finish() rounds it, so that a row's largest cancels its LSE exactly.
+FLASH_DEVICE float rounded_logit(float score, float scale) { return __fmul_rn(score, scale); }
+
 // Turns scores into probabilities. `offset(slot)` is the exponent_offset() of `lse[slot]`.
 // `extreme`, the same in all lanes, says whether any of the warp's LSEs is_extreme().
 template <int kColumns, class Lse, class Offset>
@@ -117,10 +135,35 @@ FLASH_DEVICE void recompute_softmax(Fragment<kColumns>& scores, float scale, con
     return;
   }
   scores.each([&](float& score, Slot at) {
-    // Rounded as finish() rounds it, so that a row's largest logit cancels exactly.
-    const float excess = __fmul_rn(score, scale) - lse[at];
+    const float excess = rounded_logit(score, scale) - lse[at];
     score = lse[at] == -CUDART_INF_F ? 0.f : ptx::exp2((excess > 0.f ? 0.f : excess) * kLog2e);
   });
 }
+
+// The same in two halves. Only the first branches, so the second can interleave with other work.
+template <int kColumns>
+class SoftmaxRecomputation {
+ public:
+  template <class Lse>
+  FLASH_DEVICE void prepare(Fragment<kColumns>& scores, float scale, const Lse& lse, bool extreme) {
+    scale_log2_ = scale * kLog2e;
+    offsets_.each([&](float& offset, Slot at) { offset = exponent_offset(lse[at]); });
+    if (!extreme) return;
+    scores.each([&](float& score, Slot at) {
+      const float excess = rounded_logit(score, scale) - lse[at];
+      score = lse[at] == -CUDART_INF_F ? -CUDART_INF_F : excess > 0.f ? 0.f : excess;
+    });
+    scale_log2_ = kLog2e;
+    offsets_.clear();
+  }
+
+  FLASH_DEVICE float probability(const Fragment<kColumns>& scores, Slot at) const {
+    return ptx::exp2(fmaf(scores[at], scale_log2_, offsets_[at]));
+  }
+
+ private:
+  float scale_log2_;
+  Fragment<kColumns> offsets_;  // the compiler keeps one of each set of equal values
+};
 
 }  // namespace flash::cuda

@@ -28,26 +28,16 @@ def run(arguments: argparse.Namespace) -> int:
     names = [arguments.device] if arguments.device else [None, "cpu"]
     outcomes: list[bool | None] = []
     for device in dict.fromkeys(map(_devices.choose, names)):
-        for backend in _backends(device):
-            if arguments.backend in (None, backend):
-                print(f"{backend} on {device} ({_devices.describe(device)[0]})", flush=True)
-                outcomes += [_check(case, device, backend) for case in _make_cases()]
+        # A device may run a backend that it never tries, as Hopper runs sm80.
+        for backend in [arguments.backend] if arguments.backend else selection.order(device):
+            print(f"{backend} on {device} ({_devices.describe(device)[0]})", flush=True)
+            outcomes += [_check(case, device, backend) for case in _make_cases()]
 
     passed, failed = outcomes.count(True), outcomes.count(False)
     if passed + failed == 0:
         raise ValueError(f"{arguments.backend} takes no call here; `flash-attn info` says more")
     print(f"{passed} passed, {failed} failed, {outcomes.count(None)} not taken by their backend")
     return int(failed > 0)
-
-
-def _backends(device: torch.device) -> tuple[str, ...]:
-    from flash_attn import _devices
-    from flash_attn.backends import selection
-
-    order = selection.order(device)
-    # On NVIDIA, calls on a KV cache try the decode kernel first, which sm90 includes.
-    nvidia = _devices.describe(device)[1].startswith("sm")
-    return ("sm80", *order) if nvidia and order[0] == "triton" else order
 
 
 def _make_cases() -> list[Case]:

@@ -88,6 +88,12 @@ def page_table(problem: Problem) -> Tensor | None:
     return problem.cache_batch_idx if problem.block_table is None else problem.block_table
 
 
+def reads_cache(problem: Problem) -> bool:
+    return problem.num_splits > 0 or not (
+        problem.block_table is problem.cache_batch_idx is problem.leftpad_k is None
+    )
+
+
 def _bias_accumulator(dbias: Tensor, q: Tensor, deterministic: bool) -> Tensor:
     """Zeros for the kernels to add into. Summing them to `dbias`'s shape gives the gradient."""
     queries, keys = dbias.shape[2:]
@@ -108,6 +114,11 @@ class NativeBackend:
     @functools.cached_property
     def module(self) -> Any:
         return _extension.load(self.vendor)
+
+    @functools.cached_property
+    def passes(self) -> Any:
+        """Where the module keeps this backend's `forward` and `backward`."""
+        return self.module
 
     @functools.cached_property
     def _build_refusal(self) -> str | None:
@@ -136,9 +147,9 @@ class NativeBackend:
         out, lse = empty_results(q, v)
         table = page_table(problem)
         if _has_exchange_api and q.is_cuda:  # as `call` would, half a microsecond sooner
-            self.module.forward(q, k, v, out, lse, problem, table, _allocate, None)
+            self.passes.forward(q, k, v, out, lse, problem, table, _allocate, None)
         else:
-            call(self.module.forward, q, k, v, out, lse, problem, table)
+            call(self.passes.forward, q, k, v, out, lse, problem, table)
         return out, lse
 
     def backward(
@@ -161,63 +172,13 @@ class NativeBackend:
         inputs = (q, k, v, out, dout)
         rest = (lse, dlse, delta, bias_sums, problem)
         try:
-            call(self.module.backward, *inputs, *results, *rest)
+            call(self.passes.backward, *inputs, *results, *rest)
         except self.module.LayoutError:
             buffers = [x if _is_addressable(x) else _padded_like(x) for x in gradients[:3]]
-            call(self.module.backward, *map(addressable, inputs), *buffers, *rest)
+            call(self.passes.backward, *map(addressable, inputs), *buffers, *rest)
             for result, buffer in zip(gradients[:3], buffers, strict=True):
                 if buffer is not result:
                     result.copy_(buffer[..., : result.shape[-1]])
         if dbias is not None and bias_sums is not None and bias_sums is not dbias:
             dbias.copy_(bias_sums.sum_to_size(dbias.shape))
         return delta
-
-
-@functools.cache
-def _is_hopper(device: int) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
-
-
-def reads_cache(problem: Problem) -> bool:
-    return problem.num_splits > 0 or not (
-        problem.block_table is problem.cache_batch_idx is problem.leftpad_k is None
-    )
-
-
-def _is_long_prefill(q: Tensor, k: Tensor, problem: Problem) -> bool:
-    """Whether TMA can read this cache, and the queries fill enough of the wgmma tiles to pay."""
-    table = page_table(problem)
-    if table is None or problem.num_splits or problem.leftpad_k is not None:
-        return False
-    tokens, heads = q.shape[:-2].numel(), q.shape[-2]
-    readable = (table.dim() == 1 or k.shape[1] % 16 == 0) and table.numel() > 0 and k.numel() > 0
-    return readable and tokens >= 32 * len(table) and tokens * heads >= 32 * 128
-
-
-class Sm90Backend(NativeBackend):
-    """The wgmma kernels, and the decode kernel for caches. The module itself picks that one for a
-    few queries over many keys."""
-
-    @functools.cached_property
-    def _decode(self) -> Any:
-        from flash_attn.backends import decode  # which imports this module
-
-        return decode.sm80
-
-    def refusal(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
-        if not (q.is_cuda and _is_hopper(q.get_device())):
-            return f"it needs a GPU of compute capability 9.0, which {q.device} is not"
-        if reads_cache(problem):
-            return self._decode.refusal(q, k, v, problem)
-        return NativeBackend.refusal(self, q, k, v, problem)
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
-        if reads_cache(problem) and not _is_long_prefill(q, k, problem):
-            return self._decode.forward(q, k, v, problem)
-        return NativeBackend.forward(self, q, k, v, problem)
-
-    def append(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        return self._decode.append(*arguments)
-
-
-sm90 = Sm90Backend("sm90", "cuda")

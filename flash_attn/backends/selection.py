@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 # Name -> (module, attribute). Without an attribute the module is the backend. Besides the
 # contract, one may have `vetted(q, k, v, problem)`: a refusal that forcing it overrides.
 _LOCATIONS: dict[str, tuple[str, str | None]] = {
-    "sm90": ("flash_attn.backends.native", "sm90"),
-    "sm80": ("flash_attn.backends.decode", "sm80"),
+    "sm90": ("flash_attn.backends.nvidia", "sm90"),
+    "sm80": ("flash_attn.backends.nvidia", "sm80"),
     "hip": ("flash_attn.backends.hip", None),
     "triton": ("flash_attn.backends.triton", None),
     "neuron": ("flash_attn.backends.neuron", None),
@@ -66,7 +66,7 @@ def select(
         return forced, backend
 
     refused: tuple[Verdict, ...] = ()
-    for name in _candidates(q, k, v, problem):
+    for name in order(q.device):
         backend = _loaded.get(name) or load(name)
         if isinstance(backend, str):
             refused += (Verdict(name, backend),)
@@ -87,7 +87,7 @@ def explain(
     """What each candidate says to a call, in order. The first without a refusal gets it."""
     forced = forced or forced_backend()
     verdicts = []
-    for name in (forced,) if forced else _candidates(q, k, v, problem):
+    for name in (forced,) if forced else order(q.device):
         backend = load(name)
         if isinstance(backend, str):
             verdicts.append(Verdict(name, backend))
@@ -99,7 +99,7 @@ def explain(
 
 
 def order(device: torch.device) -> tuple[str, ...]:
-    """The general-purpose backends that a device tries, fastest first."""
+    """The backends that a device tries, fastest first."""
     names = _orders.get(device)
     if names is None:
         names = _orders[device] = _device_order(device)
@@ -148,18 +148,6 @@ def substitute(name: str, backend: Backend) -> Iterator[None]:
         _loaded[name] = original
 
 
-def _candidates(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[str, ...]:
-    names = order(q.device)
-    if names[0] != "triton" or torch.version.hip:
-        return names
-    # On NVIDIA GPUs other than Hopper the only native kernel is for decoding, so for any other
-    # call Triton is the first choice and no fallback.
-    from flash_attn.backends import decode
-
-    decodes = decode.is_wanted(q, k, problem) and not decode.sm80.vetted(q, k, v, problem)
-    return ("sm80", *names) if decodes else names
-
-
 def _device_order(device: torch.device) -> tuple[str, ...]:
     if device.type == "cuda":
         if torch.version.hip:
@@ -168,7 +156,7 @@ def _device_order(device: torch.device) -> tuple[str, ...]:
         if major == 9:
             return ("sm90", "triton", "tiled")
         if major >= 8:
-            return ("triton", "tiled")
+            return ("sm80", "triton", "tiled")
     if device.type in ("neuron", "xla"):
         return ("neuron", "tiled")
     return ("tiled",)

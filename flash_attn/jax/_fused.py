@@ -123,6 +123,7 @@ class FusedBackend:
             "upper": np.int64(_UNBOUNDED if problem.upper is None else problem.upper),
             "bottom_right": np.bool_(problem.bottom_right),
             "deterministic": np.bool_(problem.deterministic),
+            "prefers_sm80": np.bool_(self.name == "sm80"),
         }
         layouts = {name: (x.dtype.name, x.shape) for name, x in (operands | results).items()}
         device = local_devices(self.platform)[0].local_hardware_id or 0
@@ -139,13 +140,6 @@ class FusedBackend:
             options=options,
         )
         return dict(zip(results, arrays, strict=True))
-
-
-class Sm90Backend(FusedBackend):
-    def device_refusal(self, device: Any) -> str | None:
-        if device.compute_capability == "9.0":
-            return None
-        return f"it needs compute capability 9.0, not {device.compute_capability}"
 
 
 def _padded(x: Array) -> Array:

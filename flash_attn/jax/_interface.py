@@ -40,7 +40,8 @@ def flash_attn_func(
     Options that are not arrays must be static under `jit`.
 
     Args:
-        backend: Forces "fused" (this platform's kernels), "sm90", "hip", "neuron" or "unfused".
+        backend: Forces "fused" (this platform's kernels), "sm90", "sm80", "hip", "neuron" or
+            "unfused".
         dropout_rng: The random key that a `dropout_p` above 0 needs.
     """
     q, k, v = _arguments.qkv(q, k, v)

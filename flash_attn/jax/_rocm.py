@@ -1,30 +1,17 @@
-"""What the AMD kernels refuse, and their check on first use. Internal."""
+"""What the AMD kernels refuse. Internal."""
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
-import jax
-import numpy as np
 from jax import Array
 
-from flash_attn.jax._fused import FusedBackend, local_devices
-from flash_attn.jax._problem import Backend, Problem
-from flash_attn.jax._unfused import Unfused
-
-_SPAN = 64  # kernels pad heads to a multiple of this
-# Of a result's largest magnitude. A few bf16 roundings fit, and a misplaced tile does not.
-_TOLERANCE = 0.02
+from flash_attn.jax._problem import Problem
+from flash_attn.jax._self_check import SelfCheckingBackend
 
 
-class HipBackend(FusedBackend):
-    """The kernels were developed without an AMD GPU, so each has to agree with unfused once."""
-
-    def __init__(self, name: str, vendor: str, platform: str) -> None:
-        super().__init__(name, vendor, platform)
-        self._faults: dict[tuple[Any, int], str | None] = {}
+class HipBackend(SelfCheckingBackend):
+    span = 64
 
     def device_refusal(self, device: Any) -> str | None:
         architecture = device.compute_capability.partition(":")[0]
@@ -35,36 +22,4 @@ class HipBackend(FusedBackend):
     def refusal(self, q: Array, k: Array, v: Array, problem: Problem) -> str | None:
         if problem.bias is not None or problem.segment_ids_q is not None:
             return "it takes neither a bias nor segment_ids"
-        if reason := super().refusal(q, k, v, problem):
-            return reason
-        size = max(q.shape[-1], v.shape[-1])
-        variant = (q.dtype, size + -size % _SPAN)
-        if variant not in self._faults:
-            # A new thread is outside the caller's trace, so it really runs the kernels.
-            with ThreadPoolExecutor(1) as pool:
-                self._faults[variant] = pool.submit(self._self_check, *variant).result()
-        fault = self._faults[variant]
-        return fault and f"its kernels failed their self-check ({fault}); please report this"
-
-    def _self_check(self, dtype: Any, size: int) -> str | None:
-        generator = np.random.default_rng(0)
-        shapes = [(1, 141, 2, size), (1, 167, 1, size), (1, 167, 1, size), (1, 141, 2, size)]
-        inputs = [generator.standard_normal(shape).astype(dtype) for shape in shapes]
-        inputs = jax.device_put(inputs, local_devices(self.platform)[0])
-        expected = jax.jit(partial(_trial, Unfused()))(*inputs)
-        try:
-            found = jax.block_until_ready(jax.jit(partial(_trial, self))(*inputs))
-        except jax.errors.JaxRuntimeError as error:
-            return str(error)
-        for name in expected:
-            ours, wanted = (np.asarray(results[name], np.float32) for results in (found, expected))
-            if not np.abs(ours - wanted).max() <= _TOLERANCE * np.abs(wanted).max():
-                return f"{name} is wrong for {dtype} at head size {size}"
-        return None
-
-
-def _trial(backend: Backend, q: Array, k: Array, v: Array, dout: Array) -> dict[str, Array]:
-    problem = Problem(q.shape[-1] ** -0.5, upper=0)
-    out, lse = backend.forward(q, k, v, problem)
-    dq, dk, dv, *_ = backend.backward(dout, None, q, k, v, out, lse, problem, False)
-    return {"out": out, "lse": lse, "dq": dq, "dk": dk, "dv": dv}
+        return super().refusal(q, k, v, problem)

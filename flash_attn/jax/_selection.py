@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from flash_attn._environment import forced_backend
-from flash_attn.jax._fused import Sm90Backend, local_devices
+from flash_attn.jax._fused import local_devices
+from flash_attn.jax._nvidia import Sm80Backend, Sm90Backend, is_hopper
 from flash_attn.jax._problem import Backend, Problem
 from flash_attn.jax._rocm import HipBackend
 from flash_attn.jax._unfused import Unfused
@@ -21,10 +22,18 @@ from flash_attn.jax._unfused import Unfused
 class Kernels(NamedTuple):
     platform: str
     load: Callable[[], Any]  # gives a Backend, the same one every time
+    suits: Callable[[Any], bool] = lambda device: True  # is tried there without being named
 
 
 KERNELS = {
-    "sm90": Kernels("cuda", functools.cache(lambda: Sm90Backend("sm90", "cuda", "cuda"))),
+    "sm90": Kernels(
+        "cuda", functools.cache(lambda: Sm90Backend("sm90", "cuda", "cuda")), is_hopper
+    ),
+    "sm80": Kernels(
+        "cuda",
+        functools.cache(lambda: Sm80Backend("sm80", "cuda", "cuda")),
+        lambda device: not is_hopper(device),
+    ),
     "hip": Kernels("rocm", functools.cache(lambda: HipBackend("hip", "hip", "rocm"))),
     "neuron": Kernels(
         "neuron", lambda: importlib.import_module("flash_attn.backends.neuron.jax_backend")
@@ -50,7 +59,11 @@ def candidates(backend: str | None, source: str) -> list[str]:
     if backend in _UNFUSED_NAMES:
         return []
     if backend in (None, "fused"):
-        return [name for name, entry in KERNELS.items() if local_devices(entry.platform)]
+        return [
+            name
+            for name, entry in KERNELS.items()
+            if any(map(entry.suits, local_devices(entry.platform)))
+        ]
     if isinstance(backend, str) and backend in KERNELS:
         return [backend]
     known = ", ".join(map(repr, ("fused", *KERNELS, *_UNFUSED_NAMES)))

@@ -55,8 +55,8 @@ def chosen(**options):
     ("device", "capability", "hip", "expected"),
     [
         ("cuda", (9, 0), None, "sm90 triton tiled"),
-        ("cuda", (8, 6), None, "triton tiled"),
-        ("cuda", (10, 0), None, "triton tiled"),
+        ("cuda", (8, 6), None, "sm80 triton tiled"),
+        ("cuda", (10, 0), None, "sm80 triton tiled"),
         ("cuda", (7, 5), None, "tiled"),
         ("cuda", (9, 4), "7.0", "hip triton tiled"),
         ("xla", None, None, "neuron tiled"),
@@ -84,14 +84,6 @@ def test_falling_back_warns_once_with_the_reason(stand_ins):
         assert chosen() == "tiled"
 
 
-def test_sm80_is_tried_only_for_decoding(stand_ins, monkeypatch):
-    monkeypatch.setitem(selection._orders, X.device, ("triton", "tiled"))
-    paged = Problem(1.0, block_table=torch.zeros(1, 1, dtype=torch.int32))
-    with selection.substitute("sm80", StandIn()):
-        assert chosen() == "triton"
-        assert selection.select(X, X, X, paged)[0] == "sm80"
-
-
 def test_forcing(stand_ins, monkeypatch):
     monkeypatch.setenv("FLASH_ATTN_BACKEND", "tiled")
     assert chosen() == "tiled"
@@ -106,12 +98,10 @@ def test_forcing(stand_ins, monkeypatch):
     assert chosen() == "hip"
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"), [("sm80", "only a decode kernel"), ("sm90", "cpu is not")]
-)
-def test_forcing_a_backend_that_is_not_here(name, reason):
-    x = torch.randn(1, 200, 1, 8)  # too many queries to be a decode
-    with pytest.raises(ValueError, match=reason):
+@pytest.mark.parametrize("name", ["sm80", "sm90"])
+def test_forcing_a_backend_that_is_not_here(name):
+    x = torch.randn(1, 2, 1, 8)
+    with pytest.raises(ValueError, match="cpu is not"):
         flash_attn_func(x, x, x, backend=name)
 
 

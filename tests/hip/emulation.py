@@ -101,6 +101,3 @@ class EmulatedBackend(HipBackend):
 
     def architecture(self, device):
         return ARCHITECTURE
-
-    def capturing(self):
-        return False

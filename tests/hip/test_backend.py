@@ -6,7 +6,7 @@ from conformance import catalog
 
 from build_tools import hip as hip_build
 from flash_attn import _cases, _oracle
-from flash_attn.backends import hip, selection
+from flash_attn.backends import hip, selection, self_check
 
 CASE = _cases.Case("choice", 20, batch=1, heads=1)
 
@@ -79,7 +79,7 @@ def test_other_gpus_are_refused(emulated, monkeypatch, architecture, reason):
 @pytest.mark.parametrize("dim", [64, 128, 192, 256])
 @pytest.mark.parametrize("dtype", [catalog.FP16, catalog.BF16], ids=catalog.DTYPE_NAMES.get)
 def test_every_variant_passes_its_self_check_with_room(emulated, monkeypatch, dtype, dim):
-    monkeypatch.setattr(hip, "_TOLERANCE", hip._TOLERANCE / 2)
+    monkeypatch.setattr(self_check, "_TOLERANCE", self_check._TOLERANCE / 2)
     assert emulated.vetted(*_cases.build(CASE.but(dtype=dtype, head_dim=dim))[:4]) is None
 
 
@@ -127,13 +127,13 @@ def test_failed_launch_fails_the_self_check(emulated, emulator, monkeypatch):
 def test_capture_uses_only_checked_variants(amd_order, emulated, emulator, monkeypatch):
     before = emulator.launches
     with monkeypatch.context() as capture:
-        capture.setattr(emulated, "capturing", lambda: True)
+        capture.setattr(self_check, "_is_capturing", lambda q: True)
         with pytest.warns(selection.FallbackWarning, match="once before capturing"):
             assert run_automatically() == {"tiled"}
     assert emulator.launches == before
 
     assert run_automatically() == {"hip"}
-    monkeypatch.setattr(emulated, "capturing", lambda: True)
+    monkeypatch.setattr(self_check, "_is_capturing", lambda q: True)
     assert run_automatically() == {"hip"}
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import pytest
 import torch
 from conformance.checks import poison_free_memory
+from conformance.machine import gpu_backends
+from cuda_emulator import emulated_sm80
 
 from flash_attn import _indices
-from flash_attn.backends import selection
-
-from .emulation import EmulatedBackend
+from flash_attn.backends import nvidia, selection
 
 
 class Target(NamedTuple):
@@ -18,18 +18,22 @@ class Target(NamedTuple):
     device: str
     # Triton's interpreter computes bf16 wrongly.
     dtype: torch.dtype = torch.bfloat16
+    # Sends even the calls that suit the training forward to the decode kernel.
+    only_decode: bool = False
 
 
 def targets(on_gpu_only):
     if os.environ.get("TRITON_INTERPRET") == "1":
         return [pytest.param(Target("triton", "cpu", torch.float16), id="triton-interpreted")]
-    names = selection.order(torch.device("cuda", 0)) if torch.cuda.is_available() else ("tiled",)
-    if "sm90" in names:  # which leaves some calls to its training kernel
-        names = ("sm80", *names)
+    names = gpu_backends() or ("tiled",)
     on_gpu = [pytest.param(Target(x, "cuda"), id=f"{x}-gpu", marks=pytest.mark.gpu) for x in names]
+    if names[0] in ("sm80", "sm90"):
+        decode = Target(names[0], "cuda", only_decode=True)
+        on_gpu.append(pytest.param(decode, id="decode-gpu", marks=pytest.mark.gpu))
     on_cpu = [
         pytest.param(Target("tiled", "cpu"), id="tiled-cpu"),
         pytest.param(Target("sm80", "cpu"), id="sm80-emulated"),
+        pytest.param(Target("sm80", "cpu", only_decode=True), id="decode-emulated"),
     ]
     return on_gpu if on_gpu_only else on_cpu + on_gpu
 
@@ -40,25 +44,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", targets(on_gpu_only), indirect=True)
 
 
-@pytest.fixture(scope="session")
-def emulated_backend():
-    return EmulatedBackend()
-
-
 @pytest.fixture
-def emulated(emulated_backend):
-    """The decode kernels on the CPU, under the name "sm80"."""
-    emulated_backend.module.set_multiprocessors(6)
-    # Fills `torch.empty` with NaN.
-    torch.use_deterministic_algorithms(True)
-    with selection.substitute("sm80", emulated_backend):
-        yield emulated_backend.module
-    torch.use_deterministic_algorithms(False)
+def emulated():
+    with emulated_sm80() as gpu:
+        yield gpu
 
 
 @pytest.fixture
 def target(request, monkeypatch):
-    backend, device, _ = request.param
+    backend, device, _, only_decode = request.param
+    if only_decode:
+        monkeypatch.setattr(nvidia, "reads_cache", lambda problem: problem.cu_seqlens_k is None)
+        monkeypatch.setattr(nvidia.NvidiaBackend, "_is_long_prefill", lambda *_: False)
     if (backend, device) == ("sm80", "cpu"):
         request.getfixturevalue("emulated")
     monkeypatch.setenv("FLASH_ATTN_BACKEND", backend)

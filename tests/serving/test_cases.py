@@ -122,12 +122,12 @@ def test_wide_types(dtype):
     [
         Scenario("one-long", (4500,), heads=1, sink=True),
         Scenario("uneven", (0, 900, 1, 130, 0, 0, 700, 64), kv_heads=2, page_size=16),
-        Scenario("several-tiles", (300, 0, 130), 70, 70, heads=2, options=CAUSAL),
+        Scenario("several-tiles", (300, 0, 130), 70, 70, heads=2, page_size=64, options=CAUSAL),
     ],
     ids=lambda scenario: scenario.name,
 )
 def test_every_division_of_the_work(emulated, scenario, multiprocessors):
-    emulated.set_multiprocessors(multiprocessors)
+    emulated.multiprocessors = multiprocessors
     check(build(scenario) | {"backend": "sm80"})
 
 

@@ -6,7 +6,7 @@ from conformance.checks import check_case
 
 from flash_attn import _cases, _oracle
 from flash_attn._cases import Case
-from flash_attn.backends import native
+from flash_attn.backends import native, nvidia
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sm90]
 
@@ -26,7 +26,7 @@ SINGLE_PASS = [
 def launched_kernels(case):
     inputs = _cases.build(case, "cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        _cases.run_backend(native.sm90, inputs)
+        _cases.run_backend(nvidia.sm90, inputs)
         torch.cuda.synchronize()
     return [event.name for event in profile.events() if "flash::" in event.name]
 
@@ -50,14 +50,14 @@ def test_streams_that_outgrow_l2():
     dout = torch.zeros_like(inputs.dout)
     dout[:, rows] = inputs.dout[:, rows]
     inputs = inputs._replace(dout=dout)
-    _oracle.verify(_cases.run_backend(native.sm90, inputs), *inputs, rows=rows)
+    _oracle.verify(_cases.run_backend(nvidia.sm90, inputs), *inputs, rows=rows)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_error_is_within_five_percent_of_other_libraries(deterministic):
     case = Case("l2", 4096, batch=1, heads=8, head_dim=128, causal=True)
     inputs = _cases.build(case.but(deterministic=deterministic), "cuda")
-    found, exact = _cases.run_backend(native.sm90, inputs), _oracle.reference(*inputs)
+    found, exact = _cases.run_backend(nvidia.sm90, inputs), _oracle.reference(*inputs)
     # The relative L2 errors that cuDNN and FlashAttention 2, 3 and 4 share.
     for name, theirs in {"out": 2.05e-3, "dq": 2.45e-3, "dk": 2.43e-3, "dv": 2.31e-3}.items():
         expected = getattr(exact, name)

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from build_tools import cmake, compilers, headers, hip, targets
+from build_tools import cmake, compilers, cuda_units, headers, hip, targets
 from build_tools.errors import BuildError
 from build_tools.plan import make_plan
 
 SETTINGS = (
     "TORCH_CUDA_ARCH_LIST PYTORCH_ROCM_ARCH FLASH_ATTENTION_TRITON_AMD_ENABLE FLASH_ATTN_KERNELS "
-    "CUDACXX CUDA_HOME CUDA_PATH CXX MAX_JOBS"
+    "FLASH_ATTN_SM80_ON_HOPPER CUDACXX CUDA_HOME CUDA_PATH CXX MAX_JOBS"
 )
 
 
@@ -67,8 +67,8 @@ def test_without_a_target_nothing_is_compiled_or_required(machine):
     [
         ("9.0", ("sm_90a",)),
         ("9.0a;9.0", ("sm_90a",)),
-        ("8.0 8.6+PTX", ("sm_80", "sm_86", "compute_86")),
-        ("Ada;Hopper+PTX", ("sm_89", "sm_90a", "compute_90")),
+        ("8.0 8.6+PTX", ("sm_80", "sm_86", "compute_86", "compute_80")),
+        ("Ada;Hopper+PTX", ("sm_89", "sm_90a", "compute_90", "compute_89")),
     ],
 )
 def test_the_list_is_read_as_torch_reads_it(machine, monkeypatch, asked, architectures):
@@ -78,6 +78,29 @@ def test_the_list_is_read_as_torch_reads_it(machine, monkeypatch, asked, archite
     plan = make_plan()
     assert plan.modules["cuda"].architectures == architectures
     assert "ninja" in plan.requirements()
+
+
+@pytest.mark.parametrize(
+    ("asked", "on_hopper", "compact", "roomy"),
+    [
+        ("9.0", "", None, None),
+        ("9.0", "1", "sm_90a", "sm_90a"),
+        ("8.0;9.0", "", "sm_80 compute_80", "sm_80 compute_80"),
+        ("8.9", "", "sm_89 compute_89", "compute_89"),
+        ("12.0;10.0;8.6", "", "sm_120 sm_100 sm_86 compute_86", "sm_100 compute_86"),
+    ],
+)
+def test_each_unit_is_compiled_where_it_can_run(
+    monkeypatch, tmp_path, asked, on_hopper, compact, roomy
+):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", asked)
+    monkeypatch.setenv("FLASH_ATTN_SM80_ON_HOPPER", on_hopper)
+    every = targets.cuda_targets().architectures
+    units = cuda_units.generate(tmp_path, every, targets.sm80_targets(every), "")
+    found = {source.stem: " ".join(names) for source, names in units.items()}
+    assert found.get("sm80_bf16_d128_plain_compact") == compact
+    assert found.get("sm80_bf16_d128_plain_roomy") == roomy
+    assert found.get("sm90_bf16_d128_plain") == ("sm_90a" if "9.0" in asked else None)
 
 
 def test_an_entry_without_kernels_is_skipped_with_a_notice(monkeypatch):

@@ -10,6 +10,7 @@ namespace flash {
 namespace {
 
 using namespace cuda::decode;
+using cuda::Divisor;
 
 int padded_dim(const Problem& problem) {
   const int dim = greater(problem.head_dim, problem.value_dim);
@@ -101,18 +102,6 @@ void launch_kernels(const Params& params, Queue queue) {
 }
 
 }  // namespace
-
-bool can_decode(int device) {
-  const cuda::DeviceScope scope(device);
-  cudaFuncAttributes attributes;
-  void (*const kernel)(Params) = merge_kernel<cuda::Half>;
-  if (cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)) != cudaSuccess) {
-    cudaGetLastError();
-    return false;
-  }
-  // From sm_90 on launches overlap, and code compiled from older PTX would not wait its turn.
-  return cuda::device_info(device).architecture < 90 || attributes.ptxVersion >= 90;
-}
 
 size_t workspace_size(const DecodeArgs& args, int device) {
   if (has_no_rows(args.forward.problem)) return 0;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/kvcache.h"
-#include "cuda/decode/divisor.h"
+#include "cuda/divisor.h"
 
 namespace flash::cuda::decode {
 

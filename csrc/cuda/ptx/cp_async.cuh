@@ -28,6 +28,26 @@ FLASH_DEVICE void copy_16_or_zero(uint32_t destination, const void* source, bool
       : "memory");
 }
 
+// The same, under the default policy and to any destination.
+FLASH_DEVICE void copy_16_or_zero(uint32_t destination, const void* source, bool wanted) {
+  asm volatile(
+      "{\n"
+      ".reg .pred unwanted;\n"
+      "setp.eq.u32 unwanted, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, unwanted;\n"
+      "}"
+      :
+      : "r"(destination), "l"(source), "r"(uint32_t{wanted})
+      : "memory");
+}
+
+// One float, for arrays too loosely aligned for wider copies. Writes 0 unless `exists`.
+FLASH_DEVICE void copy_float(float* to, const float* from, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(exists ? 4 : 0)
+               : "memory");
+}
+
 FLASH_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the latest `kPending` of this thread's committed groups.

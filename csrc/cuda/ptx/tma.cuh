@@ -60,11 +60,4 @@ FLASH_DEVICE void publish_to_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// One float by cp.async, for arrays too loosely aligned for a bulk copy. Writes 0 unless `exists`.
-FLASH_DEVICE void copy_float(float* to, const float* from, bool exists) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(exists ? 4 : 0)
-               : "memory");
-}
-
 }  // namespace flash::ptx

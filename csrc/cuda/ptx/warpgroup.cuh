@@ -36,18 +36,4 @@ FLASH_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
-// The compiler does not know that wgmma is asynchronous. This stops it moving reads and writes
-// of these registers across the call.
-template <int kCount>
-FLASH_DEVICE void pin(float (&registers)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i]));
-}
-
-template <int kCount>
-FLASH_DEVICE void pin(uint32_t (&registers)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i]));
-}
-
 }  // namespace flash::ptx

@@ -14,6 +14,7 @@
 //   value     dO or V                                   dP, or dV if there is one
 #pragma once
 
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/query_gradient.cuh"
 #include "cuda/sm90/score_options.cuh"
@@ -409,7 +410,7 @@ class BackwardConsumer {
 
   // By TMA if there is a staging buffer with room from kStagingColumn on.
   template <int kStagingColumn, int kChannels>
-  FLASH_DEVICE void store(Fragment<kChannels>& sum, float factor, const GradientOutput& to,
+  FLASH_DEVICE void store(Fragment<kChannels>& sum, float factor, const GradientMap& to,
                           int channels, const Work& work) {
     const Problem& problem = params_.problem;
     const auto [tile, unit] = work;

@@ -11,9 +11,9 @@
 //   values    V(j), one step behind K        P(j) V(j)
 #pragma once
 
+#include "cuda/finish_rows.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/score_options.cuh"
-#include "cuda/softmax.cuh"
 #include "cuda/store_rows.cuh"
 
 namespace flash::sm90 {
@@ -283,20 +283,7 @@ class ForwardConsumer {
 
   // Stores the tile's LSE and readies the softmax for the next tile.
   FLASH_DEVICE void close_softmax(const Work& work, float (&normalisers)[2]) {
-    const Problem& problem = params_.problem;
-    const auto [tile, head] = work;
-    const float sink = problem.sink ? problem.sink[head] : -CUDART_INF_F;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = tile.row + warp_row_ + lane_row() + 8 * half;
-      FinishedRow finished = softmax_.finish(half, remaining_scale<V>(problem), sink);
-      if (row >= tile.row_length) finished = {0.f, -CUDART_INF_F};
-      if (tile.poisoned) finished = {CUDART_NAN_F, CUDART_NAN_F};
-      normalisers[half] = finished.normaliser * (V::kGeneral ? problem.keep_scale : 1.f);
-      if (lane_column() == 0 && 0 <= row && row < tile.row_capacity) {
-        params_.lse[problem.statistic_index(tile.batch, head, tile.row_start + row)] = finished.lse;
-      }
-    }
+    finish_rows<V>(softmax_, params_, work, warp_row_, normalisers);
     softmax_.reset();
     __syncwarp();
   }

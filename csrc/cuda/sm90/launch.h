@@ -2,11 +2,16 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "core/api.h"
 #include "core/workspace.h"
+#include "cuda/kernel.h"
 
 namespace flash::sm90 {
+
+// By head size, and plain before general. build_tools/sm90_kernels.py generates the definition.
+std::span<const cuda::Kernel> kernels();
 
 // Without a queue, these launch nothing and only take what they would need from `workspace`.
 void enqueue(const ForwardArgs& args, int device, Workspace& workspace, std::optional<Queue> queue);

@@ -1,9 +1,7 @@
-// What the host hands a kernel, and the table of kernels that were built.
+// What the host hands a kernel.
 #pragma once
 
 #include <cuda.h>
-
-#include <span>
 
 #include "core/schedule.h"
 #include "cuda/gradient_helpers.h"
@@ -28,10 +26,9 @@ struct ForwardParams : PassParams {
   CacheLayout cache;
 };
 
-// Where a pass leaves the gradient of a resident tensor. With neither pointer, it is dropped.
-struct GradientOutput {
+// A GradientOutput, ready for TMA.
+struct GradientMap {
   HeadMap rounded;
-  // Contiguous fp32 (batch, row, unit, channel), used when several units share a KV head.
   float* partial_sums;
 };
 
@@ -41,24 +38,9 @@ struct BackwardParams : PassParams {
   HeadMap out;
   const float* dlse;
   float* delta;
-  GradientOutput resident_gradient[2];
-  cuda::QuerySums query_sums;
+  GradientMap resident_gradient[2];
+  QuerySums query_sums;
   ScoreTensor dbias;
 };
-
-struct Kernel {
-  const char* name;
-  DType dtype;
-  Pass pass;
-  int head_dim, value_dim;  // the largest that it takes
-  bool general;
-  const void* function;
-  int shared_bytes;
-
-  constexpr Tiling tiling() const { return tiling_for(pass, head_dim, value_dim, general); }
-};
-
-// By head size, and plain before general. build_tools/sm90_kernels.py generates the definition.
-std::span<const Kernel> kernels();
 
 }  // namespace flash::sm90

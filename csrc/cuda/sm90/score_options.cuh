@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/matrix_copy.cuh"
-#include "cuda/score_block.cuh"
+#include "cuda/score_options.cuh"
 #include "cuda/sm90/shared_tile.cuh"
 #include "cuda/sm90/steps.cuh"
 
@@ -45,36 +45,11 @@ struct BiasTile : std::conditional_t<V::kKeysResident, SharedTile<V::kColumns, V
   }
 };
 
-// The small values that a step's options need, worked out once for all consumers.
-template <class V>
-struct OptionValues {
-  ColumnValues<uint32_t, V::kColumns> column_keys;
-  DropoutStream row_stream;
-  float alibi_slope;
-
-  // By the producer warp.
-  FLASH_DEVICE void prepare(const Problem& problem, const Tile& tile, Step step) {
-    if (problem.alibi_slopes && lane() == 0) {
-      alibi_slope = problem.alibi_slopes[tile.batch * problem.alibi_batch_stride +
-                                         step.head * problem.alibi_head_stride];
-    }
-    if (!problem.rng_state) return;
-    // Lane 0 derives the rows' stream while lane 1 derives the columns'.
-    const bool of_keys = (lane() == 0) == V::kKeysResident;
-    const DropoutStream stream = dropout_stream(
-        problem, of_keys ? DropoutAxis::kKeys : DropoutAxis::kQueries, tile.batch, step.head);
-    if (lane() == 0) row_stream = stream;
-    const DropoutStream column_stream{__shfl_sync(kAllLanes, stream.state, 1)};
-    for (int i = lane(); i < V::kColumns; i += 32) {
-      column_keys.values[i] = column_stream.key(step.column + i);
-    }
-  }
-};
-
 template <class V>
 using OptionalBias = Optional<V::kTiling.staged_bias, BiasTile<V>[V::kStages]>;
 template <class V>
-using OptionalValues = Optional<V::kGeneral, OptionValues<V>[V::kStages]>;
+using OptionalValues =
+    Optional<V::kGeneral, OptionValues<V::kColumns, V::kKeysResident>[V::kStages]>;
 
 // These work on either kernel's shared memory, through its `bias` and `options`.
 
@@ -91,18 +66,6 @@ FLASH_DEVICE void load_bias(const PassParams& params, Shared& shared, int stage,
   }
 }
 
-// Whether the scale is applied before ALiBi. Otherwise it rides on a multiply-add that is needed
-// anyway: the bias's, or the softmax's, which takes only a positive one.
-FLASH_DEVICE bool scales_first(const Problem& problem) {
-  return problem.softcap > 0.f || problem.alibi_slopes || !(problem.scale > 0.f);
-}
-
-// What prepare_scores() leaves to the softmax.
-template <class V>
-FLASH_DEVICE float remaining_scale(const Problem& problem) {
-  return V::kGeneral && (scales_first(problem) || problem.bias.data) ? 1.f : problem.scale;
-}
-
 // Applies everything that comes before the softmax.
 template <class V, class Shared, class OnTanh>
 FLASH_DEVICE void prepare_scores(Fragment<V::kColumns>& scores, const BlockOf<V>& block,
@@ -110,29 +73,21 @@ FLASH_DEVICE void prepare_scores(Fragment<V::kColumns>& scores, const BlockOf<V>
                                  Step step, int warp_row, OnTanh on_tanh) {
   const Problem& problem = params.problem;
   if constexpr (V::kGeneral) {
-    if (problem.softcap > 0.f) {
-      block.scale_and_cap(scores, on_tanh);
-    } else if (scales_first(problem)) {
-      scores.scale_rows({problem.scale, problem.scale});
-    }
-    if (problem.alibi_slopes) block.add_alibi(scores, shared.options[stage].alibi_slope);
-    const float scale = scales_first(problem) ? 1.f : problem.scale;
+    const float scale = cap_and_add_alibi(scores, block, problem, shared.options[stage], on_tanh);
     if (staged_bias_bytes<V>(params)) {
       if constexpr (V::kTiling.staged_bias) shared.bias[stage].add_to(scores, scale, warp_row);
     } else if (problem.bias.data) {
       block.add_bias(scores, scale);
     }
   }
-  if (step.has(Step::kCrossesBand | Step::kMixesSegments)) {
-    block.mask(scores, V::kSegments && step.has(Step::kMixesSegments));
-  }
+  mask_scores<V>(scores, block, step);
 }
 
 template <class V, class Shared>
 FLASH_DEVICE void apply_dropout(Fragment<V::kColumns>& values, const BlockOf<V>& block,
                                 const PassParams& params, const Shared& shared, int stage) {
   if constexpr (V::kGeneral) {
-    const OptionValues<V>& options = shared.options[stage];
+    const auto& options = shared.options[stage];
     if (params.problem.rng_state) block.drop(values, options.row_stream, options.column_keys);
   }
 }

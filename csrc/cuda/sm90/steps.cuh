@@ -3,26 +3,9 @@
 #pragma once
 
 #include "cuda/sm90/shared_tile.cuh"
+#include "cuda/step.cuh"
 
 namespace flash::sm90 {
-
-struct alignas(16) Step {
-  enum Flag : uint32_t {
-    kEndsTile = 1,
-    kCrossesBand = 2,
-    kMixesSegments = 4,
-    kStop = 8,  // not a block: there is no more work
-  };
-
-  uint32_t flags;
-  int column;  // the first, counted within the sequence
-  int head;    // the query head
-
-  FLASH_DEVICE bool has(uint32_t any_of) const { return flags & any_of; }
-
-  // From shared memory, by a whole warp.
-  FLASH_DEVICE Step read() const { return {uniform(flags), column, head}; }
-};
 
 // The tiles in flight, by serial number. It needs no barrier: to run further ahead than this, the
 // producer would need a resident buffer that the consumers have not released.
@@ -74,11 +57,7 @@ class Walker {
     if (segmented) blocks = blocks.within(schedule_.matching_blocks[tile_index]);
     if (blocks.empty()) blocks = {0, 1};
 
-    // The backward must also mask rows past the end, whose recomputed weights may overflow.
-    const bool ragged_rows = V::kPass != Pass::kForward && tile.row + V::kRows > tile.row_length;
-    const Interval unmasked =
-        ragged_rows ? Interval{0, 0}
-                    : band_of(problem_, tile, V::kKeysResident).seen_by_all(tile.row, V::kRows);
+    const Interval unmasked = unmasked_columns<V>(problem_, tile);
     const int heads = V::kKeysResident ? schedule_.heads_per_unit : 1;
 
     // Downwards, so that causal tiles over keys stream the same queries together.

@@ -22,6 +22,7 @@ auto encoder() {
     cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &address, 12000,
                                                  cudaEnableDefault),
                 "find cuTensorMapEncodeTiled");
+    if (!address) throw std::runtime_error("flash_attn: the CUDA driver is too old for TMA");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(address);
   }();
   return function;

@@ -1,21 +1,11 @@
 // The one place where tile sizes are chosen. Kernels and host code both read it.
 #pragma once
 
+#include "cuda/kernel.h"
+
 namespace flash::sm90 {
 
-// What a kernel computes. docs/kernels.md says which backward passes make up a call.
-enum class Pass {
-  kForward,
-  kAllGradients,       // dK and dV, and dQ by atomic addition
-  kKeyValueGradients,  // dK and dV
-  kKeyGradient,
-  kValueGradient,
-  kQueryGradient,
-};
-
-constexpr bool keeps_keys_resident(Pass pass) {
-  return pass != Pass::kForward && pass != Pass::kQueryGradient;
-}
+using namespace cuda;
 
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kPanelColumns = 64;  // 16-bit elements in the 128-byte swizzle

@@ -6,8 +6,6 @@
 
 namespace flash::sm90 {
 
-using namespace cuda;
-
 template <class Element_, Pass kPass_, int kHeadDim_, int kValueDim_, bool kGeneral_>
 struct Variant {
   using Element = Element_;
@@ -25,8 +23,18 @@ struct Variant {
   template <class Shared>
   static Kernel describe(const char* name, const void* function) {
     static_assert(sizeof(Shared) <= 227 * 1024, "the tiling does not fit in shared memory");
-    const DType dtype = std::is_same_v<Element, Half> ? DType::kFloat16 : DType::kBFloat16;
-    return {name, dtype, kPass, kHeadDim, kValueDim, kGeneral, function, sizeof(Shared)};
+    return {.name = name,
+            .function = function,
+            .dtype = kDTypeOf<Element>,
+            .pass = kPass,
+            .head_dim = kHeadDim,
+            .value_dim = kValueDim,
+            .general = kGeneral,
+            .takes_segments = kSegments,
+            .tile_rows = kRows,
+            .block_columns = kColumns,
+            .threads = kTiling.threads(),
+            .shared_bytes = sizeof(Shared)};
   }
 };
 

@@ -7,13 +7,17 @@
 
 namespace emulator {
 
-inline constexpr int kMaxThreads = 256;
+inline constexpr int kMaxThreads = 1024;
 
-// Runs `body` in `count` threads. Throws if some wait for others that never come.
+// Runs `body` in `count` threads. Throws if one fails, or some wait for others that never come.
 void run_block(int count, const std::function<void()>& body);
 
-int current_thread();
+inline int current_thread;
+inline int warp_meetings;  // so far, in all warps
+
+// Lanes that have ended need not come.
 void meet_warp();
 void meet_block();
+[[noreturn]] void fail(const char* reason);
 
 }  // namespace emulator

@@ -4,7 +4,7 @@
 
 #include "core/portable.h"
 
-namespace flash::cuda::decode {
+namespace flash::cuda {
 
 class Divisor {
  public:
@@ -30,4 +30,4 @@ class Divisor {
   uint32_t multiplier_;
 };
 
-}  // namespace flash::cuda::decode
+}  // namespace flash::cuda

@@ -1,37 +1,28 @@
-"""Builds the product's decode kernels and bindings for the host, and makes a backend of them."""
+"""Compiles the product's CUDA sources, all but sm90's, for the host."""
 
 import fcntl
 import hashlib
 import importlib.util
+import os
 import re
 import subprocess
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from build_tools import compilers, headers
-from flash_attn.backends.decode import DecodeBackend
+from build_tools import compilers, headers, sm80_kernels
 
-SOURCES = Path(__file__).with_name("emulator")
-CSRC = Path(__file__).parents[2] / "csrc"
+SOURCES = Path(__file__).parent
+CSRC = SOURCES.parents[1] / "csrc"
 # Kept between runs, so that only what changed is compiled again.
-BUILD = CSRC.parent / "build" / "decode-tests"
-FLAGS = {
-    # g++ would call an initialiser for `extern __shared__`, which has none.
-    "kernels.cpp": ["-O2", "-fno-extern-tls-init"],
-    "threads.cpp": ["-O2"],
-    "module.cpp": ["-O0"],
-}
+BUILD = CSRC.parent / "build" / "cuda-emulator"
 
 
-class EmulatedBackend(DecodeBackend):
-    def __init__(self):
-        super().__init__()
-        spec = importlib.util.spec_from_file_location("emulated_decode", build())
-        self.module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(self.module)
-
-    def device_refusal(self, q):
-        return None
+def load():
+    spec = importlib.util.spec_from_file_location("emulated_cuda", build())
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def build():
@@ -46,12 +37,27 @@ def build():
         folders = (SOURCES, BUILD, CSRC, headers.pybind11_include(), sysconfig.get_path("include"))
         command = [host.path, "-std=c++20", "-fPIC", "-fvisibility=hidden", "-DFLASH_HOST_TENSORS"]
         command += ["-fno-strict-aliasing", "-ffp-contract=off", *(f"-I{x}" for x in folders)]
-        command.append(f"-I{cuda_include(host)}")
-        objects = [compile_once([*command, *FLAGS[name], SOURCES / name]) for name in FLAGS]
-        library = BUILD / f"emulated_decode-{digest(repr(objects).encode())}.so"
+        # g++ would call an initialiser for `extern __shared__`, which has none.
+        command += ["-fno-extern-tls-init", f"-I{cuda_include(host)}"]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            objects = list(pool.map(compile_once, ([*command, *unit] for unit in units())))
+        library = BUILD / f"emulated_cuda-{digest(repr(objects).encode())}.so"
         if not library.exists():
             subprocess.run([host.path, "-shared", *objects, "-o", library], check=True)
     return library
+
+
+def units():
+    """Each source after its options. Joining the kernels saves parsing CUDA's headers for each."""
+    generated = sm80_kernels.generate(BUILD / "generated")
+    for element in ("fp16", "bf16"):
+        included = [f"-include{path}" for path in generated if element in path.name]
+        yield ["-O1", "-includecuda/device.h", *included, "-xc++", os.devnull]
+    yield ["-O0", BUILD / "generated" / "sm80_table.cpp"]
+    yield ["-O0", SOURCES / "module.cpp"]
+    yield ["-O3", "-march=native", "-Wno-psabi", SOURCES / "instructions.cpp"]
+    for name in ("kernels.cpp", "decode.cpp", "threads.cpp"):
+        yield ["-O2", SOURCES / name]
 
 
 def cuda_include(host):

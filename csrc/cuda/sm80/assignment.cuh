@@ -1,0 +1,106 @@
+// A thread block's tile and the steps through it. They live in shared memory, because the
+// accumulators leave no registers for them.
+#pragma once
+
+#include "cuda/ptx/grid.cuh"
+#include "cuda/sm80/shared_tile.cuh"
+#include "cuda/sm80/variant.cuh"
+#include "cuda/step.cuh"
+
+namespace flash::sm80 {
+
+template <class V>
+class Assignment {
+ public:
+  // By the whole block, first of all. False if the schedule has no tile for it.
+  FLASH_DEVICE bool take(const PassParams& params) {
+    const Schedule& schedule = params.schedule;
+    ptx::follow_previous_kernel();
+    const unsigned listed = schedule.list ? *schedule.list_size : 0;
+    if (schedule.list && blockIdx.x >= listed * schedule.units.size()) return false;
+    if (threadIdx.x == 0) {
+      fill(params, schedule.list ? listed_work(schedule, listed, blockIdx.x)
+                                 : uniform_work(params.problem, schedule, blockIdx.x));
+    }
+    __syncthreads();
+    return true;
+  }
+
+  FLASH_DEVICE const Work& work() const { return work_; }
+  FLASH_DEVICE const Tile& tile() const { return work_.tile; }
+  FLASH_DEVICE int kv_head() const { return kv_head_; }
+
+  // Downwards, so that causal tiles over keys stream the same queries together.
+  FLASH_DEVICE Step first_step(const Schedule& schedule) const {
+    return step_below(blocks_.end, schedule);
+  }
+
+  FLASH_DEVICE Step step_after(Step step, const Schedule& schedule) const {
+    if (V::kKeysResident && step.head + 1 < first_head_ + schedule.heads_per_unit) {
+      return {step.flags, step.column, step.head + 1};
+    }
+    return step_below(unsigned(step.column) / V::kColumns, schedule);
+  }
+
+  FLASH_DEVICE StridedRows resident_rows(const PassParams& params, int role) const {
+    const HeadTensor& tensor = params.resident[role];
+    const int head = V::kKeysResident ? kv_head_ : first_head_;
+    return {start_of(tensor, tile().row_start, head),
+            tensor.row_stride,
+            {tile().row, tile().row_length}};
+  }
+
+  FLASH_DEVICE StridedRows streamed_rows(const PassParams& params, int role, Step step) const {
+    const HeadTensor& tensor = params.streamed[role];
+    const uint64_t head_bytes = V::kKeysResident ? 2 * tensor.head_stride : 0;
+    return {streamed_[role] + unsigned(step.head) * head_bytes,
+            tensor.row_stride,
+            {step.column, tile().column_length}};
+  }
+
+ private:
+  FLASH_DEVICE void fill(const PassParams& params, const Work& work) {
+    const Schedule& schedule = params.schedule;
+    work_ = work;
+    first_head_ = work.unit * schedule.heads_per_unit;
+    kv_head_ = unsigned(first_head_) / params.problem.group();
+    for (int role : {kScore, kValue}) {
+      streamed_[role] =
+          start_of(params.streamed[role], work.tile.column_start, V::kKeysResident ? 0 : kv_head_);
+    }
+    unmasked_ = unmasked_columns<V>(params.problem, work.tile);
+    blocks_ = visible_blocks(params.problem, schedule, work.tile);
+    if (V::kSegments && schedule.tile_segments) {
+      const int index = work.tile.batch * schedule.tiles_per_sequence + work.tile.row / V::kRows;
+      segments_ = schedule.tile_segments[index];
+      blocks_ = blocks_.within(schedule.matching_blocks[index]);
+    }
+  }
+
+  FLASH_DEVICE Step step_below(int block, const Schedule& schedule) const {
+    while (--block >= blocks_.begin) {
+      const int column = block * V::kColumns;
+      uint32_t flags = unmasked_.covers(column, V::kColumns) ? 0 : Step::kCrossesBand;
+      if (V::kSegments && schedule.tile_segments) {
+        const SegmentRange columns =
+            schedule.block_segments[int64_t{tile().batch} * schedule.blocks_per_sequence + block];
+        if (!segments_.may_match(columns)) continue;
+        if (!segments_.all_match(columns)) flags |= Step::kMixesSegments;
+      }
+      return {flags, column, first_head_};
+    }
+    return {Step::kStop};
+  }
+
+  FLASH_DEVICE const char* start_of(const HeadTensor& tensor, int row, int head) const {
+    return static_cast<const char*>(tensor.data) + 2 * tensor.offset(tile().batch, row, head);
+  }
+
+  Work work_;
+  Interval blocks_, unmasked_;
+  const char* streamed_[2];
+  SegmentRange segments_;
+  int first_head_, kv_head_;
+};
+
+}  // namespace flash::sm80

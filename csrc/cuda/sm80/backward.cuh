@@ -1,0 +1,269 @@
+// The backward passes. A block holds a tile of two tensors and streams two more past it.
+//
+// Passes over keys and over queries mirror each other, so they share this code. The "score"
+// tensors are Q and K, whose product is S. The "value" tensors are dO and V, whose product is dP.
+// A step has two halves, each opened by a barrier:
+//
+//   differentiate  Each warp takes a patch of S and dP, and leaves P = exp(S - lse) and
+//                  dS = P * (dP - delta) in shared memory.
+//   accumulate     dK or dQ += dS * the streamed score tensor, and dV += P * dO. Over keys, half
+//                  of the warps hold dK and half dV.
+//
+// Going through shared memory lets each half cut its work into squarer patches. Those need fewer
+// loads for each product, and loads are what limits mma.sync.
+//
+// With two stages, the next step's tensors load all through this one. With one, they wait for a
+// third barrier, and load under the product for dQ.
+#pragma once
+
+#include "cuda/sm80/assignment.cuh"
+#include "cuda/sm80/query_gradient.cuh"
+#include "cuda/sm80/score_options.cuh"
+#include "cuda/softmax.cuh"
+#include "cuda/store_gradient.cuh"
+
+namespace flash::sm80 {
+
+template <class V>
+struct BackwardShared {
+  static constexpr int kSums = V::kKeysResident ? 2 : 1;
+  static constexpr int kQueries = V::kKeysResident ? V::kColumns : V::kRows;
+
+  struct alignas(8) Statistics {
+    float lse[kQueries], delta[kQueries];
+  };
+
+  // All by Role.
+  SharedTile<V::kRows, V::kDim> resident[2];
+  SharedTile<V::kColumns, V::kDim> streamed[V::kStages][2];
+  SharedTile<V::kRows, V::kColumns> factors[kSums];  // dS and P
+
+  Statistics statistics[V::kKeysResident ? V::kStages : 1];
+  typename PatchOptions<V>::Values options[V::kGeneral ? V::kStages : 1];
+  Assignment<V> assignment;
+};
+
+template <class V>
+class Backward {
+  using Element = typename V::Element;
+  using Shared = BackwardShared<V>;
+  using Scores = ScorePatches<V>;
+
+  // Two fragments high, if that leaves a width that store_rows() takes.
+  static constexpr int kSumWarps = V::kWarps / Shared::kSums;
+  static constexpr int kSumRows = V::kDim * V::kRows / kSumWarps % (32 * 32) == 0 ? 32 : 16;
+  using Sums = Patches<V::kRows, V::kDim, kSumWarps, kSumRows>;
+
+ public:
+  FLASH_DEVICE Backward(const BackwardParams& params, Shared& shared)
+      : params_(params), shared_(shared), assignment_(shared.assignment) {}
+
+  FLASH_DEVICE void run() {
+    clear(sums_);
+    Step step = assignment_.first_step(params_.schedule);
+    if (!step.has(Step::kStop)) {
+      load_resident(step);
+      load_streamed(step, 0);
+    }
+    for (int stage = 0; !step.has(Step::kStop); stage = V::kStages - 1 - stage) {
+      await_tiles();
+      if constexpr (V::kStages == 2) load_streamed(step_after(step), 1 - stage);
+      if (Scores::kCount == V::kWarps || warp_index() < Scores::kCount) differentiate(step, stage);
+      __syncthreads();
+      accumulate(stage);
+      if constexpr (V::kStages == 1) {
+        __syncthreads();
+        load_streamed(step_after(step), 0);
+      }
+      if (V::kKeysResident && params_.outputs.query_sums.data) {
+        add_query_gradient<V>(params_.problem, params_.outputs.query_sums, assignment_.tile(), step,
+                              shared_.resident[kScore], shared_.factors[kScore]);
+      }
+      step = step_after(step);
+    }
+    store();
+  }
+
+ private:
+  FLASH_DEVICE Step step_after(Step step) const {
+    return assignment_.step_after(step, params_.schedule);
+  }
+
+  FLASH_DEVICE void load_resident(Step step) {
+#pragma unroll
+    for (int role = 0; role < 2; ++role) {
+      shared_.resident[role].template load<V::kThreads>(assignment_.resident_rows(params_, role),
+                                                        params_.channels(role));
+    }
+    const Tile& tile = assignment_.tile();
+    if constexpr (!V::kKeysResident) {
+      load_statistics(0, step.head, tile.row_start + tile.row, tile.row_length - tile.row);
+    }
+  }
+
+  FLASH_DEVICE void load_streamed(Step step, int stage) {
+    if (step.has(Step::kStop)) return;
+#pragma unroll
+    for (int role = 0; role < 2; ++role) {
+      shared_.streamed[stage][role].template load<V::kThreads>(
+          assignment_.streamed_rows(params_, role, step), params_.channels(role));
+    }
+    const Tile& tile = assignment_.tile();
+    if constexpr (V::kKeysResident) {
+      load_statistics(stage, step.head, tile.column_start + step.column,
+                      tile.column_length - step.column);
+    }
+    if constexpr (V::kGeneral) shared_.options[stage].prepare(params_.problem, tile, step);
+  }
+
+  FLASH_DEVICE void load_statistics(int stage, int head, int first_row, int rows) {
+    const int query = ptx::opaque(threadIdx.x);
+    if (query >= Shared::kQueries) return;
+    const bool exists = query < rows;
+    const int64_t index =
+        exists ? params_.problem.statistic_index(assignment_.tile().batch, head, first_row + query)
+               : 0;
+    ptx::copy_float(&shared_.statistics[stage].lse[query], params_.lse + index, exists);
+    ptx::copy_float(&shared_.statistics[stage].delta[query], params_.delta + index, exists);
+  }
+
+  FLASH_DEVICE void differentiate(Step step, int stage) {
+    const Problem& problem = params_.problem;
+    const int first_row = Scores::first_row(warp_index());
+    const int first_column = Scores::first_column(warp_index());
+    const auto product = [&](typename Scores::Patch& result, Role role) {
+      multiply<Element, V::kDim>(
+          result, left_operand<Over::kColumns>(shared_.resident[role], first_row),
+          right_operand<Over::kColumns>(shared_.streamed[stage][role], first_column));
+    };
+    const auto& statistics = shared_.statistics[V::kKeysResident ? stage : 0];
+    const PatchOptions<V> options(problem, assignment_.tile(), step,
+                                  shared_.options[V::kGeneral ? stage : 0]);
+    const bool wants_logit_gradient = V::kGeneral && params_.outputs.dbias.data;
+    const bool extreme = has_extreme(statistics.lse);
+
+    typename Scores::Patch weights, gradients;  // S and then P; dP and then dS
+    const auto start_gradients = [&] {
+      product(gradients, kValue);
+      const float keep_scale = V::kGeneral ? problem.keep_scale : 1.f;
+#pragma unroll
+      for (int i = 0; i < Scores::kFragments; ++i) {
+        const auto& delta = of_queries(statistics.delta, i);
+        options.drop(gradients[i], i);
+        gradients[i].each([&](float& dp, Slot at) { dp = fmaf(dp, keep_scale, -delta[at]); });
+      }
+    };
+
+    // The plain variant takes its exponentials under the second product. The general one needs dP
+    // first, to fold the cap's derivative into it rather than hold that in registers.
+    product(weights, kScore);
+    if constexpr (V::kGeneral) start_gradients();
+    SoftmaxRecomputation<Scores::kWidth> softmax[Scores::kFragments];
+#pragma unroll
+    for (int i = 0; i < Scores::kFragments; ++i) {
+      options.apply(weights[i], i, [&](Slot at, float t) {
+        if (!wants_logit_gradient) gradients[i][at] *= fmaf(-t, t, 1.f);
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < Scores::kFragments; ++i) {
+      softmax[i].prepare(weights[i], options.scale(), of_queries(statistics.lse, i), extreme);
+    }
+    if constexpr (!V::kGeneral) start_gradients();
+
+#pragma unroll
+    for (int i = 0; i < Scores::kFragments; ++i) {
+      weights[i].each([&](float& weight, Slot at) {
+        weight = softmax[i].probability(weights[i], at);
+        gradients[i][at] *= weight;
+      });
+      if (wants_logit_gradient) add_to_bias_gradient(options.block(i), gradients[i]);
+
+      const int row = first_row + 16 * i;
+      shared_.factors[kScore].put(gradients[i].template pack<Element>(), row, first_column);
+      if constexpr (V::kKeysResident) {
+        options.drop(weights[i], i);
+        shared_.factors[kValue].put(weights[i].template pack<Element>(), row, first_column);
+      }
+    }
+  }
+
+  // A statistic as one of the patch's fragments sees it.
+  FLASH_DEVICE decltype(auto) of_queries(const float* values, int fragment) const {
+    if constexpr (V::kKeysResident) {
+      using Values = ColumnValues<float, Scores::kWidth>;
+      return reinterpret_cast<const Values*>(values)[Scores::group(warp_index())];
+    } else {
+      const int row = Scores::first_row(warp_index()) + 16 * fragment + lane_row();
+      return RowValues<float>{{values[row], values[row + 8]}};
+    }
+  }
+
+  FLASH_DEVICE bool has_extreme(const float (&lse)[Shared::kQueries]) const {
+    constexpr int kCount = V::kKeysResident ? Scores::kWidth : 16 * Scores::kFragments;
+    const int first =
+        V::kKeysResident ? Scores::first_column(warp_index()) : Scores::first_row(warp_index());
+    bool extreme = false;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 32) extreme |= is_extreme(lse[first + i + lane() % kCount]);
+    return __any_sync(kAllLanes, extreme);
+  }
+
+  // Warps side by side may add to the same element, so for a fixed order they take turns.
+  template <class Block>
+  FLASH_DEVICE void add_to_bias_gradient(const Block& block, typename Block::Scores& gradients) {
+    static_assert(Scores::kAcross == 1 || Scores::kCount == V::kWarps, "every warp must come here");
+    const bool take_turns = Scores::kAcross > 1 && params_.problem.deterministic;
+    const int own_turn = take_turns ? Scores::group(warp_index()) : 0;
+#pragma unroll 1
+    for (int turn = 0; turn < (take_turns ? Scores::kAcross : 1); ++turn) {
+      if (turn == own_turn) block.add_to_bias_gradient(params_.outputs.dbias, gradients);
+      if (take_turns) __syncthreads();
+    }
+  }
+
+  // Which of the resident tensors' gradients this warp holds.
+  static FLASH_DEVICE int sum_role() { return V::kKeysResident ? warp_index() / kSumWarps : 0; }
+
+  FLASH_DEVICE void accumulate(int stage) {
+    multiply_add<Element, V::kColumns>(
+        sums_,
+        left_operand<Over::kColumns>(shared_.factors[sum_role()], Sums::first_row(warp_index())),
+        right_operand<Over::kRows>(shared_.streamed[stage][sum_role()],
+                                   Sums::first_column(warp_index())));
+  }
+
+  FLASH_DEVICE void store() {
+    const Problem& problem = params_.problem;
+    const int role = sum_role();
+    const float factor = assignment_.tile().poisoned ? CUDART_NAN_F
+                         : role == kScore            ? problem.scale
+                                                     : problem.keep_scale;
+#pragma unroll
+    for (int i = 0; i < Sums::kFragments; ++i) {
+      sums_[i].scale_rows({factor, factor});
+      store_gradient<Element>(sums_[i], params_.outputs.resident[role], problem, params_.schedule,
+                              assignment_.work(), Sums::first_row(warp_index()) + 16 * i,
+                              Sums::first_column(warp_index()), params_.channels(role));
+    }
+  }
+
+  const BackwardParams& params_;
+  Shared& shared_;
+  const Assignment<V>& assignment_;
+  typename Sums::Patch sums_;
+};
+
+template <class V>
+__global__ void __launch_bounds__(V::kThreads, V::kBlocks)
+    backward_kernel(const __grid_constant__ BackwardParams params) {
+  auto& shared = ptx::dynamic_shared<BackwardShared<V>>();
+  if (shared.assignment.take(params)) Backward<V>(params, shared).run();
+}
+
+template <class V>
+Kernel describe_backward(const char* name) {
+  return V::template describe<BackwardShared<V>>(name, backward_kernel<V>);
+}
+
+}  // namespace flash::sm80

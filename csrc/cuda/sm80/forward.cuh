@@ -1,0 +1,140 @@
+// The forward pass, after FlashAttention-2 (Dao, 2023). Each warp holds the output of its own
+// queries, and the block streams keys and values past them.
+//
+// K and V have one buffer each, and take turns: one loads while the other is multiplied.
+//
+//   barrier  has landed  is free  then loads   under
+//   first    K(j)        V        V(j)         S = Q K(j)'
+//   second   V(j)        K        K(j + 1)     the softmax, and O += P V(j)
+#pragma once
+
+#include "cuda/finish_rows.cuh"
+#include "cuda/sm80/assignment.cuh"
+#include "cuda/sm80/paged_rows.cuh"
+#include "cuda/sm80/product.cuh"
+#include "cuda/sm80/score_options.cuh"
+#include "cuda/store_rows.cuh"
+
+namespace flash::sm80 {
+
+template <class V>
+struct ForwardShared {
+  SharedTile<V::kRows, V::kDim> q;
+  SharedTile<V::kColumns, V::kDim> streamed[2];  // K and V
+  typename PatchOptions<V>::Values options;
+  Assignment<V> assignment;
+};
+
+template <class V>
+class Forward {
+  using Element = typename V::Element;
+  using Patches = ScorePatches<V>;
+  static constexpr int kFragments = Patches::kFragments;
+  static_assert(Patches::kDown == V::kWarps, "a row's softmax lies within one warp");
+
+ public:
+  FLASH_DEVICE Forward(const ForwardParams& params, ForwardShared<V>& shared)
+      : params_(params), shared_(shared), assignment_(shared.assignment) {}
+
+  FLASH_DEVICE void run() {
+    clear(out_);
+    for (OnlineSoftmax& softmax : softmax_) softmax.reset();
+
+    Step step = assignment_.first_step(params_.schedule);
+    if (!step.has(Step::kStop)) {
+      shared_.q.template load<V::kThreads>(assignment_.resident_rows(params_, kScore),
+                                           params_.problem.head_dim);
+      load(kScore, step);
+    }
+    while (!step.has(Step::kStop)) {
+      await_tiles();
+      load(kValue, step);
+      shared_.options.prepare(params_.problem, assignment_.tile(), step);
+      typename Patches::Patch scores;
+      multiply<Element, V::kDim>(
+          scores, left_operand<Over::kColumns>(shared_.q, Patches::first_row(warp_index())),
+          right_operand<Over::kColumns>(shared_.streamed[kScore]));
+
+      const Step next = assignment_.step_after(step, params_.schedule);
+      await_tiles();
+      if (!next.has(Step::kStop)) load(kScore, next);
+      multiply_add<Element, V::kColumns>(out_, weigh(scores, step),
+                                         right_operand<Over::kRows>(shared_.streamed[kValue]));
+      step = next;
+    }
+    store();
+  }
+
+ private:
+  FLASH_DEVICE void load(Role role, Step step) {
+    auto& tile = shared_.streamed[role];
+    if (V::kGeneral && params_.cache.table) {
+      const PagedRows rows(params_, role, assignment_, step, met_bad_page_);
+      tile.template load<V::kThreads>(rows, params_.channels(role));
+    } else {
+      tile.template load<V::kThreads>(assignment_.streamed_rows(params_, role, step),
+                                      params_.channels(role));
+    }
+  }
+
+  // Turns scores into weights, and rescales the output if their pivots move.
+  FLASH_DEVICE auto weigh(typename Patches::Patch& scores, Step step) {
+    const PatchOptions<V> options(params_.problem, assignment_.tile(), step, shared_.options);
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      options.apply(scores[i], i, [](Slot, float) {});
+      float correction[2];
+      if (softmax_[i].follow(scores[i], options.scale(), correction))
+        out_[i].scale_rows(correction);
+    }
+    // After the last branch, so that the exponentials can interleave with the next product.
+    RegisterOperand<kFragments, V::kColumns> weights;
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      softmax_[i].exponentiate(scores[i], options.scale());
+      softmax_[i].pin_sums();
+      options.drop(scores[i], i);
+      weights.fragments[i] = scores[i].template pack<Element>();
+    }
+    return weights;
+  }
+
+  FLASH_DEVICE void store() {
+    const Problem& problem = params_.problem;
+    Work work = assignment_.work();
+    if constexpr (V::kGeneral) work.tile.poisoned |= __syncthreads_or(met_bad_page_);
+    const HeadTensor& to = params_.out;
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      const int warp_row = Patches::first_row(warp_index()) + 16 * i,
+                row = work.tile.row + warp_row;
+      float normalisers[2];
+      finish_rows<V>(softmax_[i], params_, work, warp_row, normalisers);
+      out_[i].scale_rows(normalisers);
+      Element* const first = static_cast<Element*>(to.data) +
+                             to.offset(work.tile.batch, work.tile.row_start + row, work.unit);
+      store_rows(out_[i], first, to.row_stride, work.tile.row_capacity - row, problem.value_dim);
+    }
+  }
+
+  const ForwardParams& params_;
+  ForwardShared<V>& shared_;
+  const Assignment<V>& assignment_;
+  Fragment<V::kDim> out_[kFragments];
+  OnlineSoftmax softmax_[kFragments];
+  bool met_bad_page_ = false;
+};
+
+template <class V>
+__global__ void __launch_bounds__(V::kThreads, V::kBlocks)
+    forward_kernel(const __grid_constant__ ForwardParams params) {
+  auto& shared = ptx::dynamic_shared<ForwardShared<V>>();
+  if (shared.assignment.take(params)) Forward<V>(params, shared).run();
+}
+
+template <class V>
+Kernel describe_forward(const char* name) {
+  return V::template describe<ForwardShared<V>>(name, forward_kernel<V>);
+}
+
+}  // namespace flash::sm80

@@ -1,0 +1,67 @@
+// The score options and masks of a warp's patch of a block.
+#pragma once
+
+#include "cuda/score_options.cuh"
+#include "cuda/sm80/variant.cuh"
+
+namespace flash::sm80 {
+
+template <class V>
+class PatchOptions {
+  using Patches = ScorePatches<V>;
+  using Scores = Fragment<Patches::kWidth>;
+
+ public:
+  using Block = ScoreBlock<Patches::kWidth, V::kKeysResident>;
+
+  // In shared memory: one step's values, for each group of columns.
+  struct Values {
+    OptionValues<Patches::kWidth, V::kKeysResident> groups[Patches::kAcross];
+
+    // By the whole block. A barrier must follow.
+    FLASH_DEVICE void prepare(const Problem& problem, const Tile& tile, Step step) {
+      if (!V::kGeneral || warp_index() >= Patches::kAcross) return;
+      step.column += warp_index() * Patches::kWidth;
+      groups[warp_index()].prepare(problem, tile, step);
+    }
+  };
+
+  FLASH_DEVICE PatchOptions(const Problem& problem, const Tile& tile, Step step,
+                            const Values& values)
+      : problem_(problem),
+        tile_(tile),
+        step_(step),
+        values_(values.groups[Patches::group(warp_index())]) {}
+
+  FLASH_DEVICE Block block(int fragment) const {
+    const int warp = ptx::opaque(warp_index());
+    return {problem_, tile_, step_.head, Patches::first_row(warp) + 16 * fragment,
+            step_.column + Patches::first_column(warp)};
+  }
+
+  // Applies everything that comes before the softmax.
+  template <class OnTanh>
+  FLASH_DEVICE void apply(Scores& scores, int fragment, OnTanh on_tanh) const {
+    if constexpr (V::kGeneral) {
+      const float scale = cap_and_add_alibi(scores, block(fragment), problem_, values_, on_tanh);
+      if (problem_.bias.data) block(fragment).add_bias(scores, scale);
+    }
+    mask_scores<V>(scores, block(fragment), step_);
+  }
+
+  FLASH_DEVICE void drop(Scores& values, int fragment) const {
+    if (V::kGeneral && problem_.rng_state) {
+      block(fragment).drop(values, values_.row_stream, values_.column_keys);
+    }
+  }
+
+  FLASH_DEVICE float scale() const { return remaining_scale<V>(problem_); }
+
+ private:
+  const Problem& problem_;
+  const Tile& tile_;
+  Step step_;
+  const OptionValues<Patches::kWidth, V::kKeysResident>& values_;
+};
+
+}  // namespace flash::sm80

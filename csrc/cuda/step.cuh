@@ -1,0 +1,37 @@
+// A step is one block of a tile's scores.
+#pragma once
+
+#include "core/schedule.h"
+#include "cuda/fragment.cuh"
+#include "cuda/kernel.h"
+
+namespace flash::cuda {
+
+struct alignas(16) Step {
+  enum Flag : uint32_t {
+    kEndsTile = 1,
+    kCrossesBand = 2,
+    kMixesSegments = 4,
+    kStop = 8,  // not a block: there is no more work
+  };
+
+  uint32_t flags;
+  int column;  // the first, counted within the sequence
+  int head;    // the query head
+
+  FLASH_DEVICE bool has(uint32_t any_of) const { return flags & any_of; }
+
+  // From shared memory, by a whole warp.
+  FLASH_DEVICE Step read() const { return {uniform(flags), column, head}; }
+};
+
+// The columns in which no row of a tile needs the band's mask. The backward must also mask rows
+// past the end, whose recomputed weights may overflow.
+template <class V>
+FLASH_DEVICE Interval unmasked_columns(const Problem& problem, const Tile& tile) {
+  const bool ragged_rows = V::kPass != Pass::kForward && tile.row + V::kRows > tile.row_length;
+  return ragged_rows ? Interval{0, 0}
+                     : band_of(problem, tile, V::kKeysResident).seen_by_all(tile.row, V::kRows);
+}
+
+}  // namespace flash::cuda

@@ -1,0 +1,20 @@
+"""The field cases that an emulated backend runs: each test with its arguments."""
+
+from conformance import test_field_cases as field
+
+FIELD_CASES = [
+    (field.test_rows_without_keys, 2, 3),
+    (field.test_rows_without_keys, 0, 5),
+    (field.test_tokens_before_the_first_offset,),
+    (field.test_wrong_max_seqlen, 128),
+    (field.test_huge_inputs, 1, 1, 64),
+    (field.test_huge_inputs, 256, -1, 128),
+    (field.test_huge_inputs_have_finite_gradients,),
+    (field.test_scale_of_zero_or_below,),
+    (field.test_strided_output_gradient, "transposed"),
+    (field.test_strided_output_gradient, "sliced"),
+    (field.test_strided_output_gradient, "expanded"),
+    (field.test_misaligned_views, "offset"),
+    (field.test_misaligned_views, "narrowed"),
+    (field.test_recomputation_keeps_the_mask, "non-reentrant", 1.0),
+]

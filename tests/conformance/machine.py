@@ -1,0 +1,31 @@
+"""The backends that this machine's GPU is tested with."""
+
+import functools
+
+COMPACT_BYTES = 99 << 10
+
+
+@functools.cache
+def gpu_backends():
+    """Those that the GPU tries, where one that is not built fails its tests, and sm80 on a Hopper
+    that it was built for."""
+    try:
+        import torch
+    except ImportError:
+        return ()
+    if not torch.cuda.is_available():
+        return ()
+    from flash_attn.backends import nvidia, selection
+
+    names = selection.order(torch.device("cuda", 0))
+    if "sm90" in names and not nvidia.sm80.device_refusal(torch.empty(0, device="cuda")):
+        return ("sm90", "sm80", *names[1:])
+    return names
+
+
+def has_roomy_sm80():
+    if "sm80" not in gpu_backends():
+        return False
+    import torch
+
+    return torch.cuda.get_device_properties(0).shared_memory_per_block_optin > COMPACT_BYTES

@@ -1,0 +1,6 @@
+// The product's decode and append kernels, compiled for the host.
+#include "cuda/device.h"
+
+// After the emulator's declarations.
+#include "cuda/decode/append.cu"
+#include "cuda/decode/decode.cu"

@@ -1,0 +1,150 @@
+// The CUDA built-ins and PTX wrappers that the mma.sync kernels use, after the PTX ISA's
+// definitions.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <math_constants.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "threads.h"
+
+#undef __shared__
+#undef __grid_constant__
+#undef __launch_bounds__
+#define __shared__ thread_local  // one copy for all the fibers
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define FLASH_DEVICE inline
+#define threadIdx (uint3{unsigned(emulator::current_thread), 0, 0})
+
+inline dim3 blockIdx, gridDim;
+
+namespace flash::cuda::decode {
+alignas(128) inline thread_local char shared[163 * 1024];
+}
+
+namespace emulator {
+
+inline int lane() { return current_thread % 32; }
+
+// Every lane's value. Two buffers take turns, as a lane may go on before the rest have read.
+template <class T>
+const T* gather(const T& own) {
+  static T values[2][32];
+  T* const buffer = values[warp_meetings & 1];
+  buffer[lane()] = own;
+  meet_warp();
+  return buffer;
+}
+
+// Fills a block's dynamic shared memory with NaN. Accesses beyond it fail.
+void open_shared_memory(int bytes);
+
+// A copy's destination holds NaN from its issue until a wait covers it. A null source gives zeros.
+void start_copy(uint32_t destination, const void* source, int bytes);
+void wait_for_copies(size_t pending_groups);
+// A thread must not end with copies under way.
+void end_copies();
+
+void multiply(float* c, const uint32_t* a, const uint32_t* b, bool half);
+
+}  // namespace emulator
+
+template <class T>
+T __shfl_sync(unsigned, T value, int source) {
+  return emulator::gather(value)[source % 32];
+}
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int bits) {
+  return __shfl_sync(mask, value, emulator::lane() ^ bits);
+}
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, emulator::lane() - (emulator::lane() < distance ? 0 : distance));
+}
+inline unsigned __ballot_sync(unsigned, bool own) {
+  const bool* votes = emulator::gather(own);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane]) << lane;
+  return bits;
+}
+inline bool __any_sync(unsigned mask, bool own) { return __ballot_sync(mask, own) != 0; }
+inline bool __all_sync(unsigned mask, bool own) { return !__any_sync(mask, !own); }
+inline int __reduce_max_sync(unsigned, int own) {
+  const int* values = emulator::gather(own);
+  return *std::max_element(values, values + 32);
+}
+inline int __reduce_min_sync(unsigned mask, int own) { return -__reduce_max_sync(mask, -own); }
+
+inline void __syncthreads() { emulator::meet_block(); }
+bool __syncthreads_or(bool own);
+inline bool __syncthreads_and(bool own) { return !__syncthreads_or(!own); }
+
+template <class T>
+T atomicAdd(T* to, T value) {
+  return std::exchange(*to, *to + value);
+}
+template <class T>
+T __ldg(const T* from) {
+  return *from;
+}
+using std::isnan;
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __clz(unsigned bits) { return std::countl_zero(bits); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __int_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+
+namespace flash::ptx {
+
+inline void follow_previous_kernel() {}
+inline void pin(auto&) {}
+inline auto opaque(auto value) { return value; }
+
+inline float exp2(float x) { return std::exp2(x); }
+inline float log2(float x) { return std::log2(x); }
+inline float tanh(float x) { return std::tanh(x); }
+inline float reciprocal(float x) { return 1 / x; }
+
+template <class Layout>
+Layout& dynamic_shared() {
+  return reinterpret_cast<Layout&>(cuda::decode::shared);
+}
+
+uint32_t shared_address(const void* pointer);
+
+inline uint64_t l2_policy(bool) { return 0; }
+
+inline void copy_16_or_zero(uint32_t destination, const void* source, bool wanted, uint64_t = 0) {
+  emulator::start_copy(destination, wanted ? source : nullptr, 16);
+}
+
+inline void copy_float(float* to, const float* from, bool exists) {
+  emulator::start_copy(shared_address(to), exists ? from : nullptr, 4);
+}
+
+void commit_copies();
+
+template <int kPending>
+void wait_for_copies() {
+  emulator::wait_for_copies(kPending);
+}
+
+void load_matrices(uint32_t* words, uint32_t address);
+void load_matrices_transposed(uint32_t* words, uint32_t address);
+void store_word(uint32_t address, uint32_t word);
+
+template <class Element>
+void mma_m16n8k16(float* c, const uint32_t* a, const uint32_t* b) {
+  emulator::multiply(c, a, b, std::is_same_v<Element, __half>);
+}
+
+}  // namespace flash::ptx

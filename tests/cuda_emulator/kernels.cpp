@@ -1,0 +1,17 @@
+// The product's host code and helper kernels, compiled for the host.
+#include "cuda/device.h"
+
+// After the emulator's declarations.
+#include "cuda/api.cpp"
+#include "cuda/backward_passes.cpp"
+#include "cuda/call.cpp"
+#include "cuda/gradient_helpers.cu"
+#include "cuda/schedule_setup.cu"
+#include "cuda/sm80/launch.cpp"
+
+// The emulated GPU is no Hopper.
+namespace flash::sm90 {
+std::span<const cuda::Kernel> kernels() { return {}; }
+void enqueue(const ForwardArgs&, int, Workspace&, std::optional<Queue>) { std::abort(); }
+void enqueue(const BackwardArgs&, int, Workspace&, std::optional<Queue>) { std::abort(); }
+}  // namespace flash::sm90
