@@ -6,6 +6,7 @@ set(FLASH_CUDA_ARCHS "" CACHE STRING "NVIDIA targets, such as sm_80;sm_90a;compu
 set(FLASH_SM80_ARCHS "" CACHE STRING "Those of them that get the sm80 kernels")
 set(FLASH_HIP_ARCHS "" CACHE STRING "AMD targets, such as gfx942;gfx950")
 set(FLASH_KERNELS "" CACHE STRING "Compile only the attention kernels whose names match")
+set(FLASH_SOURCES "${PROJECT_SOURCE_DIR}/csrc" CACHE PATH "csrc/, or a changed copy of it")
 set(FLASH_PYBIND11_INCLUDE "" CACHE PATH "The folder that holds pybind11/")
 set(FLASH_DLPACK_HEADER "" CACHE FILEPATH "dlpack.h, 1.2 or later")
 set(FLASH_XLA_INCLUDE "" CACHE PATH "The folder that holds xla/ffi/, or empty to leave JAX out")
@@ -25,7 +26,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
-set(csrc "${PROJECT_SOURCE_DIR}/csrc")
+set(csrc "${FLASH_SOURCES}")
 # Copied, because its neighbours in torch's tree would shadow our core/ and cuda/.
 configure_file("${FLASH_DLPACK_HEADER}" include/dlpack.h COPYONLY)
 

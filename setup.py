@@ -38,8 +38,7 @@ class BuildModules(build_ext):
         # Not under build_temp, which an editable install discards along with every object file.
         folder = cmake.build(plan, Path("build", sys.implementation.cache_tag).resolve())
         if AUDIT and "cuda" in plan.modules:
-            objects = (folder / "cuda_objects.txt").read_text().split(";")
-            audit.audit([Path(name) for name in objects if name.endswith(".cu.o")])
+            audit.audit(cmake.cuda_objects(folder))
         for extension in self.extensions:
             destination = Path(self.get_ext_fullpath(extension.name))
             destination.parent.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ SOURCE = Path(__file__).resolve().parents[1]
 BYTES_PER_JOB = 2 << 30
 
 
-def build(plan: Plan, parent: Path) -> Path:
+def build(plan: Plan, parent: Path, sources: Path = SOURCE / "csrc") -> Path:
     """Compiles the plan's modules into a folder under `parent`, and returns that folder."""
     compilers = _compiler_settings(plan)
     # CMake forgets its settings when a compiler changes, so each set has a folder of its own.
@@ -30,6 +30,7 @@ def build(plan: Plan, parent: Path) -> Path:
         "FLASH_CUDA_ARCHS": architectures.get("cuda", ""),
         "FLASH_SM80_ARCHS": ";".join(targets.sm80_targets(cuda.architectures) if cuda else ()),
         "FLASH_HIP_ARCHS": architectures.get("hip", ""),
+        "FLASH_SOURCES": sources,
         "FLASH_KERNELS": plan.kernel_filter,
         "FLASH_TRAP_ON_DEADLOCK": os.environ.get("FLASH_ATTN_TRAP_ON_DEADLOCK") == "1",
         "FLASH_PYBIND11_INCLUDE": headers.pybind11_include(),
@@ -41,6 +42,12 @@ def build(plan: Plan, parent: Path) -> Path:
     _cmake("-S", SOURCE, "-B", folder, "-G", "Ninja", *definitions)
     _cmake("--build", folder, "--parallel", str(jobs))
     return folder
+
+
+def cuda_objects(folder: Path) -> list[Path]:
+    """The compiled device code in a folder that `build` gave."""
+    names = (folder / "cuda_objects.txt").read_text().split(";")
+    return [Path(name) for name in names if name.endswith(".cu.o")]
 
 
 def job_count() -> int:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from statistics import median
 
@@ -31,14 +32,19 @@ def describe(device_name: str | None, backend: str | None) -> Machine:
     return Machine(str(device), name, architecture, software, contenders.available_peers(device))
 
 
-def measure(cell: Cell, method: str, settings: Settings) -> Result:
+# Our entrants by name, each with the context that puts its kernels in place.
+Builds = Mapping[str, Callable[[], contextlib.AbstractContextManager[object]]]
+INSTALLED: Builds = {OURS: contextlib.nullcontext}
+
+
+def measure(cell: Cell, method: str, settings: Settings, builds: Builds = INSTALLED) -> Result:
     """Whatever fails is named in the result, and the rest is still timed."""
     result = Result(cell, method)
     device = torch.device(settings.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     with noting_failure(result, OURS):
-        entrants = _verified_entrants(make_workload(cell, device), settings, result)
+        entrants = _verified_entrants(make_workload(cell, device), settings, builds, result)
         # A sustained sample is already the mean of a second's calls.
         rounds = 1 if method == "sustained" else settings.rounds
         _race(entrants, rounds, device, result)
@@ -56,20 +62,23 @@ def device_works(device_name: str) -> bool:
 Entrants = dict[str, tuple[Attention, Callable[[], object]]]
 
 
-def _verified_entrants(work: Workload, settings: Settings, result: Result) -> Entrants:
+def _verified_entrants(
+    work: Workload, settings: Settings, builds: Builds, result: Result
+) -> Entrants:
     entrants: Entrants = {}
     drops = work.cell.dropout_p > 0
     samples = verify.take_samples(work, None)
-    with noting_failure(result, OURS):
-        attention = contenders.ours(work, settings.backend)
-        own_samples = samples
-        if drops:
-            own_samples = verify.take_samples(work, _cases.next_rng_state(work.q.device))
-        with selection.record() as runs:
-            call, outputs = first_call(work, attention)
-        result.backend = runs[-1].backend if runs else ""
-        verify.verify(work, own_samples, outputs)
-        entrants[OURS] = attention, call
+    for name, context in builds.items():
+        with noting_failure(result, name):
+            attention = replace(contenders.ours(work, settings.backend), context=context)
+            own_samples = samples
+            if drops:
+                own_samples = verify.take_samples(work, _cases.next_rng_state(work.q.device))
+            with selection.record() as runs:
+                call, outputs = first_call(work, attention)
+            result.backend = runs[-1].backend if runs else ""
+            verify.verify(work, own_samples, outputs)
+            entrants[name] = attention, call
     for name in settings.peers:
         with noting_failure(result, name):
             if peer := contenders.peer(name, work):
