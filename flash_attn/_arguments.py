@@ -62,13 +62,13 @@ def alibi_slopes(value: Tensor, q: Tensor, batch: int, stacklevel: int = 3) -> T
             message = "alibi_slopes gets no gradient: detach it, or learn it through `bias`"
             warnings.warn(message, stacklevel=stacklevel)
         value = value.detach()
-    return value.float()
+    return value.float().resolve_neg()
 
 
 def sink(value: Tensor, q: Tensor) -> Tensor:
     check_float("learnable_sink", value, q)
     _checks.check_shape("learnable_sink", value.shape, (q.shape[-2],), "(heads,)")
-    return value.to(lse_dtype(q.dtype)).contiguous()
+    return value.to(lse_dtype(q.dtype)).resolve_neg().contiguous()
 
 
 def bias(value: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -81,7 +81,8 @@ def bias(value: Tensor, q: Tensor, k: Tensor) -> Tensor:
         value = value.view(shape)
     if value.dtype is torch.float64 and q.dtype is not torch.float64:
         value = unexpanded(value).float()
-    return value
+    # Kernels read memory, and a view such as `z.conj().imag` is negated only by a flag.
+    return value.resolve_neg()
 
 
 def unexpanded(bias: Tensor) -> Tensor:

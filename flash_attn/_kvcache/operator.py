@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from flash_attn import _autograd, _indices, _operators, _passes, _sizes
 from flash_attn._checks import MAX_ROWS
@@ -51,6 +52,8 @@ def _attend(
             append.check_ends(q, k_cache, problem)
         return _autograd.attention(q, k_cache, v_cache, problem, backend)
     if not is_direct:
+        if forward_ad._current_level >= 0:  # the operator would drop a tangent in silence
+            raise NotImplementedError("flash_attn_with_kvcache has no forward-mode derivative")
         return _operator(q, k_cache, v_cache, *update, *problem, backend)  # type: ignore[no-any-return]
     return _append_and_attend(q, k_cache, v_cache, update, problem, backend)
 

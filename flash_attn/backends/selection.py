@@ -115,7 +115,7 @@ def load(name: str) -> Backend | str:
 
 
 def check_name(name: Any) -> None:
-    if name not in NAMES:
+    if not isinstance(name, str) or name not in NAMES:
         raise ValueError(
             f"backend (or FLASH_ATTN_BACKEND) must be one of {', '.join(NAMES)}, not {name!r}"
         )

@@ -116,3 +116,11 @@ def test_an_append_tells_autograd_that_the_cache_changed(target):
     flash_attn_with_kvcache(**call)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_forward_mode_is_refused_before_the_cache_is_written():
+    call = build(Scenario(appended=1))
+    before, q = call["k_cache"].clone(), call.pop("q")
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda q: flash_attn_with_kvcache(q, **call), (q,), (torch.ones_like(q),))
+    torch.testing.assert_close(call["k_cache"], before, rtol=0, atol=0, equal_nan=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from serving import calls
 
-from flash_attn import _cases, _oracle
+from flash_attn import _cases, _oracle, flash_attn_func
 from flash_attn.backends import nvidia, selection, self_check
 
 CASE = _cases.Case("choice", 20, batch=1, heads=1)
@@ -72,3 +72,19 @@ def test_a_gpu_without_kernels_is_told_the_remedy(monkeypatch, capability, can_r
     backend.module = SimpleNamespace(sm80=SimpleNamespace(can_run=lambda device: can_run))
     found = backend.device_refusal(SimpleNamespace(is_cuda=True, get_device=int, device="cuda:0"))
     assert reason in found if reason else found is None
+
+
+def test_lazily_negated_options_keep_their_sign(emulated):
+    def negated_lazily(values):
+        view = torch.complex(values, -values).conj().imag
+        assert view.is_neg() and torch.equal(view, values)
+        return view
+
+    case = CASE.but(bias="1hqk", bias_dtype=torch.float32, alibi="h", sink=True)
+    q, k, v, problem, *_ = _cases.build(case)
+    plain = {"bias": problem.bias, "alibi_slopes": problem.alibi_slopes}
+    plain["learnable_sink"] = problem.sink
+    expected = flash_attn_func(q, k, v, **plain, backend="sm80")
+    for name, values in plain.items():
+        options = plain | {name: negated_lazily(values)}
+        assert torch.equal(flash_attn_func(q, k, v, **options, backend="sm80"), expected), name
