@@ -30,6 +30,10 @@ class Assignment {
   FLASH_DEVICE const Tile& tile() const { return work_.tile; }
   FLASH_DEVICE int kv_head() const { return kv_head_; }
 
+  // `value`, as if each step might change it. ptxas would hoist what derives from it into registers
+  // that the accumulators need. It sees through ptx::opaque, but not through a load.
+  FLASH_DEVICE int anew(int value) const { return value + zero_; }
+
   // Downwards, so that causal tiles over keys stream the same queries together.
   FLASH_DEVICE Step first_step(const Schedule& schedule) const {
     return step_below(blocks_.end, schedule);
@@ -62,6 +66,7 @@ class Assignment {
   FLASH_DEVICE void fill(const PassParams& params, const Work& work) {
     const Schedule& schedule = params.schedule;
     work_ = work;
+    zero_ = 0;
     first_head_ = work.unit * schedule.heads_per_unit;
     kv_head_ = unsigned(first_head_) / params.problem.group();
     for (int role : {kScore, kValue}) {
@@ -100,7 +105,7 @@ class Assignment {
   Interval blocks_, unmasked_;
   const char* streamed_[2];
   SegmentRange segments_;
-  int first_head_, kv_head_;
+  int first_head_, kv_head_, zero_;
 };
 
 }  // namespace flash::sm80

@@ -50,10 +50,10 @@ class Forward {
       await_tiles();
       load(kValue, step);
       shared_.options.prepare(params_.problem, assignment_.tile(), step);
+      const int first_row = assignment_.anew(Patches::first_row(warp_index()));
       typename Patches::Patch scores;
-      multiply<Element, V::kDim>(
-          scores, left_operand<Over::kColumns>(shared_.q, Patches::first_row(warp_index())),
-          right_operand<Over::kColumns>(shared_.streamed[kScore]));
+      multiply<Element, V::kDim>(scores, left_operand<Over::kColumns>(shared_.q, first_row),
+                                 right_operand<Over::kColumns>(shared_.streamed[kScore]));
 
       const Step next = assignment_.step_after(step, params_.schedule);
       await_tiles();
@@ -68,12 +68,12 @@ class Forward {
  private:
   FLASH_DEVICE void load(Role role, Step step) {
     auto& tile = shared_.streamed[role];
+    const int channels = assignment_.anew(params_.channels(role));
     if (V::kGeneral && params_.cache.table) {
       const PagedRows rows(params_, role, assignment_, step, met_bad_page_);
-      tile.template load<V::kThreads>(rows, params_.channels(role));
+      tile.template load<V::kThreads>(rows, channels);
     } else {
-      tile.template load<V::kThreads>(assignment_.streamed_rows(params_, role, step),
-                                      params_.channels(role));
+      tile.template load<V::kThreads>(assignment_.streamed_rows(params_, role, step), channels);
     }
   }
 

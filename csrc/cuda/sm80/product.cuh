@@ -19,28 +19,28 @@ template <Factor kFactor, Over kOver, class Tile>
 class SharedOperand {
  public:
   FLASH_DEVICE SharedOperand(const Tile& tile, int first_outer)
-      : address_(tile.address()), position_(lane_position(first_outer)) {}
+      : position_(lane_position(tile, first_outer)) {}
 
   FLASH_DEVICE void load(uint32_t (&words)[4], int outer, int depth) const {
     if constexpr (kOver == Over::kColumns) {
-      ptx::load_matrices(words, address_ + position_.offset(outer, depth));
+      ptx::load_matrices(words, position_.plus(outer, depth));
     } else {
-      ptx::load_matrices_transposed(words, address_ + position_.offset(depth, outer));
+      ptx::load_matrices_transposed(words, position_.plus(depth, outer));
     }
   }
 
  private:
   // Of a square's four 8x8 matrices, the second lies further out in a left factor and deeper in a
   // right one.
-  static FLASH_DEVICE typename Tile::Position lane_position(unsigned first_outer) {
+  static FLASH_DEVICE typename Tile::Position lane_position(const Tile& tile,
+                                                            unsigned first_outer) {
     const unsigned lane = threadIdx.x % 32, second = lane & 8, third = lane / 16 * 8;
     const unsigned outer = first_outer + (kFactor == Factor::kLeft ? second : third);
     const unsigned depth = kFactor == Factor::kLeft ? third : second;
-    if constexpr (kOver == Over::kColumns) return {outer + lane % 8, depth};
-    return {depth + lane % 8, outer};
+    if constexpr (kOver == Over::kColumns) return tile.at(outer + lane % 8, depth);
+    return tile.at(depth + lane % 8, outer);
   }
 
-  uint32_t address_;
   typename Tile::Position position_;
 };
 

@@ -48,25 +48,26 @@ class alignas(128) SharedTile {
   static_assert(kRows % 16 == 0 && kColumns % kPanelColumns == 0);
 
  public:
-  // An element's place, from which others are at most one instruction away.
+  // An element's address, from which others are at most one instruction away.
   class Position {
    public:
-    FLASH_DEVICE Position(unsigned row, unsigned column) {
-      const uint32_t plain = row * kRowBytes + column % kPanelColumns * 2;
-      offset_ = column / kPanelColumns * kPanelBytes + (plain ^ plain / 128 % kRowChunks * 16);
-    }
+    FLASH_DEVICE explicit Position(uint32_t address) : address_(address) {}
 
     // `rows` is a multiple of 8, and adding `columns` must carry no bit within a panel.
-    FLASH_DEVICE uint32_t offset(int rows, int columns) const {
-      return (offset_ ^ columns % kPanelColumns * 2) + rows * kRowBytes +
+    FLASH_DEVICE uint32_t plus(int rows, int columns) const {
+      return (address_ ^ columns % kPanelColumns * 2) + rows * kRowBytes +
              columns / kPanelColumns * kPanelBytes;
     }
 
    private:
-    uint32_t offset_;
+    uint32_t address_;
   };
 
-  FLASH_DEVICE uint32_t address() const { return ptx::shared_address(bytes_); }
+  FLASH_DEVICE Position at(unsigned row, unsigned column) const {
+    const uint32_t plain = row * kRowBytes + column % kPanelColumns * 2;
+    return Position(ptx::shared_address(bytes_) + column / kPanelColumns * kPanelBytes +
+                    (plain ^ plain / 128 % kRowChunks * 16));
+  }
 
   // Starts a copy, by all of a block's threads. `rows` is like StridedRows.
   template <int kThreads, class Rows>
@@ -75,14 +76,14 @@ class alignas(128) SharedTile {
     const unsigned thread = threadIdx.x;
     const int own_row = thread / kRowChunks, own_column = thread % kRowChunks * 8;
     if (kRoundRows > kRows && own_row >= kRows) return;
-    const Position own(own_row, own_column);
+    const Position own = at(own_row, own_column);
     rows.start(own_row, 2 * own_column);
 #pragma unroll
     for (int row = 0; row < kRows; row += kRoundRows) {
       if (row > 0) rows.advance(kRoundRows);
 #pragma unroll
       for (int column = 0; column < kColumns; column += kPanelColumns) {
-        ptx::copy_16_or_zero(address() + own.offset(row, column), rows.address() + 2 * column,
+        ptx::copy_16_or_zero(own.plus(row, column), rows.address() + 2 * column,
                              rows.exists() && own_column + column < channels);
       }
     }
@@ -91,10 +92,10 @@ class alignas(128) SharedTile {
   // Stores a warp's fragment, whose first column must be a multiple of its width.
   template <int kWidth>
   FLASH_DEVICE void put(const PackedFragment<kWidth>& fragment, int first_row, int first_column) {
-    const Position own(first_row + lane_row(), first_column + lane_column());
+    const Position own = at(first_row + lane_row(), first_column + lane_column());
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i) {
-      ptx::store_word(address() + own.offset(i % 2 * 8, i / 2 * 8), fragment.words[i]);
+      ptx::store_word(own.plus(i % 2 * 8, i / 2 * 8), fragment.words[i]);
     }
   }
 
