@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from flash_attn._warnings import FallbackWarning as FallbackWarning
+
 if TYPE_CHECKING:
     from flash_attn.flash_attn_interface import (
         flash_attn_func,

@@ -9,13 +9,10 @@ import torch
 from torch import Tensor
 
 from flash_attn import _checks
+from flash_attn._problem import lse_dtype
 
 FLOAT_DTYPES = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 _INTEGER_DTYPES = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
-
-
-def lse_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype is torch.float64 else torch.float32
 
 
 def qkv(q: Tensor, k: Tensor, v: Tensor, autocast: bool = True) -> tuple[Tensor, Tensor, Tensor]:

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from flash_attn import _dropout, _oracle, _passes
-from flash_attn._arguments import lse_dtype
 from flash_attn._oracle import Results
-from flash_attn._problem import Problem
+from flash_attn._problem import Problem, lse_dtype
 from flash_attn.backends.contract import Backend
 from flash_attn.flash_attn_interface import flash_attn_func, flash_attn_varlen_func
 

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from flash_attn import _passes
-from flash_attn._arguments import lse_dtype
-from flash_attn._problem import Problem
+from flash_attn._problem import Problem, lse_dtype
 
 _SCHEMA_TYPES = {
     "Tensor | None": "Tensor?",

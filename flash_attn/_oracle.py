@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from flash_attn import _dropout
-from flash_attn._arguments import lse_dtype
-from flash_attn._problem import Problem
+from flash_attn._problem import Problem, lse_dtype
 
 
 class Results(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flash_attn import _arguments, _checks
-from flash_attn._kvcache.append import Update, capacity
+from flash_attn.backends.portable_append import Update, capacity
 
 MAX_SPLITS = 128
 _CACHE_LAYOUT = "(rows or pages, slots, heads, head size)"

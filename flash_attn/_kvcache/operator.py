@@ -10,10 +10,9 @@ from torch.autograd import forward_ad
 
 from flash_attn import _autograd, _indices, _operators, _passes, _sizes
 from flash_attn._checks import MAX_ROWS
-from flash_attn._kvcache import append
-from flash_attn._kvcache.append import Update
 from flash_attn._problem import Problem
-from flash_attn.backends import selection
+from flash_attn.backends import portable_append, selection
+from flash_attn.backends.portable_append import Update
 
 
 def attend(
@@ -49,7 +48,7 @@ def _attend(
     )
     if update is None:
         if is_direct and _indices.checks_enabled(q):
-            append.check_ends(q, k_cache, problem)
+            portable_append.check_ends(q, k_cache, problem)
         return _autograd.attention(q, k_cache, v_cache, problem, backend)
     if not is_direct:
         if forward_ad._current_level >= 0:  # the operator would drop a tangent in silence
@@ -68,11 +67,13 @@ def _append_and_attend(
 ) -> tuple[Tensor, Tensor]:
     # Whatever can raise does so before the cache is touched.
     if _indices.checks_enabled(q):
-        append.check(q, k_cache, update, problem)
+        portable_append.check(q, k_cache, update, problem)
     elif q.numel() > MAX_ROWS:
         _sizes.check(q, k_cache, problem)
     name, backend = selection.select(q, k_cache, v_cache, problem, forced)
-    q, ends = getattr(backend, "append", append.append)(q, k_cache, v_cache, update, problem)
+    q, ends = getattr(backend, "append", portable_append.append)(
+        q, k_cache, v_cache, update, problem
+    )
     return _passes.forward(q, k_cache, v_cache, problem._replace(seqused_k=ends), name)[:2]
 
 

@@ -16,6 +16,12 @@ class Backend(Protocol):
     They take any strides, alignment and empty sizes, and never wait for an accelerator. An index
     on the device that is out of range causes no access out of bounds; rows that depend on it come
     out NaN.
+
+    A backend may also have either of these:
+
+    - `vetted(q, k, v, problem)`, a second refusal that forcing the backend overrides. It may test
+      the kernels on first use, and wait for that.
+    - `append`, in place of `portable_append.append`.
     """
 
     def refusal(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn._kvcache import append as portable
 from flash_attn._problem import Problem
+from flash_attn.backends import portable_append as portable
 from flash_attn.backends.native import NativeBackend, call, empty_results, page_table
 
 _ROTARY_MULTIPLE = 16

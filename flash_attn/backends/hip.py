@@ -7,13 +7,13 @@ import functools
 import torch
 from torch import Tensor
 
+from flash_attn._kernel_facts import kernel_dim
 from flash_attn._problem import Problem
 from flash_attn.backends.native import NativeBackend, reads_cache
 from flash_attn.backends.self_check import SelfCheck
 
 ARCHITECTURES = ("gfx90a", "gfx942", "gfx950")
 _TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-_SPAN = 64  # kernels pad heads to a multiple of this
 
 
 @functools.cache
@@ -21,11 +21,6 @@ def _gpu_architecture(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip is None:
         return None
     return str(torch.cuda.get_device_properties(device).gcnArchName).partition(":")[0]
-
-
-def _tile_dim(q: Tensor, v: Tensor) -> int:
-    size = max(q.shape[-1], v.shape[-1])
-    return size + -size % _SPAN
 
 
 class HipBackend(NativeBackend):
@@ -55,7 +50,8 @@ class HipBackend(NativeBackend):
             return "it takes no num_splits, and no paged, indexed or left-padded caches"
         if reason := super().refusal(q, k, v, problem):
             return reason
-        kernel = f"{architecture}/forward_{_TYPE_NAMES[q.dtype]}_d{_tile_dim(q, v)}"
+        dim = kernel_dim(self.name, q.shape[-1], v.shape[-1])
+        kernel = f"{architecture}/forward_{_TYPE_NAMES[q.dtype]}_d{dim}"
         if kernel not in self._kernels:
             return (
                 f"this installation lacks the kernel {kernel}; "
@@ -65,7 +61,7 @@ class HipBackend(NativeBackend):
 
     def vetted(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
         """The kernels were developed without an AMD GPU."""
-        return self.self_check.fault(q, _tile_dim(q, v))
+        return self.self_check.fault(q, v)
 
 
 _backend = HipBackend()

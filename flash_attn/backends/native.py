@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from flash_attn import _extension
+from flash_attn._kernel_facts import ALIGNMENT, MAX_HEAD_DIM
 from flash_attn._problem import Gradients, Problem
 
-MAX_HEAD_DIM = 256
 _ELEMENT_TYPES = (torch.float16, torch.bfloat16)
-_ALIGNMENT = 8  # elements in 16 bytes
 
 # Without this capsule, tensors travel as DLPack capsules and the stream as an integer.
 _has_exchange_api = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is type(
@@ -53,14 +52,14 @@ def _is_addressable(x: Tensor) -> bool:
     *outer_strides, channel_stride = x.stride()
     return (
         channel_stride == 1
-        and x.shape[-1] % _ALIGNMENT == 0
+        and x.shape[-1] % ALIGNMENT == 0
         and x.data_ptr() % 16 == 0
-        and all(stride % _ALIGNMENT == 0 for stride in outer_strides)
+        and all(stride % ALIGNMENT == 0 for stride in outer_strides)
     )
 
 
 def _padded_like(x: Tensor) -> Tensor:
-    return x.new_zeros(*x.shape[:-1], x.shape[-1] + -x.shape[-1] % _ALIGNMENT)
+    return x.new_zeros(*x.shape[:-1], x.shape[-1] + -x.shape[-1] % ALIGNMENT)
 
 
 def addressable(x: Tensor) -> Tensor:

@@ -13,8 +13,6 @@ from flash_attn.backends import decode
 from flash_attn.backends.native import NativeBackend, page_table, reads_cache
 from flash_attn.backends.self_check import SelfCheck
 
-_SM80_DIMS = (64, 96, 128, 192, 256)  # as in build_tools/sm80_kernels.py
-
 
 @functools.cache
 def _capability(device: int) -> tuple[int, int]:
@@ -103,8 +101,7 @@ class Sm80Backend(NvidiaBackend):
         """The training kernels have not run on a GPU yet. The decode kernel has."""
         if reads_cache(problem) and not self._is_long_prefill(q, k, problem):
             return None
-        size = max(q.shape[-1], v.shape[-1])
-        return self.self_check.fault(q, next(dim for dim in _SM80_DIMS if dim >= size))
+        return self.self_check.fault(q, v)
 
 
 sm90 = Sm90Backend("sm90", "cuda")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from flash_attn._environment import forced_backend, triton_preferred_on_amd
+from flash_attn._warnings import FallbackWarning
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,8 +19,7 @@ if TYPE_CHECKING:
     from flash_attn._problem import Problem
     from flash_attn.backends.contract import Backend
 
-# Name -> (module, attribute). Without an attribute the module is the backend. Besides the
-# contract, one may have `vetted(q, k, v, problem)`: a refusal that forcing it overrides.
+# Name -> (module, attribute). Without an attribute the module is the backend.
 _LOCATIONS: dict[str, tuple[str, str | None]] = {
     "sm90": ("flash_attn.backends.nvidia", "sm90"),
     "sm80": ("flash_attn.backends.nvidia", "sm80"),
@@ -29,10 +29,6 @@ _LOCATIONS: dict[str, tuple[str, str | None]] = {
     "tiled": ("flash_attn.backends.tiled", None),
 }
 NAMES = tuple(_LOCATIONS)
-
-
-class FallbackWarning(UserWarning):
-    """A call on an accelerator runs on a slower backend than the device's first choice."""
 
 
 class Verdict(NamedTuple):

@@ -10,8 +10,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from flash_attn._arguments import lse_dtype
-from flash_attn._problem import Problem
+from flash_attn._problem import Problem, lse_dtype
 from flash_attn.backends import triton as triton_backend
 
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from flash_attn._bounds import block_bounds
 from flash_attn.distributed._layout import Shard, size_of, slots
 
 
@@ -60,19 +61,10 @@ def _blocks(geometry: Geometry, rank: int, owner: int) -> tuple[Block, ...]:
 def _span_pairs(geometry: Geometry, queries: Shard, keys: Shard) -> Iterator[Block]:
     for row, (q_start, rows) in slots(queries):
         for column, (k_start, columns) in slots(keys):
-            # Within the block, column - row runs from `least` to `most`.
-            least, most, shift = 1 - rows, columns - 1, q_start - k_start
-            lower = least if geometry.lower is None else max(geometry.lower + shift, least)
-            upper = most if geometry.upper is None else min(geometry.upper + shift, most)
-            if lower <= upper:
-                yield Block(
-                    slice(row, row + rows),
-                    slice(column, column + columns),
-                    q_start,
-                    k_start,
-                    None if lower == least else lower,
-                    None if upper == most else upper,
-                )
+            whole = geometry.lower, geometry.upper
+            if bounds := block_bounds(whole, q_start - k_start, rows, columns):
+                spans = slice(row, row + rows), slice(column, column + columns)
+                yield Block(*spans, q_start, k_start, *bounds)
 
 
 def _fused(blocks: list[Block], along: str, across: str) -> list[Block]:

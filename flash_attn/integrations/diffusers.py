@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.functional import pad
 
 from flash_attn import _arguments, _checks
+from flash_attn._problem import lse_dtype
 from flash_attn.distributed import context_parallel_attention, gather_sequence
 from flash_attn.flash_attn_interface import flash_attn_func
 
@@ -152,7 +153,7 @@ def _with_level_rows(q: Tensor, mask: Tensor | None, keys: int) -> tuple[Tensor,
         return q, mask
     mask = _arguments.unexpanded(mask.view(shape))
     top = mask.detach().amax(-1, keepdim=True)
-    threshold = -_SWALLOWING_STEP / torch.finfo(_arguments.lse_dtype(q.dtype)).eps
+    threshold = -_SWALLOWING_STEP / torch.finfo(lse_dtype(q.dtype)).eps
     swallows = top.isfinite() & (top < threshold)
     return q.masked_fill(swallows.transpose(1, 2), 0.0), mask - top.masked_fill(~swallows, 0.0)
 

@@ -15,7 +15,6 @@ from flash_attn._environment import index_checks_requested
 from flash_attn.jax._problem import Problem, accumulator_dtype
 
 _FLOAT_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
-_INT32_MAX = 2**31 - 1
 
 
 def is_traced(value: Any) -> bool:
@@ -159,16 +158,9 @@ def offsets(name: str, value: Any, tokens: Array) -> Array:
         elif index_checks_requested():
             jax.debug.callback(check, starts)
     if starts.dtype.itemsize == 8:
-        starts = jnp.where(starts < 0, -1, jnp.minimum(starts, _INT32_MAX))
+        starts = jnp.where(starts < 0, -1, jnp.minimum(starts, _checks.INT32_MAX))
     return starts.astype(jnp.int32)
 
 
 def _check_offsets(name: str, tokens: int, starts: Any) -> None:
-    least = 0
-    for index, start in enumerate(starts.tolist()):
-        if not least <= start <= tokens:
-            raise ValueError(
-                f"{name}[{index}] is {start}, but must be from {least} to {tokens}: offsets must "
-                "not decrease or exceed the number of tokens"
-            )
-        least = start
+    _checks.check_offsets(name, starts.tolist(), tokens)

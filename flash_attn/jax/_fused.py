@@ -11,12 +11,11 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from flash_attn import _extension
+from flash_attn._kernel_facts import ALIGNMENT, MAX_HEAD_DIM
 from flash_attn.jax._operands import Arrays, present, problem_arrays
 from flash_attn.jax._problem import Gradients, Problem, lse_shape, sum_to_shape
 from flash_attn.jax._types import varying_like
 
-MAX_HEAD_DIM = 256
-_ALIGNMENT = 8  # elements in 16 bytes
 _UNBOUNDED = 1 << 62
 
 
@@ -143,7 +142,7 @@ class FusedBackend:
 
 
 def _padded(x: Array) -> Array:
-    missing = -x.shape[-1] % _ALIGNMENT
+    missing = -x.shape[-1] % ALIGNMENT
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
 
 

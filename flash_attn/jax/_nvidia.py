@@ -20,8 +20,6 @@ class Sm90Backend(FusedBackend):
 
 
 class Sm80Backend(SelfCheckingBackend):
-    span = 32
-
     def device_refusal(self, device: Any) -> str | None:
         if self.module.sm80.can_run(device.local_hardware_id or 0):
             return None

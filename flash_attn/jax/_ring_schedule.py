@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_attn._bounds import Bounds, block_bounds
 from flash_attn.jax._layout import chunks_by_rank
-
-Bounds = tuple[int | None, int | None]
 
 
 class Side(NamedTuple):
@@ -82,11 +81,4 @@ def _local_bounds(
     if not rows or not columns:
         return None
     shift = keys.length - queries.length + q_chunk * queries.chunk_size - k_chunk * keys.chunk_size
-    lower, upper = (None if bound is None else bound + shift for bound in bounds)
-    # Within the two chunks, column - row runs from 1 - rows to columns - 1.
-    if (lower is not None and lower >= columns) or (upper is not None and upper <= -rows):
-        return None
-    return (
-        None if lower is None or lower <= 1 - rows else lower,
-        None if upper is None or upper >= columns - 1 else upper,
-    )
+    return block_bounds(bounds, shift, rows, columns)

@@ -11,8 +11,6 @@ from flash_attn.jax._self_check import SelfCheckingBackend
 
 
 class HipBackend(SelfCheckingBackend):
-    span = 64
-
     def device_refusal(self, device: Any) -> str | None:
         architecture = device.compute_capability.partition(":")[0]
         if any(name.startswith(f"{architecture}/") for _, name in self.module.built_kernels()):

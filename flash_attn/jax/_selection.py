@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from flash_attn._environment import forced_backend
+from flash_attn._warnings import FallbackWarning
 from flash_attn.jax._fused import local_devices
 from flash_attn.jax._nvidia import Sm80Backend, Sm90Backend, is_hopper
 from flash_attn.jax._problem import Backend, Problem
@@ -35,9 +36,7 @@ KERNELS = {
         lambda device: not is_hopper(device),
     ),
     "hip": Kernels("rocm", functools.cache(lambda: HipBackend("hip", "hip", "rocm"))),
-    "neuron": Kernels(
-        "neuron", lambda: importlib.import_module("flash_attn.backends.neuron.jax_backend")
-    ),
+    "neuron": Kernels("neuron", lambda: importlib.import_module("flash_attn.jax._neuron")),
 }
 UNFUSED = Unfused()
 # "tiled" is PyTorch's name for the same algorithm, so one FLASH_ATTN_BACKEND serves both.
@@ -92,4 +91,4 @@ def choose(backend: str | None, q: Array, k: Array, v: Array, problem: Problem) 
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    warnings.warn(message, FallbackWarning, stacklevel=2)

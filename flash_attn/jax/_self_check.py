@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from flash_attn._kernel_facts import SELF_CHECK_TOLERANCE, kernel_dim
 from flash_attn.jax._fused import FusedBackend, local_devices
 from flash_attn.jax._problem import Backend, Problem
 from flash_attn.jax._unfused import Unfused
 
-# Of a result's largest magnitude. A few bf16 roundings fit, and a misplaced tile does not.
-_TOLERANCE = 0.02
-
 
 class SelfCheckingBackend(FusedBackend):
-    span: int  # head sizes that round up to the same multiple of this share their kernels
-
     def __init__(self, name: str, vendor: str, platform: str) -> None:
         super().__init__(name, vendor, platform)
         self._faults: dict[tuple[Any, int], str | None] = {}
@@ -28,8 +26,7 @@ class SelfCheckingBackend(FusedBackend):
     def refusal(self, q: Array, k: Array, v: Array, problem: Problem) -> str | None:
         if reason := super().refusal(q, k, v, problem):
             return reason
-        size = max(q.shape[-1], v.shape[-1])
-        variant = (q.dtype, size + -size % self.span)
+        variant = (q.dtype, kernel_dim(self.name, q.shape[-1], v.shape[-1]))
         if variant not in self._faults:
             # A new thread is outside the caller's trace, so it really runs the kernels.
             with ThreadPoolExecutor(1) as pool:
@@ -49,13 +46,22 @@ class SelfCheckingBackend(FusedBackend):
             return str(error)
         for name in expected:
             ours, wanted = (np.asarray(results[name], np.float32) for results in (found, expected))
-            if not np.abs(ours - wanted).max() <= _TOLERANCE * np.abs(wanted).max():
+            if not np.abs(ours - wanted).max() <= SELF_CHECK_TOLERANCE * np.abs(wanted).max():
                 return f"{name} is wrong for {dtype} at head size {size}"
         return None
 
 
 def _trial(backend: Backend, q: Array, k: Array, v: Array, dout: Array) -> dict[str, Array]:
-    problem = Problem(q.shape[-1] ** -0.5, upper=0)
-    out, lse = backend.forward(q, k, v, problem)
-    dq, dk, dv, *_ = backend.backward(dout, None, q, k, v, out, lse, problem, False)
-    return {"out": out, "lse": lse, "dq": dq, "dk": dk, "dv": dv}
+    """Both variants of the kernels, each with both kinds of backward."""
+    plain = Problem(q.shape[-1] ** -0.5, upper=0)
+    slopes = jnp.array([[0.05, 0.2]], jnp.float32)
+    general = replace(plain, lower=-70, softcap=3.0, alibi_slopes=slopes)
+    results: dict[str, Array] = {}
+    for variant, problem in (("plain", plain), ("general", general)):
+        out, lse = backend.forward(q, k, v, problem)
+        results |= {f"{variant} out": out, f"{variant} lse": lse}
+        for kind in ("", " deterministic"):
+            problem = replace(problem, deterministic=bool(kind))
+            gradients = backend.backward(dout, None, q, k, v, out, lse, problem, False)
+            results |= {f"{variant}{kind} {x}": getattr(gradients, x) for x in ("dq", "dk", "dv")}
+    return results

@@ -6,10 +6,9 @@ A backend is given by name. `selection.substitute` puts an emulated one under it
 import torch
 
 from flash_attn import _cases, _oracle
-from flash_attn._arguments import lse_dtype
 from flash_attn._cases import Case
 from flash_attn._oracle import Results
-from flash_attn._problem import Gradients
+from flash_attn._problem import Gradients, lse_dtype
 from flash_attn.backends import selection
 
 

@@ -10,9 +10,9 @@ def modelled_trainium(source):
     from tests.neuron.simulation import simulated
 
     if "flash_attn.jax" in source:
-        from flash_attn.backends.neuron import jax_backend
+        from flash_attn.jax import _neuron
 
-        jax_backend.PLATFORM = "cpu"
+        _neuron.PLATFORM = "cpu"
     with simulated("trn1") as launches:
         yield
     assert launches, "the sample launched no kernel"

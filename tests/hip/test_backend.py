@@ -79,7 +79,7 @@ def test_other_gpus_are_refused(emulated, monkeypatch, architecture, reason):
 @pytest.mark.parametrize("dim", [64, 128, 192, 256])
 @pytest.mark.parametrize("dtype", [catalog.FP16, catalog.BF16], ids=catalog.DTYPE_NAMES.get)
 def test_every_variant_passes_its_self_check_with_room(emulated, monkeypatch, dtype, dim):
-    monkeypatch.setattr(self_check, "_TOLERANCE", self_check._TOLERANCE / 2)
+    monkeypatch.setattr(self_check, "SELF_CHECK_TOLERANCE", self_check.SELF_CHECK_TOLERANCE / 2)
     assert emulated.vetted(*_cases.build(CASE.but(dtype=dtype, head_dim=dim))[:4]) is None
 
 
@@ -122,6 +122,8 @@ def test_wrong_gradients_fail_the_self_check(emulated, monkeypatch):
 def test_failed_launch_fails_the_self_check(emulated, emulator, monkeypatch):
     monkeypatch.setattr(emulator, "max_workgroups", 0)
     assert "failed their self-check" in emulated.vetted(*_cases.build(CASE)[:4])
+    monkeypatch.undo()
+    assert emulated.vetted(*_cases.build(CASE)[:4]) is None
 
 
 def test_capture_uses_only_checked_variants(amd_order, emulated, emulator, monkeypatch):

@@ -10,7 +10,7 @@ import torch
 from conformance.catalog import LARGE, SMALL, STANDARD, WIDE
 
 from flash_attn import _cases, _oracle
-from flash_attn.backends.native import NativeBackend
+from flash_attn.backends import selection
 from flash_attn.jax import flash_attn_func, flash_attn_varlen_func
 from flash_attn.jax._arguments import rng_state
 from flash_attn.jax._autodiff import attend
@@ -117,11 +117,11 @@ def test_wide_calls_are_unfused_by_default(case):
 @cases(STANDARD, LARGE)
 def test_fused_equals_pytorch(case):
     case, inputs, results = check(case, "fused", "cuda")
-    name, vendor = ("hip", "hip") if torch.version.hip else ("sm90", "cuda")
+    name = selection.order(inputs.q.device)[0]
     if case.public and not case.dropout_p:  # PyTorch would draw its own dropout state
         out, lse = _cases.call(case, inputs, name)
     else:
-        out, lse = NativeBackend(name, vendor).forward(*inputs[:4])
+        out, lse = selection.load(name).forward(*inputs[:4])
     assert torch.equal(results.out, out) and torch.equal(results.lse, lse)
 
 

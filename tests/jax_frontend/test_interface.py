@@ -5,13 +5,17 @@ import sys
 import warnings
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from flash_attn import FallbackWarning
+from flash_attn._kernel_facts import KERNEL_DIMS
 from flash_attn.jax import _selection, flash_attn_func, flash_attn_varlen_func
+from flash_attn.jax._nvidia import Sm80Backend
 from flash_attn.jax._problem import Problem
 from flash_attn.jax._rocm import HipBackend
 
@@ -108,7 +112,7 @@ def test_attention_probabilities_explain_the_output(packed):
 def test_a_refused_call_warns_once_or_raises_if_forced(host_kernels, monkeypatch):
     _selection._warn_once.cache_clear()
     wide = [ONE.astype(np.float32)] * 3
-    with pytest.warns(RuntimeWarning, match="not float32; cast"):
+    with pytest.warns(FallbackWarning, match="not float32; cast"):
         flash_attn_func(*wide)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -151,7 +155,9 @@ def test_planning_reports_a_buffer_that_does_not_fit(host_backend):
 
 
 @pytest.mark.parametrize("faulty", [False, True])
-def test_amd_kernels_check_themselves_inside_a_trace(host_backend, faulty):
+def test_amd_kernels_check_themselves_inside_a_trace(host_backend, monkeypatch, faulty):
+    monkeypatch.setitem(KERNEL_DIMS, "host", KERNEL_DIMS["hip"])
+
     class OnTheHost(HipBackend):
         module, _targets = host_backend.module, host_backend._targets
 
@@ -159,9 +165,29 @@ def test_amd_kernels_check_themselves_inside_a_trace(host_backend, faulty):
             return None
 
         def forward(self, q, k, v, problem):
-            return super().forward(q, k, v, replace(problem, upper=int(faulty)))
+            return super().forward(q, k, v, replace(problem, upper=problem.upper + faulty))
 
     verdicts = []
     backend = OnTheHost("host", "host", "cpu")
     jax.eval_shape(lambda x: verdicts.append(backend.refusal(x, x, x, Problem())), ONE)
     assert "is wrong for float16" in verdicts[0] if faulty else verdicts == [None]
+
+
+@pytest.mark.parametrize(
+    ("capability", "name"), [("8.0", "sm80"), ("9.0", "sm90"), ("12.0", "sm80")]
+)
+def test_each_nvidia_gpu_tries_its_own_kernels(monkeypatch, capability, name):
+    gpu = SimpleNamespace(compute_capability=capability)
+    monkeypatch.setattr(_selection, "local_devices", lambda platform: [gpu] * (platform == "cuda"))
+    assert _selection.candidates(None, "backend") == [name]
+
+
+def test_sm80_asks_the_handlers_for_its_kernels(host_backend):
+    class OnTheHost(Sm80Backend):
+        module, _targets = host_backend.module, host_backend._targets
+
+    def prefers_sm80(backend):
+        (call,) = jax.make_jaxpr(lambda x: backend.forward(x, x, x, Problem()))(ONE).eqns
+        return dict(call.params["attributes"])["options"]["prefers_sm80"]
+
+    assert prefers_sm80(OnTheHost("sm80", "cuda", "cpu")) and not prefers_sm80(host_backend)

@@ -12,8 +12,13 @@ from jax.sharding import Mesh, PartitionSpec
 from jax_frontend.support import normals, torch_rng_state, verify, with_gradients
 from jax_frontend.test_conformance import check
 
-from flash_attn.backends.neuron import jax_backend
-from flash_attn.jax import arrange_sequence, flash_attn_func, restore_sequence, ring_attention
+from flash_attn.jax import (
+    _neuron,
+    arrange_sequence,
+    flash_attn_func,
+    restore_sequence,
+    ring_attention,
+)
 
 from .cases import BOTH_FRONT_ENDS
 
@@ -22,7 +27,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 @pytest.fixture
 def on_cpu(launches, monkeypatch):
-    monkeypatch.setattr(jax_backend, "PLATFORM", jax.default_backend())
+    monkeypatch.setattr(_neuron, "PLATFORM", jax.default_backend())
     jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the time
     with jax.default_device(jax.devices("cpu")[0]):
         yield

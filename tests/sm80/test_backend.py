@@ -28,7 +28,7 @@ def run_automatically(case=CASE):
 
 
 def test_self_check_runs_once_for_a_head_size_and_covers_its_kernels(ampere, monkeypatch):
-    monkeypatch.setattr(self_check, "_TOLERANCE", self_check._TOLERANCE / 2)
+    monkeypatch.setattr(self_check, "SELF_CHECK_TOLERANCE", self_check.SELF_CHECK_TOLERANCE / 2)
     assert run_automatically(CASE.but(head_dim=80)) == {"sm80"}
     assert len(set(ampere.launched)) == 6  # three passes, plain and general
     before = len(ampere.launched)

@@ -13,8 +13,9 @@ from serving.calls import Scenario
 from build_tools import sm80_kernels
 from flash_attn import _cases, _indices, _oracle, flash_attn_with_kvcache
 from flash_attn._cases import Case
+from flash_attn._kernel_facts import KERNEL_DIMS
 from flash_attn._problem import Gradients
-from flash_attn.backends import nvidia, selection
+from flash_attn.backends import selection
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 # Two tiles and several blocks at any size, all ragged.
@@ -30,7 +31,7 @@ def same_bits(first, second):
 
 
 def test_package_and_build_know_the_same_head_sizes():
-    assert nvidia._SM80_DIMS == sm80_kernels._DIMS
+    assert KERNEL_DIMS["sm80"] == sm80_kernels._DIMS
 
 
 @pytest.mark.parametrize("unit", dict.fromkeys(kernel.unit for kernel in sm80_kernels.KERNELS))

@@ -1,7 +1,7 @@
 """NKI kernels for AWS Trainium. Internal.
 
-The package is the PyTorch backend, which is loaded on first use so that `jax_backend` imports
-without torch. Both front ends prepare their arrays through `call` and run the same `kernels`.
+The package is the PyTorch backend, which is loaded on first use so that JAX needs no torch. Both
+front ends prepare their arrays through `call` and run the same `kernels`.
 """
 
 from __future__ import annotations

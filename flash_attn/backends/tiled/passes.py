@@ -18,8 +18,7 @@ import torch
 from torch import Tensor
 
 from flash_attn import _sizes
-from flash_attn._arguments import lse_dtype
-from flash_attn._problem import Gradients, Problem
+from flash_attn._problem import Gradients, Problem, lse_dtype
 from flash_attn.backends.tiled.tiles import Tiling, part
 
 

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from flash_attn import _dropout
-from flash_attn._arguments import lse_dtype
-from flash_attn._problem import Problem
+from flash_attn._problem import Problem, lse_dtype
 from flash_attn.backends.tiled import layout as geometry
 
 # Scores in one tile, over all heads. A CPU wants them in its cache, a GPU wants few launches.

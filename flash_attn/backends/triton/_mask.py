@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import triton
 import triton.language as tl
 
+from flash_attn._checks import MAX_ROWS
 from flash_attn.backends.triton._launch import Int, Int64s
 from flash_attn.backends.triton._schedule import Schedule, Work
 
 if TYPE_CHECKING:
     from flash_attn._problem import Problem
 
-# Positions and diagonal bounds stay within this, so that a sum of three fits an int32.
-MAX_ROWS = 1 << 29
 _SEGMENT_SCAN = tl.constexpr(1024)
 
 

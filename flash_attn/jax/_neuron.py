@@ -1,4 +1,4 @@
-"""The backend contract for JAX. `flash_attn.jax` supplies the custom_vjp. Internal."""
+"""The NKI kernels as a JAX backend. Internal."""
 
 from __future__ import annotations
 
