@@ -11,6 +11,9 @@ namespace flash::cuda {
 // residue grows with the logit until it overflows, so from this size on we subtract first.
 inline constexpr float kLargeLogit = 1024.f;
 
+// Never fused into what follows, so that a row's largest logit cancels its LSE exactly.
+FLASH_DEVICE float rounded_logit(float score, float scale) { return __fmul_rn(score, scale); }
+
 struct FinishedRow {
   float normaliser;  // turns the accumulated output into the result
   float lse;
@@ -66,7 +69,7 @@ class OnlineSoftmax {
   // `sink` is one more logit in the denominator, or -inf.
   FLASH_DEVICE FinishedRow finish(int half, float scale, float sink) const {
     const float sum = quad_sum(row_sum_[half]);
-    const float pivot = __fmul_rn(pivot_[half], scale);
+    const float pivot = rounded_logit(pivot_[half], scale);
     const float top = fmaxf(pivot, sink);
     const float base = top == -CUDART_INF_F ? 0.f : top;
     const float share = ptx::exp2((pivot - base) * kLog2e);
@@ -119,9 +122,6 @@ FLASH_DEVICE bool is_extreme(float lse) { return fabsf(lse) > kLargeLogit; }
 
 // What recompute_softmax() adds to a scaled score.
 FLASH_DEVICE float exponent_offset(float lse) { return lse * -kLog2e; }
-
-// A logit, rounded as finish() rounds it, so that a row's largest cancels its LSE exactly.
-FLASH_DEVICE float rounded_logit(float score, float scale) { return __fmul_rn(score, scale); }
 
 // Turns scores into probabilities. `offset(slot)` is the exponent_offset() of `lse[slot]`.
 // `extreme`, the same in all lanes, says whether any of the warp's LSEs is_extreme().

@@ -16,8 +16,8 @@ from flash_attn.backends.self_check import SelfCheck
 
 @functools.cache
 def _capability(device: int) -> tuple[int, int]:
-    """(0, 0) for the -1 of a tensor that is on no GPU, and for an AMD GPU."""
-    return (0, 0) if device < 0 or torch.version.hip else torch.cuda.get_device_capability(device)
+    """(0, 0) for an AMD GPU."""
+    return (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)
 
 
 class NvidiaBackend(NativeBackend):

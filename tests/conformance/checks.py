@@ -144,3 +144,19 @@ PROBLEM_CHECKS = [
     check_invalid_offsets,
     check_invalid_lengths,
 ]
+
+
+def check_usual_errors(found, inputs):
+    """cuDNN and FlashAttention-2 to 4 agree on these relative errors, in bf16, to within 1%."""
+    exact = _oracle.reference(*inputs)
+    for name, usual in {"out": 2.05e-3, "dq": 2.45e-3, "dk": 2.43e-3, "dv": 2.31e-3}.items():
+        expected = getattr(exact, name)
+        assert (getattr(found, name) - expected).norm() / expected.norm() <= 1.05 * usual, name
+
+
+def run_automatically(case):
+    """The backends that ran a correct forward and backward."""
+    with selection.record() as runs:
+        results, inputs = _cases.run_public(case, _cases.build(case))
+    _oracle.verify(results, *inputs)
+    return {run.backend for run in runs}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from conformance import catalog
-from conformance.checks import PROBLEM_CHECKS, load, within_reach
+from conformance.checks import PROBLEM_CHECKS, check_usual_errors, load, within_reach
 from flash_attn import _cases, _oracle
 from flash_attn._cases import Case
 
@@ -96,10 +96,6 @@ def test_never_waits_for_the_device(backend, device):
 @pytest.mark.gpu
 @pytest.mark.fused
 def test_error_is_no_larger_than_other_libraries(backend, device):
-    """cuDNN and FlashAttention-2 to 4 agree on these relative errors to within 1%."""
     case = Case("accuracy", 4096, batch=1, heads=8, head_dim=128, causal=True)
     results, inputs = _cases.run_public(case, _cases.build(case, device), backend)
-    exact = _oracle.reference(*inputs)
-    for name, usual in {"out": 2.05e-3, "dq": 2.45e-3, "dk": 2.43e-3, "dv": 2.31e-3}.items():
-        found, expected = getattr(results, name), getattr(exact, name)
-        assert (found - expected).norm() / expected.norm() <= 1.05 * usual, name
+    check_usual_errors(results, inputs)

@@ -5,6 +5,7 @@ import functools
 from unittest import mock
 
 import torch
+from conformance.machine import COMPACT_BYTES
 
 from flash_attn import _passes
 from flash_attn.backends import selection
@@ -12,7 +13,7 @@ from flash_attn.backends.nvidia import Sm80Backend
 
 from . import build
 
-SHARED_BYTES = {"roomy": 163 << 10, "compact": 99 << 10}
+SHARED_BYTES = {"roomy": 163 << 10, "compact": COMPACT_BYTES}
 
 
 class EmulatedBackend(Sm80Backend):

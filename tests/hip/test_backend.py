@@ -3,9 +3,10 @@
 import pytest
 import torch
 from conformance import catalog
+from conformance.checks import run_automatically
 
 from build_tools import hip as hip_build
-from flash_attn import _cases, _oracle
+from flash_attn import _cases
 from flash_attn.backends import hip, selection, self_check
 
 CASE = _cases.Case("choice", 20, batch=1, heads=1)
@@ -16,14 +17,6 @@ def amd_order(emulated, monkeypatch):
     """Makes the CPU try the HIP backend first. `tiled` stands in for Triton."""
     monkeypatch.setitem(selection._orders, torch.device("cpu"), ("hip", "tiled"))
     monkeypatch.setattr(selection, "_warned", set())
-
-
-def run_automatically(case=CASE):
-    """The backends that ran a correct forward and backward."""
-    with selection.record() as runs:
-        results, inputs = _cases.run_public(case, _cases.build(case))
-    _oracle.verify(results, *inputs)
-    return {run.backend for run in runs}
 
 
 def test_package_and_build_know_the_same_architectures():
@@ -105,7 +98,7 @@ def test_self_check_neither_feels_nor_changes_global_state(emulated):
 def test_wrong_kernels_warn_and_are_not_used(amd_order, emulator, monkeypatch):
     monkeypatch.setattr(emulator, "ignored_barrier", 1)
     with pytest.warns(selection.FallbackWarning, match="failed their self-check.*out is off by"):
-        assert run_automatically() == {"tiled"}
+        assert run_automatically(CASE) == {"tiled"}
 
 
 def test_wrong_gradients_fail_the_self_check(emulated, monkeypatch):
@@ -131,12 +124,12 @@ def test_capture_uses_only_checked_variants(amd_order, emulated, emulator, monke
     with monkeypatch.context() as capture:
         capture.setattr(self_check, "_is_capturing", lambda q: True)
         with pytest.warns(selection.FallbackWarning, match="once before capturing"):
-            assert run_automatically() == {"tiled"}
+            assert run_automatically(CASE) == {"tiled"}
     assert emulator.launches == before
 
-    assert run_automatically() == {"hip"}
+    assert run_automatically(CASE) == {"hip"}
     monkeypatch.setattr(self_check, "_is_capturing", lambda q: True)
-    assert run_automatically() == {"hip"}
+    assert run_automatically(CASE) == {"hip"}
 
 
 def test_forcing_skips_the_self_check(emulated, emulator):

@@ -4,9 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from conformance.checks import run_automatically
 from serving import calls
 
-from flash_attn import _cases, _oracle, flash_attn_func
+from flash_attn import _cases, flash_attn_func
 from flash_attn.backends import nvidia, selection, self_check
 
 CASE = _cases.Case("choice", 20, batch=1, heads=1)
@@ -18,13 +19,6 @@ def ampere(emulated, monkeypatch):
     monkeypatch.setitem(selection._orders, torch.device("cpu"), ("sm80", "tiled"))
     monkeypatch.setattr(selection, "_warned", set())
     return emulated
-
-
-def run_automatically(case=CASE):
-    with selection.record() as runs:
-        results, inputs = _cases.run_public(case, _cases.build(case))
-    _oracle.verify(results, *inputs)
-    return {run.backend for run in runs}
 
 
 def test_self_check_runs_once_for_a_head_size_and_covers_its_kernels(ampere, monkeypatch):
@@ -39,7 +33,7 @@ def test_self_check_runs_once_for_a_head_size_and_covers_its_kernels(ampere, mon
 def test_wrong_kernels_warn_and_are_not_used(ampere):
     ampere.ignored_barrier = 3
     with pytest.warns(selection.FallbackWarning, match="failed their self-check"):
-        assert run_automatically() == {"tiled"}
+        assert run_automatically(CASE) == {"tiled"}
 
 
 def test_paged_decoding_needs_no_self_check(ampere):

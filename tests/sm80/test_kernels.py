@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 from conformance import catalog
-from conformance.checks import check_case
+from conformance.checks import check_case, check_usual_errors
 from cuda_emulator import emulated_sm80
 from serving import calls
 from serving.calls import Scenario
@@ -96,11 +96,7 @@ def test_any_number_of_heads_is_summed_on_chip(emulated, multiprocessors):
 
 def test_error_is_within_five_percent_of_other_libraries(emulated):
     case = Case("l2", 1024, batch=1, heads=1, head_dim=128, causal=True)
-    inputs = _cases.build(case)
-    found, exact = run(case), _oracle.reference(*inputs)
-    for name, usual in {"out": 2.05e-3, "dq": 2.45e-3, "dk": 2.43e-3, "dv": 2.31e-3}.items():
-        expected = getattr(exact, name)
-        assert (getattr(found, name) - expected).norm() / expected.norm() <= 1.05 * usual, name
+    check_usual_errors(run(case), _cases.build(case))
 
 
 def test_the_limit_on_shared_memory_selects_the_compact_tilings(emulated):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conformance.checks import check_case
+from conformance.checks import check_case, check_usual_errors
 
 from flash_attn import _cases, _oracle
 from flash_attn._cases import Case
@@ -57,12 +57,7 @@ def test_streams_that_outgrow_l2():
 def test_error_is_within_five_percent_of_other_libraries(deterministic):
     case = Case("l2", 4096, batch=1, heads=8, head_dim=128, causal=True)
     inputs = _cases.build(case.but(deterministic=deterministic), "cuda")
-    found, exact = _cases.run_backend(nvidia.sm90, inputs), _oracle.reference(*inputs)
-    # The relative L2 errors that cuDNN and FlashAttention 2, 3 and 4 share.
-    for name, theirs in {"out": 2.05e-3, "dq": 2.45e-3, "dk": 2.43e-3, "dv": 2.31e-3}.items():
-        expected = getattr(exact, name)
-        ours = float((getattr(found, name) - expected).norm() / expected.norm())
-        assert ours <= 1.05 * theirs, name
+    check_usual_errors(_cases.run_backend(nvidia.sm90, inputs), inputs)
 
 
 def test_torch_without_the_exchange_api(monkeypatch):

@@ -19,7 +19,7 @@
 #include "cuda/sm90/query_gradient.cuh"
 #include "cuda/sm90/score_options.cuh"
 #include "cuda/softmax.cuh"
-#include "cuda/store_rows.cuh"
+#include "cuda/store_gradient.cuh"
 
 namespace flash::sm90 {
 
@@ -419,11 +419,8 @@ class BackwardConsumer {
     sum.each([&](float& value, Slot) { value *= factor; });
 
     if (V::kKeysResident && to.partial_sums) {
-      const int64_t row_stride = params_.schedule.units.size() * channels;
-      const int64_t token =
-          int64_t{problem.packed() ? 0 : tile.batch} * problem.keys.rows + tile.row_start + row;
-      store_rows(sum, to.partial_sums + token * row_stride + unit * channels, row_stride, rows,
-                 channels);
+      store_partial_sums(sum, to.partial_sums, problem, params_.schedule, tile, unit, row, rows,
+                         channels);
     } else if constexpr (V::kTiling.staged_output) {
       auto& staging = reinterpret_cast<WarpTile<kChannels>&>(
           shared_.output[warp_][kStagingColumn / kPanelColumns]);
