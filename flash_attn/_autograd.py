@@ -31,8 +31,9 @@ def attention(
     problem: Problem,
     backend: str | None = None,
     only_qkv: bool = False,
+    only_out: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`out` and the LSE of a checked problem. `only_qkv` promises that it holds no tensor."""
+    """`out` and the LSE of a checked problem. The two flags are those of `_passes.forward`."""
     if _is_compiling():
         return _operators.attention_forward(q, k, v, *problem, backend)  # type: ignore[no-any-return]
     if not (is_plain(q, k, v) and (only_qkv or _PLAIN_TYPES.issuperset(map(type, problem)))):
@@ -46,7 +47,7 @@ def attention(
         or (sink is not None and sink.requires_grad)
     ):
         return _Eager.apply(q, k, v, bias, sink, problem, backend)  # type: ignore[no-any-return]
-    out, lse, _ = _passes.forward(q, k, v, problem, backend, only_qkv)
+    out, lse, _ = _passes.forward(q, k, v, problem, backend, only_qkv, only_out)
     return out, lse
 
 

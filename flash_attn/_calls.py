@@ -96,7 +96,7 @@ def attend(
             raise ValueError("return_attn_probs with dropout is not available with block_table")
         fields["dropout_p"], fields["rng_state"] = rate, draw_rng_state(q.device)
     problem = Problem(scale, lower, upper, **fields)
-    out, lse = run(q, k, v, problem, backend, only_qkv)
+    out, lse = run(q, k, v, problem, backend, only_qkv, not (return_lse or return_attn_probs))
     if return_attn_probs:
         return out, lse, signed_probabilities(q, k, problem)
     return (out, lse) if return_lse else out

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import inf
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from flash_attn._problem import Gradients, Problem
 from flash_attn.backends import selection
 
 _deterministic_algorithms = torch._C._get_deterministic_algorithms
+_UNREAD: Any = None
 
 
 def forward(
@@ -22,8 +24,12 @@ def forward(
     problem: Problem,
     forced: str | None = None,
     only_qkv: bool = False,
+    only_out: bool = False,
 ) -> tuple[Tensor, Tensor, str]:
-    """`out`, the LSE and the name of their backend. `only_qkv` promises a problem of no tensor."""
+    """`out`, the LSE and the name of their backend.
+
+    `only_qkv` promises a problem of no tensor, and `only_out` that the LSE will not be read.
+    """
     if q.numel() > MAX_ROWS:  # backends check sizes too, but some allocate `out` first
         _sizes.check(q, k, problem)
     has_indices = not only_qkv and not (
@@ -38,6 +44,8 @@ def forward(
     if selection.recorders:
         selection.note("forward", name)
     try:
+        if only_qkv and only_out and hasattr(backend, "output"):
+            return backend.output(q, k, v, problem), _UNREAD, name
         out, lse = backend.forward(q, k, v, problem)
     except Exception:
         # Rare causes are named only now, which keeps their checks out of a good call's time.

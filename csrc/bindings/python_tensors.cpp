@@ -6,11 +6,12 @@
 
 namespace py = pybind11;
 
-// An attribute by a name that is interned once, which halves the cost of reading a Problem.
-#define FLASH_FIELD(owner, name)                                    \
-  ([&]() -> py::object {                                            \
-    static PyObject* const key = PyUnicode_InternFromString(#name); \
-    return (owner).attr(py::handle(key));                           \
+// A named tuple's field, by a position that is looked up once.
+#define FLASH_FIELD(tuple, name)                                         \
+  ([&] {                                                                 \
+    static const Py_ssize_t index =                                      \
+        (tuple).attr("_fields").attr("index")(#name).cast<Py_ssize_t>(); \
+    return item_of(tuple, index);                                        \
   }())
 
 namespace flash {
@@ -52,6 +53,12 @@ DLTensor describe(py::handle tensor) {
   return described;
 }
 
+py::handle item_of(py::handle tuple, Py_ssize_t index) {
+  PyObject* const item = PyTuple_GetItem(tuple.ptr(), index);
+  if (!item) throw py::error_already_set();
+  return item;
+}
+
 int checked_size(int64_t size, const char* what) {
   if (size > kMaxRows) {
     throw std::invalid_argument(std::string(what) + " is " + std::to_string(size) +
@@ -60,12 +67,12 @@ int checked_size(int64_t size, const char* what) {
   return int(size);
 }
 
-int read_bound(const py::object& bound, int unbounded) {
+int read_bound(py::handle bound, int unbounded) {
   return bound.is_none() ? unbounded : clamp<int64_t>(bound.cast<int64_t>(), -kMaxRows, kMaxRows);
 }
 
 template <class T>
-const T* data_of(const py::object& tensor) {
+const T* data_of(py::handle tensor) {
   return static_cast<const T*>(view_of(tensor).data);
 }
 

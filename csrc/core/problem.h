@@ -93,7 +93,7 @@ struct CacheLayout {
 struct ForwardArgs {
   Problem problem;
   HeadTensor q, k, v, out;
-  float* lse = nullptr;
+  float* lse = nullptr;  // NVIDIA's kernels can do without
   // Only NVIDIA's kernels take a table here, and without `first_slots`. sm90 needs one page, or
   // pages of a multiple of 16 slots. Every other cache goes through core/kvcache.h.
   CacheLayout cache;

@@ -21,7 +21,7 @@ FLASH_DEVICE void finish_rows(const OnlineSoftmax& softmax, const Params& params
     if (row >= tile.row_length) finished = {0.f, -CUDART_INF_F};
     if (tile.poisoned) finished = {CUDART_NAN_F, CUDART_NAN_F};
     normalisers[half] = finished.normaliser * (V::kGeneral ? problem.keep_scale : 1.f);
-    if (lane_column() == 0 && 0 <= row && row < tile.row_capacity) {
+    if (params.lse && lane_column() == 0 && 0 <= row && row < tile.row_capacity) {
       params.lse[problem.statistic_index(tile.batch, head, tile.row_start + row)] = finished.lse;
     }
   }

@@ -22,6 +22,7 @@ def stacked_attention(
     problem: Problem,
     backend: str | None,
     only_qkv: bool,
+    only_out: bool,
 ) -> tuple[Tensor, Tensor]:
     """`attention`, where k, v and perhaps q are the parts of `stacked`, or their autocasts."""
     extras = (x for x in problem if isinstance(x, Tensor))
@@ -35,7 +36,7 @@ def stacked_attention(
     ):
         separate_q = q if stacked.shape[STACK_DIM] == 2 else None
         return _Stacked.apply(separate_q, stacked, problem, backend)  # type: ignore[no-any-return]
-    return attention(q, k, v, problem, backend, only_qkv)
+    return attention(q, k, v, problem, backend, only_qkv, only_out)
 
 
 def _parts(q: Tensor | None, stacked: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -17,10 +17,11 @@ class Backend(Protocol):
     on the device that is out of range causes no access out of bounds; rows that depend on it come
     out NaN.
 
-    A backend may also have either of these:
+    A backend may also have any of these:
 
     - `vetted(q, k, v, problem)`, a second refusal that forcing the backend overrides. It may test
       the kernels on first use, and wait for that.
+    - `output(q, k, v, problem)`, a forward that gives only `out`, for dense calls without a cache.
     - `append`, in place of `portable_append.append`.
     """
 

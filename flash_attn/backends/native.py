@@ -71,15 +71,18 @@ def addressable(x: Tensor) -> Tensor:
     return copy
 
 
-def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def empty_results(q: Tensor, v: Tensor, with_lse: bool = True) -> tuple[Tensor, Any]:
+    lse = None
     shape, channels = q.shape, v.shape[-1]
     if _empty_strided and len(shape) == 4 and q.is_cuda and q.get_device() == _current_device():
         batch, rows, heads, _ = shape
         row = heads * channels
         out_shape, out_strides = (batch, rows, heads, channels), (rows * row, row, channels, 1)
-        lse = _empty_strided((batch, heads, rows), (heads * rows, rows, 1), torch.float32)
+        if with_lse:
+            lse = _empty_strided((batch, heads, rows), (heads * rows, rows, 1), torch.float32)
         return _empty_strided(out_shape, out_strides, q.dtype), lse
-    lse = q.new_empty((*shape[:-3], shape[-2], shape[-3]), dtype=torch.float32)
+    if with_lse:
+        lse = q.new_empty((*shape[:-3], shape[-2], shape[-3]), dtype=torch.float32)
     return q.new_empty((*shape[:-1], channels)), lse
 
 
@@ -150,6 +153,19 @@ class NativeBackend:
         else:
             call(self.passes.forward, q, k, v, out, lse, problem, table)
         return out, lse
+
+    def _output(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor:
+        """The contract's `output`, for a module whose kernels can do without an LSE."""
+        out, _ = empty_results(q, v, False)
+        try:
+            if _has_exchange_api and q.is_cuda:
+                self.passes.forward(q, k, v, out, None, problem, None, _allocate, None)
+            else:
+                call(self.passes.forward, q, k, v, out, None, problem, None)
+        except self.module.LayoutError:
+            del out
+            return self.forward(q, k, v, problem)[0]
+        return out
 
     def backward(
         self,

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from stress.guards import guarded
 
 from conformance import catalog
 from conformance.checks import PROBLEM_CHECKS, check_usual_errors, load, within_reach
-from flash_attn import _cases, _oracle
+from flash_attn import _cases, _oracle, flash_attn_func
 from flash_attn._cases import Case
+from flash_attn._oracle import Results
 
 
 @pytest.mark.parametrize("length", [70, 391])
@@ -40,6 +42,41 @@ def test_any_strides(backend, device, layout):
     inputs = _cases.Inputs(change(q), change(k), change(v), problem, change(dout), change(dlse))
     results, inputs = _cases.run_public(case, inputs, backend)
     _oracle.verify(results, *inputs)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case("prefill", 150), Case("decode", 1, 700), Case("padded", 70, head_dim=19)],
+    ids=lambda case: case.name,
+)
+@pytest.mark.parametrize("layout", ["heads-first", "every-other"])
+def test_out_is_the_same_without_the_lse(backend, device, case, layout):
+    qkv = [LAYOUTS[layout](x) for x in _cases.build(case, device)[:3]]
+    expected, _ = flash_attn_func(*qkv, causal=True, return_lse=True, backend=backend)
+    with guarded(backend):
+        assert torch.equal(flash_attn_func(*qkv, causal=True, backend=backend), expected)
+
+
+PROFILES = {
+    "rising": lambda keys: keys / 8,
+    "falling": lambda keys: -keys / 8,
+    "creeping": lambda keys: -keys / 200,
+    "spike": lambda keys: 40.0 * (keys == 300),
+    "plateau": lambda keys: 3.0 * (keys < 400),
+    "huge-spike": lambda keys: 3000.0 * (keys == 300),
+}
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("profile", PROFILES)
+def test_maxima_that_move_along_a_row(backend, device, profile, head_dim):
+    """Kernels keep an old pivot for as long as they can, and fp16 weights soon overflow."""
+    case = Case("moving", 200, 900, batch=1, head_dim=head_dim, dtype=torch.float16, scale=0.125)
+    q, k, v, problem, *_ = _cases.build(case, device)
+    q[..., 0] = 8.0 * (torch.arange(200, device=device) % 3 - 1)[:, None]
+    k[..., 0] = PROFILES[profile](torch.arange(900, device=device))[:, None]
+    for variant in (problem, problem._replace(alibi_slopes=q.new_zeros(case.heads).float())):
+        _oracle.verify(Results(*load(backend).forward(q, k, v, variant)), q, k, v, variant)
 
 
 def test_inputs_are_left_unchanged(backend, device):

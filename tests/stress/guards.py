@@ -6,6 +6,7 @@ spoils the result, and a stray write is found when the pass returns.
 """
 
 import contextlib
+import functools
 from unittest import mock
 
 import torch
@@ -127,6 +128,8 @@ class _Guarded:
         self._allocations = 0
         if hasattr(backend, "append"):
             self.append = self._append
+        if hasattr(backend, "output"):
+            self.output = functools.partial(self._forward, backend.output)
 
     def __getattr__(self, name):
         return getattr(self._backend, name)
@@ -137,9 +140,12 @@ class _Guarded:
             raise torch.OutOfMemoryError("out of memory, as planned")
 
     def forward(self, *arguments):
+        return self._forward(self._backend.forward, *arguments)
+
+    def _forward(self, function, *arguments):
         guards = _Pass(self._count_allocation)
         moved = map(guards.move, ("q", "k", "v", "problem"), arguments)
-        return guards.run(self._backend.forward, *moved)
+        return guards.run(function, *moved)
 
     def backward(self, *arguments):
         guards = _Pass(self._count_allocation)

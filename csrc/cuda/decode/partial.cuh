@@ -56,7 +56,9 @@ FLASH_DEVICE void store_result(const ForwardArgs& forward, int sequence, int row
   Element* out = static_cast<Element*>(forward.out.data) + forward.out.offset(sequence, row, head);
   *reinterpret_cast<uint2*>(out + channel) = {pack_pair<Element>(output.x, output.y),
                                               pack_pair<Element>(output.z, output.w)};
-  if (channel == 0) forward.lse[forward.problem.statistic_index(sequence, head, row)] = lse;
+  if (channel == 0 && forward.lse) {
+    forward.lse[forward.problem.statistic_index(sequence, head, row)] = lse;
+  }
 }
 
 // Adds the sink to a result over all of a row's keys, normalises it and stores it.
