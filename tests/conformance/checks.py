@@ -35,6 +35,7 @@ def within_reach(case, backend):
 def check_case(case, backend, device="cpu", backward=True):
     """Runs a case through the public functions if they can express it, else on the backend."""
     inputs = _cases.build(case, device)
+    torch.manual_seed(0)  # or the dropout mask would depend on which tests ran before
     poison_free_memory(device)
     if case.public:
         with selection.record() as runs:

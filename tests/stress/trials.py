@@ -5,6 +5,7 @@ import random
 
 import torch
 from serving import calls
+from torch.utils._pytree import tree_map_only
 
 import flash_attn
 from flash_attn import _cases, _oracle
@@ -65,6 +66,8 @@ def judge(results, q, k, v, problem, dout=None, dlse=None):
     A backward takes delta from the rounded `out`, which plain PyTorch does not, and over a few
     elements plain PyTorch can be exact by luck.
     """
+    # The oracle waits for its device so often that processes sharing a GPU would starve each other.
+    results, q, k, v, problem, dout, dlse = _on_cpu((results, q, k, v, problem, dout, dlse))
     wrong = {c.name for c in _oracle.compare(results, q, k, v, problem, dout, dlse) if not c.ok}
     if not wrong:
         return
@@ -78,6 +81,10 @@ def judge(results, q, k, v, problem, dout=None, dlse=None):
             size = max(found.abs().nan_to_num(0.0, 0.0).max().item(), 1.0)
             allowed += 2 * size * torch.finfo(found.dtype if name == "lse" else q.dtype).eps
             assert error <= allowed, f"{name} is off by {error:.3g} > {allowed:.3g}"
+
+
+def _on_cpu(tensors):
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, tensors)
 
 
 def _check_training(trial, backend, device):
