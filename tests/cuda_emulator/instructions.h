@@ -131,6 +131,8 @@ inline void copy_float(float* to, const float* from, bool exists) {
   emulator::start_copy(shared_address(to), exists ? from : nullptr, 4);
 }
 
+inline void prefetch_line(const void*) {}
+
 void commit_copies();
 
 template <int kPending>

@@ -112,6 +112,25 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
   __syncthreads();  // before the piece and the results are overwritten
 }
 
+// Keeps DRAM busy while the previous kernel ends. L2 is coherent, so nothing can go stale.
+template <class Config>
+FLASH_DEVICE void prefetch_first_blocks(const ForwardArgs& forward, const Piece& piece,
+                                        int kv_head) {
+  constexpr int kBlocks = 4, kLineChannels = 64;
+  const int end = lesser(piece.keys.end, piece.keys.begin + kBlocks * Config::kBlockKeys);
+  for (int key = piece.keys.begin + threadIdx.x; key < end; key += kThreads) {
+    const auto prefetch = [&](const HeadTensor& tensor, int channels) {
+      const auto* row = static_cast<const typename Config::Element*>(tensor.data) +
+                        tensor.offset(piece.tile.sequence, key, kv_head);
+      for (int channel = 0; channel < channels; channel += kLineChannels) {
+        ptx::prefetch_line(row + channel);
+      }
+    };
+    prefetch(forward.k, forward.problem.head_dim);
+    prefetch(forward.v, forward.problem.value_dim);
+  }
+}
+
 template <class Config>
 __global__ void __launch_bounds__(kThreads, 2)
     attention_kernel(const __grid_constant__ Params params) {
@@ -122,15 +141,26 @@ __global__ void __launch_bounds__(kThreads, 2)
   const ForwardArgs& forward = params.args.forward;
   const auto [worker, kv_head] = params.plan.kv_heads.divide(blockIdx.x);
   const Schedule<Config> schedule(params, worker, kv_head == 0);
-  await_inputs(params);
+  const auto start = [&] {
+    await_inputs(params);
+    if (threadIdx.x == 0) schedule.clear_job();
+  };
 
-  if (threadIdx.x == 0) schedule.clear_job();
+  // A schedule that reads no device memory is worked out under the stream's previous kernel.
+  const bool plans_early = schedule.needs_only_sizes();
+  if (!plans_early) start();
   if (forward.problem.packed() && !fill_unowned_rows<typename Config::Element>(forward)) return;
   if (warp() == 0) {
     const Run whole_run = schedule.find_run();
     if (lane() == 0) run = whole_run;
   }
-  while (__syncthreads_or(threadIdx.x == 0 && schedule.take_piece(run, piece))) {
+  for (bool early = plans_early;; early = false) {
+    const bool has_piece = __syncthreads_or(threadIdx.x == 0 && schedule.take_piece(run, piece));
+    if (early) {
+      if (has_piece && piece.read_once) prefetch_first_blocks<Config>(forward, piece, kv_head);
+      start();
+    }
+    if (!has_piece) break;
     attend<Config>(params, piece, kv_head, shared, [&] {
       if (threadIdx.x == 0) schedule.file_job(run, piece);
     });

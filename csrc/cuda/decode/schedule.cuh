@@ -45,6 +45,12 @@ class Schedule {
         worker_(worker),
         files_jobs_(files_jobs && params.plan.job_count > 0) {}
 
+  FLASH_DEVICE bool needs_only_sizes() const {
+    const ForwardArgs& forward = args_.forward;
+    return !(forward.problem.packed() || forward.problem.keys.used || forward.cache.first_slots ||
+             forward.cache.table);
+  }
+
   // Called by a whole warp.
   FLASH_DEVICE Run find_run() const {
     const Problem& problem = args_.forward.problem;

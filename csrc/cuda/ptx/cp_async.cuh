@@ -48,6 +48,11 @@ FLASH_DEVICE void copy_float(float* to, const float* from, bool exists) {
                : "memory");
 }
 
+// Brings a line into L2.
+FLASH_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 FLASH_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the latest `kPending` of this thread's committed groups.
