@@ -12,8 +12,6 @@ PASSES = {
     "forward": "kForward",
     "dqkv": "kAllGradients",
     "dkv": "kKeyValueGradients",
-    "dk": "kKeyGradient",
-    "dv": "kValueGradient",
     "dq": "kQueryGradient",
 }
 

@@ -9,14 +9,14 @@ from build_tools import kernel_table, wgmma
 from build_tools.kernel_table import ELEMENTS, Kernel
 
 # (head size, value size): passes. A call runs on the first entry that holds it and has the pass.
-# As heads grow, fewer accumulators fit in registers together, and the backward takes more passes.
+# Above 128, dQ does not fit in registers beside dK and dV, so there is no single pass.
 _SIZES = {
     (64, 64): ("forward", "dqkv", "dkv", "dq"),
     (96, 96): ("forward",),
     (128, 128): ("forward", "dqkv", "dkv", "dq"),
     (192, 128): ("forward", "dkv", "dq"),
     (192, 192): ("forward",),
-    (256, 256): ("forward", "dk", "dv", "dq"),
+    (256, 256): ("forward", "dkv", "dq"),
 }
 
 

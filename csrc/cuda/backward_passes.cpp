@@ -13,12 +13,14 @@ bool BackwardPasses::may_be_single() const {
   return !problem_.deterministic && !wants_dbias_ && problem_.queries.rows > 0;
 }
 
-void BackwardPasses::single(const Kernel& kernel, int panel_channels) const {
-  QuerySums sums{.panels = ceil_div(problem_.head_dim, panel_channels),
+void BackwardPasses::single(const Kernel& kernel, QuerySums::Layout layout,
+                            int panel_channels) const {
+  QuerySums sums{.layout = layout,
+                 .panels = ceil_div(problem_.head_dim, panel_channels),
                  .panel_channels = panel_channels};
-  sums.data = call_.workspace().take<float>(problem_.statistic_count() * sums.channels());
+  sums.data = call_.workspace().take<float>(QuerySums::stored_rows(problem_) * sums.channels());
   if (call_.queue()) begin_backward(args_, sums, *call_.queue());
-  over_keys({&kernel}, sums);
+  over_keys(kernel, sums);
   if (call_.queue()) finish_query_gradient(args_, sums, *call_.queue());
 }
 
@@ -26,10 +28,10 @@ void BackwardPasses::over_queries(const Kernel& kernel) const {
   if (problem_.queries.rows > 0) run(kernel, {.resident = {{args_.dq}}}, 1, !dbias_goes_by_key());
 }
 
-void BackwardPasses::over_keys(std::initializer_list<const Kernel*> kernels, QuerySums sums) const {
+void BackwardPasses::over_keys(const Kernel& kernel, QuerySums sums) const {
   if (problem_.keys.rows == 0) return;
-  const Kernel& first = **kernels.begin();
-  const int heads_per_unit = heads_summed_on_chip(problem_, first.tile_rows, call_.machine(first));
+  const int heads_per_unit =
+      heads_summed_on_chip(problem_, kernel.tile_rows, call_.machine(kernel));
   const int parts = problem_.group() / heads_per_unit;
   PassOutputs outputs{.resident = {{args_.dk}, {args_.dv}}, .query_sums = sums};
   auto& [dk, dv] = outputs.resident;
@@ -38,9 +40,7 @@ void BackwardPasses::over_keys(std::initializer_list<const Kernel*> kernels, Que
     dk.partial_sums = call_.workspace().take<float>(rows * problem_.head_dim);
     dv.partial_sums = call_.workspace().take<float>(rows * problem_.value_dim);
   }
-  for (const Kernel* kernel : kernels) {
-    run(*kernel, outputs, heads_per_unit, kernel == &first && dbias_goes_by_key());
-  }
+  run(kernel, outputs, heads_per_unit, dbias_goes_by_key());
   if (call_.queue() && parts > 1) {
     finish_key_value_gradients(args_, dk.partial_sums, dv.partial_sums, parts, *call_.queue());
   }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <initializer_list>
 
 #include "cuda/call.h"
 #include "cuda/gradient_helpers.h"
@@ -20,11 +19,10 @@ class BackwardPasses {
   bool may_be_single() const;
 
   // All three gradients, with delta before them.
-  void single(const Kernel& kernel, int panel_channels) const;
+  void single(const Kernel& kernel, QuerySums::Layout layout, int panel_channels) const;
 
   void over_queries(const Kernel& kernel) const;
-  // The kernels share a tile size, and between them compute dK and dV.
-  void over_keys(std::initializer_list<const Kernel*> kernels, QuerySums sums = {}) const;
+  void over_keys(const Kernel& kernel, QuerySums sums = {}) const;
 
  private:
   bool dbias_goes_by_key() const;

@@ -68,6 +68,11 @@ __global__ void __launch_bounds__(kThreads) compute_delta(const __grid_constant_
   // From the end, so that L2 is left with what the next kernel starts on.
   const HeadRow at(problem, problem.queries.rows, problem.heads, gridDim.x - 1 - blockIdx.x);
   ptx::follow_previous_kernel();
+  if (at.index < QuerySums::stored_rows(problem)) {
+    const int quads = job.sums.channels() / 4;
+    float4* sums = reinterpret_cast<float4*>(job.sums.data) + at.index * quads;
+    for (int i = at.first_channel / 8; i < quads; i += kRowLanes) sums[i] = {};
+  }
   const uint32_t present = __ballot_sync(kAllLanes, at.exists);
   if (!at.exists) return;
 
@@ -79,9 +84,6 @@ __global__ void __launch_bounds__(kThreads) compute_delta(const __grid_constant_
     const uint4 out = at.chunk(args.out, channel), dout = at.chunk(args.dout, channel);
     sum += problem.dtype == DType::kFloat16 ? dot<Half>(out, dout) : dot<BFloat16>(out, dout);
   }
-  const int quads = job.sums.channels() / 4;
-  float4* sums = reinterpret_cast<float4*>(job.sums.data) + at.index * quads;
-  for (int i = at.first_channel / 8; i < quads; i += kRowLanes) sums[i] = {};
   for (int distance = 1; distance < kRowLanes; distance *= 2) {
     sum += __shfl_xor_sync(present, sum, distance);
   }
@@ -101,11 +103,8 @@ __global__ void __launch_bounds__(kThreads) round_query_sums(const __grid_consta
   const float factor = isnan(lse) ? lse : problem.scale;
 #pragma unroll 2
   for (int channel = at.first_channel; channel < problem.head_dim; channel += 64) {
-    const int panel = channel / job.sums.panel_channels;
-    const int group = (channel - panel * job.sums.panel_channels) / 8;
-    const float* row = job.sums.row_at(problem, at.batch, at.head, panel, at.row);
     Chunk chunk;
-    chunk.add(row + QuerySums::group_index(at.row, group), factor);
+    chunk.add(job.sums.group_at(problem, at.batch, at.head, at.row, channel), factor);
     at.chunk(args.dq, channel) = chunk.rounded(problem.dtype);
   }
 }

@@ -10,8 +10,6 @@ enum class Pass {
   kForward,
   kAllGradients,       // dK and dV, and dQ by atomic addition
   kKeyValueGradients,  // dK and dV
-  kKeyGradient,
-  kValueGradient,
   kQueryGradient,
 };
 

@@ -51,13 +51,14 @@ FLASH_DEVICE float cap_and_add_alibi(Fragment<kColumns>& scores,
                                      const Problem& problem,
                                      const OptionValues<kColumns, kKeysAreRows>& options,
                                      OnTanh on_tanh) {
+  if (!scales_first(problem)) return problem.scale;
   if (problem.softcap > 0.f) {
     block.scale_and_cap(scores, on_tanh);
-  } else if (scales_first(problem)) {
+  } else {
     scores.scale_rows({problem.scale, problem.scale});
   }
   if (problem.alibi_slopes) block.add_alibi(scores, options.alibi_slope);
-  return scales_first(problem) ? 1.f : problem.scale;
+  return 1.f;
 }
 
 template <class V, class Block>

@@ -41,26 +41,43 @@ class OnlineSoftmax {
   // The two halves of absorb().
   template <int kColumns>
   FLASH_DEVICE bool follow(Fragment<kColumns>& scores, float scale, float (&correction)[2]) {
-    const float scale_log2 = scale * kLog2e;
-    // Four chains, since one would be bound by latency.
-    float chains[4] = {scores.values[0], scores.values[1], scores.values[2], scores.values[3]};
-#pragma unroll
-    for (int i = 4; i < scores.kSize; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores.values[i]);
-    const float lane_max[2] = {fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])};
-
+    const auto [lane_max] = maxima(scores);
     const bool moved = __any_sync(kAllLanes, lane_max[0] > limit_[0] || lane_max[1] > limit_[1]);
-    if (moved) move_pivots(scores, lane_max, scale_log2, correction);
+    if (moved) move_pivots(scores, lane_max, scale * kLog2e, correction);
     return moved;
   }
 
   template <int kColumns>
   FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, float scale) {
-    const float scale_log2 = scale * kLog2e;
-    const float offset[2] = {offset_of(0, scale_log2), offset_of(1, scale_log2)};
-    scores.each([&](float& score, Slot at) {
-      score = ptx::exp2(fmaf(score, scale_log2, offset[at.half]));
-      row_sum_[at.half] += score;
-    });
+    exponentiate(scores, scale, row_sum_);
+  }
+
+  // Whether every row of the warp has a pivot that later blocks may keep.
+  FLASH_DEVICE bool is_settled() const { return __all_sync(kAllLanes, lane_is_settled()); }
+
+  // absorb() without the search for maxima. It bets that the pivots will do, checks the weights'
+  // sums, and starts again if it lost. `use(weights)` is called for each attempt. There is no bet
+  // to lose if follow() has `followed` these scores.
+  template <int kColumns, class Use>
+  FLASH_DEVICE bool speculate(Fragment<kColumns>& scores, float scale, bool followed,
+                              float (&correction)[2], Use use) {
+    float sums[2];
+    const auto attempt = [&] {
+      Fragment<kColumns> weights = scores;
+      sums[0] = sums[1] = -0.f;  // so that the first additions fold away
+      exponentiate(weights, scale, sums);
+      use(weights);
+    };
+    const float largest_sum = followed ? CUDART_INF_F : lane_is_settled() ? kLargestSum : -1.f;
+    attempt();
+    const bool lost = __any_sync(kAllLanes, fmaxf(sums[0], sums[1]) > largest_sum);
+    if (lost) {
+      move_pivots(scores, maxima(scores).values, scale * kLog2e, correction);
+      attempt();
+    }
+    row_sum_[0] += sums[0];
+    row_sum_[1] += sums[1];
+    return lost;
   }
 
   // Keeps the compiler from putting off the row sums, and holding every weight until then.
@@ -81,6 +98,31 @@ class OnlineSoftmax {
  private:
   // In base 2. A weight that dwarfs all others still moves the pivot, and so is exactly 1.
   static constexpr float kMargin = 4.f;
+  // Of a lane's weights in a block. It leaves room for a pivot that came from the few keys on a
+  // causal diagonal.
+  static constexpr float kLargestSum = 256.f;
+
+  // Over this lane's columns.
+  template <int kColumns>
+  static FLASH_DEVICE RowValues<float> maxima(const Fragment<kColumns>& scores) {
+    // Four chains, since one would be bound by latency.
+    float chains[4] = {scores.values[0], scores.values[1], scores.values[2], scores.values[3]};
+#pragma unroll
+    for (int i = 4; i < scores.kSize; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores.values[i]);
+    return {{fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])}};
+  }
+
+  template <int kColumns>
+  FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, float scale, float (&sums)[2]) const {
+    const float scale_log2 = scale * kLog2e;
+    const float offset[2] = {offset_of(0, scale_log2), offset_of(1, scale_log2)};
+    scores.each([&](float& score, Slot at) {
+      score = ptx::exp2(fmaf(score, scale_log2, offset[at.half]));
+      sums[at.half] += score;
+    });
+  }
+
+  FLASH_DEVICE bool lane_is_settled() const { return fminf(limit_[0], limit_[1]) > -CUDART_INF_F; }
 
   template <int kColumns>
   FLASH_DEVICE void move_pivots(Fragment<kColumns>& scores, const float (&lane_max)[2],
@@ -119,6 +161,21 @@ FLASH_DEVICE float delta_of(float out_dot_dout, float lse, float dlse) {
 }
 
 FLASH_DEVICE bool is_extreme(float lse) { return fabsf(lse) > kLargeLogit; }
+
+// The lanes share the columns, so only a vote gives the warp's answer.
+template <int kColumns>
+FLASH_DEVICE bool has_extreme(const ColumnValues<float, kColumns>& lse) {
+  bool extreme = false;
+#pragma unroll
+  for (int first = 0; first < kColumns; first += 32) {
+    extreme |= is_extreme(lse.values[lesser(first + lane(), kColumns - 1)]);
+  }
+  return extreme;
+}
+
+FLASH_DEVICE bool has_extreme(const RowValues<float>& lse) {
+  return is_extreme(lse.values[0]) || is_extreme(lse.values[1]);
+}
 
 // What recompute_softmax() adds to a scaled score.
 FLASH_DEVICE float exponent_offset(float lse) { return lse * -kLog2e; }

@@ -12,17 +12,21 @@ struct alignas(16) Step {
     kEndsTile = 1,
     kCrossesBand = 2,
     kMixesSegments = 4,
-    kStop = 8,  // not a block: there is no more work
+    kStop = 8,            // not a block: there is no more work
+    kFirstWarpIdle = 16,  // and a bit for each further warp: none of its rows sees this block
   };
 
   uint32_t flags;
-  int column;  // the first, counted within the sequence
-  int head;    // the query head
+  int column;                 // the first, counted within the sequence
+  int head;                   // the query head
+  int plain_steps_after = 0;  // that have no flag, and so need not be read
 
   FLASH_DEVICE bool has(uint32_t any_of) const { return flags & any_of; }
 
   // From shared memory, by a whole warp.
-  FLASH_DEVICE Step read() const { return {uniform(flags), column, head}; }
+  FLASH_DEVICE Step read() const {
+    return {uniform(flags), column, head, uniform(plain_steps_after)};
+  }
 };
 
 // The columns in which no row of a tile needs the band's mask. The backward must also mask rows

@@ -41,6 +41,18 @@ class Barrier {
 #endif
   }
 
+  FLASH_DEVICE bool is_complete(uint32_t parity) {
+    uint32_t done;
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "  mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "  selp.u32 %0, 1, 0, done; }"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done;
+  }
+
   FLASH_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:

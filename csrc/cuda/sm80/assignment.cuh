@@ -62,6 +62,11 @@ class Assignment {
             {step.column, tile().column_length}};
   }
 
+  // In a pass over keys, the LSE's index of the step's first query.
+  FLASH_DEVICE int64_t first_statistic(const PassParams& params, Step step) const {
+    return first_statistic_ + step.column + int64_t{step.head} * params.problem.queries.rows;
+  }
+
  private:
   FLASH_DEVICE void fill(const PassParams& params, const Work& work) {
     const Schedule& schedule = params.schedule;
@@ -73,6 +78,7 @@ class Assignment {
       streamed_[role] =
           start_of(params.streamed[role], work.tile.column_start, V::kKeysResident ? 0 : kv_head_);
     }
+    first_statistic_ = params.problem.statistic_index(work.tile.batch, 0, work.tile.column_start);
     unmasked_ = unmasked_columns<V>(params.problem, work.tile);
     blocks_ = visible_blocks(params.problem, schedule, work.tile);
     if (V::kSegments && schedule.tile_segments) {
@@ -104,6 +110,7 @@ class Assignment {
   Work work_;
   Interval blocks_, unmasked_;
   const char* streamed_[2];
+  int64_t first_statistic_;
   SegmentRange segments_;
   int first_head_, kv_head_, zero_;
 };

@@ -67,18 +67,10 @@ class Backward {
     }
     for (int stage = 0; !step.has(Step::kStop); stage = V::kStages - 1 - stage) {
       await_tiles();
-      if constexpr (V::kStages == 2) load_streamed(step_after(step), 1 - stage);
+      if (V::kStages == 2 && !loads_late()) load_streamed(step_after(step), 1 - stage);
       if (Scores::kCount == V::kWarps || warp_index() < Scores::kCount) differentiate(step, stage);
       __syncthreads();
-      accumulate(stage);
-      if constexpr (V::kStages == 1) {
-        __syncthreads();
-        load_streamed(step_after(step), 0);
-      }
-      if (V::kKeysResident && params_.outputs.query_sums.data) {
-        add_query_gradient<V>(params_.problem, params_.outputs.query_sums, assignment_.tile(), step,
-                              shared_.resident[kScore], shared_.factors[kScore]);
-      }
+      finish_step(step, stage);
       step = step_after(step);
     }
     store();
@@ -89,6 +81,12 @@ class Backward {
     return assignment_.step_after(step, params_.schedule);
   }
 
+  // Each scheduler has two warps. If one starts its loads only after S, each can multiply while the
+  // other works out addresses.
+  static FLASH_DEVICE bool loads_late() {
+    return V::kStages == 2 && !V::kGeneral && Scores::kCount == V::kWarps && warp_index() >= 4;
+  }
+
   FLASH_DEVICE void load_resident(Step step) {
 #pragma unroll
     for (int role = 0; role < 2; ++role) {
@@ -97,32 +95,33 @@ class Backward {
     }
     const Tile& tile = assignment_.tile();
     if constexpr (!V::kKeysResident) {
-      load_statistics(0, step.head, tile.row_start + tile.row, tile.row_length - tile.row);
+      load_statistics(
+          0, params_.problem.statistic_index(tile.batch, step.head, tile.row_start + tile.row),
+          tile.row_length - tile.row);
     }
   }
 
   FLASH_DEVICE void load_streamed(Step step, int stage) {
     if (step.has(Step::kStop)) return;
+    // All read before the first copy, past which the compiler moves no load.
+    const Tile& tile = assignment_.tile();
+    const StridedRows rows[] = {assignment_.streamed_rows(params_, kScore, step),
+                                assignment_.streamed_rows(params_, kValue, step)};
+    const int64_t first_statistic = assignment_.first_statistic(params_, step);
+    const int columns = tile.column_length - step.column;
 #pragma unroll
     for (int role = 0; role < 2; ++role) {
-      shared_.streamed[stage][role].template load<V::kThreads>(
-          assignment_.streamed_rows(params_, role, step), params_.channels(role));
+      shared_.streamed[stage][role].template load<V::kThreads>(rows[role], params_.channels(role));
     }
-    const Tile& tile = assignment_.tile();
-    if constexpr (V::kKeysResident) {
-      load_statistics(stage, step.head, tile.column_start + step.column,
-                      tile.column_length - step.column);
-    }
+    if constexpr (V::kKeysResident) load_statistics(stage, first_statistic, columns);
     if constexpr (V::kGeneral) shared_.options[stage].prepare(params_.problem, tile, step);
   }
 
-  FLASH_DEVICE void load_statistics(int stage, int head, int first_row, int rows) {
+  FLASH_DEVICE void load_statistics(int stage, int64_t first, int rows) {
     const int query = ptx::opaque(threadIdx.x);
     if (query >= Shared::kQueries) return;
     const bool exists = query < rows;
-    const int64_t index =
-        exists ? params_.problem.statistic_index(assignment_.tile().batch, head, first_row + query)
-               : 0;
+    const int64_t index = exists ? first + query : 0;
     ptx::copy_float(&shared_.statistics[stage].lse[query], params_.lse + index, exists);
     ptx::copy_float(&shared_.statistics[stage].delta[query], params_.delta + index, exists);
   }
@@ -157,6 +156,7 @@ class Backward {
     // The plain variant takes its exponentials under the second product. The general one needs dP
     // first, to fold the cap's derivative into it rather than hold that in registers.
     product(weights, kScore);
+    if (loads_late()) load_streamed(step_after(step), 1 - stage);
     if constexpr (V::kGeneral) start_gradients();
     SoftmaxRecomputation<Scores::kWidth> softmax[Scores::kFragments];
 #pragma unroll
@@ -225,12 +225,36 @@ class Backward {
   // Which of the resident tensors' gradients this warp holds.
   static FLASH_DEVICE int sum_role() { return V::kKeysResident ? warp_index() / kSumWarps : 0; }
 
-  FLASH_DEVICE void accumulate(int stage) {
+  FLASH_DEVICE void finish_step(Step step, int stage) {
+    const auto start_query_gradient = [&] {
+      return QueryGradient<V>(params_.problem, params_.outputs.query_sums,
+                              assignment_.first_statistic(params_, step),
+                              assignment_.tile().column_length - step.column,
+                              shared_.resident[kScore], shared_.factors[kScore]);
+    };
+    // With one stage, it pays more to hide the loads under dQ's product.
+    constexpr bool kSpreadsAdditions = V::kKeysResident && V::kStages == 2;
+    if constexpr (kSpreadsAdditions) {
+      const auto dq = start_query_gradient();
+      accumulate(stage, [&](int share, int shares) { dq.add_share(share, shares); });
+    } else {
+      accumulate(stage, NothingMeanwhile{});
+    }
+    if constexpr (V::kStages == 1) {
+      __syncthreads();
+      load_streamed(step_after(step), 0);
+    }
+    if constexpr (V::kKeysResident && !kSpreadsAdditions) start_query_gradient().add_share(0, 1);
+  }
+
+  template <class Meanwhile>
+  FLASH_DEVICE void accumulate(int stage, Meanwhile meanwhile) {
     multiply_add<Element, V::kColumns>(
         sums_,
         left_operand<Over::kColumns>(shared_.factors[sum_role()], Sums::first_row(warp_index())),
         right_operand<Over::kRows>(shared_.streamed[stage][sum_role()],
-                                   Sums::first_column(warp_index())));
+                                   Sums::first_column(warp_index())),
+        meanwhile);
   }
 
   FLASH_DEVICE void store() {

@@ -55,10 +55,12 @@ void enqueue(const BackwardArgs& args, int device, Workspace& workspace,
 
   // Without sums to add to, it leaves dQ out.
   const Kernel& over_keys = call.require(Pass::kAllGradients);
-  if (passes.may_be_single()) return passes.single(over_keys, kQueryPanelChannels);
+  if (passes.may_be_single()) {
+    return passes.single(over_keys, QuerySums::Layout::kOctets, kQueryPanelChannels);
+  }
   if (queue && args.problem.queries.rows > 0) begin_backward(args, {}, *queue);
   passes.over_queries(call.require(Pass::kQueryGradient));
-  passes.over_keys({&over_keys});
+  passes.over_keys(over_keys);
 }
 
 }  // namespace flash::sm80

@@ -71,10 +71,17 @@ FLASH_DEVICE void clear(Fragment<kWidth> (&sums)[kFragments]) {
   for (int i = 0; i < kFragments; ++i) sums[i].clear();
 }
 
+struct NothingMeanwhile {
+  FLASH_DEVICE void operator()(int, int) const {}
+};
+
 // sums += left * right. The fragments lie one below another, and share each load of `right`.
-template <class Element, int kDepth, int kFragments, int kWidth, class Left, class Right>
+// Other work is spread over the product by calling meanwhile(share, shares) for each of its shares.
+template <class Element, int kDepth, int kFragments, int kWidth, class Left, class Right,
+          class Meanwhile = NothingMeanwhile>
 FLASH_DEVICE void multiply_add(Fragment<kWidth> (&sums)[kFragments], const Left& left,
-                               const Right& right) {
+                               const Right& right, Meanwhile meanwhile = {}) {
+  constexpr int kPairs = kWidth / 16;  // of instructions side by side
 #pragma unroll
   for (int depth = 0; depth < kDepth; depth += 16) {
     uint32_t left_words[kFragments][4];
@@ -84,6 +91,7 @@ FLASH_DEVICE void multiply_add(Fragment<kWidth> (&sums)[kFragments], const Left&
     for (int column = 0; column < kWidth; column += 16) {
       uint32_t right_words[4];
       right.load(right_words, column, depth);
+      meanwhile(depth / 16 * kPairs + column / 16, kDepth / 16 * kPairs);
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
         float* const sum = sums[i].values + column / 2;

@@ -1,7 +1,7 @@
 // dQ in a pass over keys: every step adds dS K, summed over the tile's keys, into fp32 sums.
 //
-// The product is taken transposed. That puts eight channels of a query in the same register of
-// eight lanes, so each atomic addition covers whole 32-byte sectors.
+// The product is taken transposed. That puts eight channels of every second query in the same
+// register of a warp, which QuerySums::Layout::kOctets makes one cache line.
 #pragma once
 
 #include "cuda/sm80/product.cuh"
@@ -10,47 +10,64 @@
 
 namespace flash::sm80 {
 
-// By the whole block, whose warps take pieces in turn. `score_gradients` is (key, query).
+// A warp's part. A step's dQ is cut into pieces one panel wide, which the warps take in rounds.
 template <class V>
-FLASH_DEVICE void add_query_gradient(const Problem& problem, const QuerySums& sums,
-                                     const Tile& tile, Step step,
-                                     const SharedTile<V::kRows, V::kDim>& keys,
-                                     const SharedTile<V::kRows, V::kColumns>& score_gradients) {
-  constexpr int kPanels = V::kDim / kQueryPanelChannels;
-  constexpr bool kWidePiecesAreEven =
+class QueryGradient {
+  static constexpr int kPanels = V::kDim / kQueryPanelChannels;
+  static constexpr bool kWidePiecesAreEven =
       V::kColumns >= 32 && kPanels * V::kColumns / 32 % V::kWarps == 0;
-  constexpr int kQueries = kWidePiecesAreEven ? 32 : 16, kPieces = kPanels * V::kColumns / kQueries;
+  static constexpr int kQueries = kWidePiecesAreEven ? 32 : 16;
+  static constexpr int kPieces = kPanels * V::kColumns / kQueries;
 
+ public:
+  // Adds all pieces but the last, which is left for add_share(). `score_gradients` is (key, query),
+  // and `first_row` the LSE's index of the step's first query, which `queries` count from.
+  FLASH_DEVICE QueryGradient(const Problem& problem, const QuerySums& sums, int64_t first_row,
+                             int queries, const SharedTile<V::kRows, V::kDim>& keys,
+                             const SharedTile<V::kRows, V::kColumns>& score_gradients) {
 #pragma unroll
-  for (int first_piece = 0; first_piece < kPieces; first_piece += V::kWarps) {
-    const unsigned piece = first_piece + ptx::opaque(warp_index());
-    const int panel = piece % kPanels, first_query = piece / kPanels * kQueries;
-    if (piece >= kPieces || panel >= sums.panels) continue;
-
-    Fragment<kQueries> transposed[kQueryPanelChannels / 16];
-    multiply<typename V::Element, V::kRows>(
-        transposed, left_operand<Over::kRows>(keys, panel * kQueryPanelChannels),
-        right_operand<Over::kRows>(score_gradients, first_query));
-
-    const int query = step.column + first_query, rows = tile.column_length - query;
-    const int row = tile.column_start + query + lane_column();
-    float* const first = sums.row_at(problem, tile.batch, step.head, panel, row) + lane_row();
-    const auto add = [&](auto exists) {
-#pragma unroll
-      for (int i = 0; i < kQueryPanelChannels / 16; ++i) {
-        transposed[i].each([&](float sum, Slot at) {
-          float* const to = first + QuerySums::group_index(row + at.column % 8, 2 * i + at.half);
-          if (exists(at)) atomicAdd(to + at.column * kQueryPanelChannels, sum);
-        });
+    for (int first_piece = 0; first_piece < kPieces; first_piece += V::kWarps) {
+      const QueryGradient earlier = *this;
+      const unsigned piece = first_piece + ptx::opaque(warp_index());
+      const int panel = piece % kPanels, first_query = piece / kPanels * kQueries;
+      const int query = first_query + lane_column();
+      queries_left_ = 0;
+      if (kPieces % V::kWarps && piece >= kPieces) {
+        if (first_piece > 0) earlier.add_share(0, 1);
+        return;
       }
-    };
-    // ptxas gives each conditional atomic a branch of its own.
-    if (rows >= kQueries) {
-      add([](Slot) { return true; });
-    } else {
-      add([&](Slot at) { return lane_column() + at.column < rows; });
+      if (panel < sums.panels) queries_left_ = queries - query;
+      for (int odd = 0; odd < 2; ++odd) {
+        to_[odd] = sums.in_octets(problem, panel, first_row + query + odd) + lane_row();
+      }
+      clear(transposed_);
+      multiply_add<typename V::Element, V::kRows>(
+          transposed_, left_operand<Over::kRows>(keys, panel * kQueryPanelChannels),
+          right_operand<Over::kRows>(score_gradients, first_query), [&](int share, int shares) {
+            if (first_piece > 0) earlier.add_share(share, shares);
+          });
     }
   }
-}
+
+  // A burst of additions would hold up the loads behind it, so they can be spread over a product.
+  FLASH_DEVICE void add_share(int share, int shares) const {
+    constexpr int kLaneQueries = kQueries / 4;
+#pragma unroll
+    for (int i = 0; i < kLaneQueries; ++i) {
+      const int octet = i / 2, odd = i % 2;
+      if (i * shares / kLaneQueries != share || 8 * octet + odd >= queries_left_) continue;
+#pragma unroll
+      for (int group = 0; group < kQueryPanelChannels / 8; ++group) {
+        atomicAdd(to_[odd] + octet * 8 * kQueryPanelChannels + group * QuerySums::kOctetGroupStride,
+                  transposed_[group / 2].values[4 * octet + group % 2 * 2 + odd]);
+      }
+    }
+  }
+
+ private:
+  Fragment<kQueries> transposed_[kQueryPanelChannels / 16];
+  float* to_[2] = {};     // for this lane's first two queries
+  int queries_left_ = 0;  // from this lane's first on
+};
 
 }  // namespace flash::sm80

@@ -187,30 +187,40 @@ class ForwardConsumer {
     finish_products<0>(scores);
     release_keys(step);
     softmax_.reset();
-    weigh(scores, step, row_factors);
-    Weights weights = drop_and_round(scores, step);
-    await_next_step();
+    Weights weights;
+    weigh(weights, scores, step, row_factors, [] {});
+    at_.advance();
+    shared_.key_ring.await_full(at_);
 
     bool out_is_fresh = true;
     while (true) {
+      if constexpr (V::kPlainLoop) {
+#pragma unroll 1
+        for (int left = step.plain_steps_after; left > 0; --left) {
+          take_plain_step(scores, weights, out, out_is_fresh, turns);
+          out_is_fresh = false;
+        }
+      }
       const bool new_tile = step.has(Step::kEndsTile);
       if (new_tile && !open_tile()) break;
 
+      step = shared_.steps[at_.stage];
       turns.take();
       start_scores(scores);
       start_values(out, weights, out_is_fresh);
       turns.pass();
-      step = shared_.steps[at_.stage].read();
+      step = step.read();
 
       float normalisers[2];
       if (new_tile) close_softmax(shared_.work[serial_ - 1], normalisers);
       finish_products<1>(scores);
       release_keys(step);
-      const bool rescale = weigh(scores, step, row_factors);
-      finish_products<0>(out);
-      shared_.value_ring.release(at_.previous());
-      weights = drop_and_round(scores, step);
-      await_next_step();
+      const bool rescale = weigh(weights, scores, step, row_factors, [&] {
+        finish_products<0>(out);
+        shared_.value_ring.release(at_.previous());
+      });
+      at_.advance();
+      shared_.key_ring.await_full(at_);
 
       if (new_tile) {
         store_out(out, shared_.work[serial_ - 1], normalisers);
@@ -229,6 +239,29 @@ class ForwardConsumer {
   }
 
  private:
+  // Most steps have no mask, and neither begin nor end a tile. Nothing is then read from the
+  // producer, and every branch is one that is seldom taken.
+  FLASH_DEVICE void take_plain_step(Scores& scores, Weights& weights, Output& out,
+                                    bool out_is_fresh, const Turns<V>& turns) {
+    const auto previous = at_.previous();
+    const bool has_values = shared_.value_ring.is_full(previous);
+    turns.take();
+    start_scores(scores);
+    if (!has_values) shared_.value_ring.await_full(previous);
+    start_accumulating<Element>(out, weights, shared_.v[previous.stage].columns(), out_is_fresh);
+    turns.pass();
+
+    finish_products<1>(scores);
+    shared_.key_ring.release(at_);
+    at_.advance();
+    finish_products<0>(out);
+    shared_.value_ring.release(previous);
+    const bool has_keys = shared_.key_ring.is_full(at_);
+    float correction[2];
+    if (speculate(weights, scores, /*followed=*/false, correction)) out.scale_rows(correction);
+    if (!has_keys) shared_.key_ring.await_full(at_);
+  }
+
   // False if the step at hand says to stop instead.
   FLASH_DEVICE bool open_tile() {
     if (shared_.steps[at_.stage].read().has(Step::kStop)) return false;
@@ -250,20 +283,56 @@ class ForwardConsumer {
     }
   }
 
-  // Returns whether the output so far needs `correction`.
-  FLASH_DEVICE bool weigh(Scores& scores, Step step, float (&correction)[2]) {
+  FLASH_DEVICE bool is_idle(Step step) const {
+    return V::kTiling.skips_idle_warps && step.has(Step::kFirstWarpIdle << warp_row_ / 16);
+  }
+
+  static FLASH_DEVICE void round(Weights& weights, const Scores& exact) {
+    weights = exact.template pack<Element>();
+    ptx::pin(weights.words);  // so that the rounding interleaves with the exponentials
+  }
+
+  FLASH_DEVICE bool speculate(Weights& weights, Scores& scores, bool followed,
+                              float (&correction)[2]) {
+    return softmax_.speculate(scores, remaining_scale<V>(params_.problem), followed, correction,
+                              [&](const Scores& exact) { round(weights, exact); });
+  }
+
+  // Turns any step's scores into weights. Returns whether the output so far needs `correction`.
+  template <class AwaitWeights>
+  FLASH_DEVICE bool weigh(Weights& weights, Scores& scores, Step step, float (&correction)[2],
+                          AwaitWeights await_free_weights) {
+    if (is_idle(step)) {
+      await_free_weights();
+      // Zeros that the compiler cannot see, or it would set them before the branch.
+#pragma unroll
+      for (uint32_t& word : weights.words) word = step.flags & Step::kStop;
+      return false;
+    }
+    const float scale = remaining_scale<V>(params_.problem);
     if constexpr (V::kGeneral) shared_.option_ring.await_full(at_);
     prepare_scores<V>(scores, block_of(step), params_, shared_, at_.stage, step, warp_row_,
                       [](Slot, float) {});
-    return softmax_.absorb(scores, remaining_scale<V>(params_.problem), correction);
-  }
+    constexpr bool kSpeculates = V::kTiling.speculates && !V::kPlainLoop;
+    const bool drops = V::kGeneral && params_.problem.rng_state;
+    const bool follows = !kSpeculates || drops || !softmax_.is_settled();
+    bool moved = follows && softmax_.follow(scores, scale, correction);
+    await_free_weights();
 
-  FLASH_DEVICE Weights drop_and_round(Scores& scores, Step step) {
-    apply_dropout<V>(scores, block_of(step), params_, shared_, at_.stage);
+    // Each branch has its own exponentials, so that they interleave with what follows them.
+    if (drops) {
+      softmax_.exponentiate(scores, scale);
+      apply_dropout<V>(scores, block_of(step), params_, shared_, at_.stage);
+      round(weights, scores);
+      softmax_.pin_sums();
+    } else if constexpr (kSpeculates) {
+      moved |= speculate(weights, scores, follows, correction);
+    } else {
+      softmax_.exponentiate(scores, scale);
+      round(weights, scores);
+    }
     if constexpr (V::kGeneral) shared_.option_ring.release(at_);
-    Weights weights = scores.template pack<Element>();
-    ptx::pin(weights.words);  // so that the rounding interleaves with the exponentials
-    return weights;
+    return moved;
   }
 
   FLASH_DEVICE BlockOf<V> block_of(Step step) const {
@@ -274,11 +343,6 @@ class ForwardConsumer {
     const auto at = at_.previous();
     shared_.value_ring.await_full(at);
     start_accumulating<Element>(out, weights, shared_.v[at.stage].columns(), out_is_fresh);
-  }
-
-  FLASH_DEVICE void await_next_step() {
-    at_.advance();
-    shared_.key_ring.await_full(at_);
   }
 
   // Stores the tile's LSE and readies the softmax for the next tile.

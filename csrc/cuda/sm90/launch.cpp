@@ -135,12 +135,11 @@ void enqueue(const BackwardArgs& args, int device, Workspace& workspace,
   const Kernel* single = passes.may_be_single() ? call.find(Pass::kAllGradients) : nullptr;
   // Two passes would also apply the score options twice.
   if (single && (single->general || !few_keys_per_query(args.problem, single->head_dim))) {
-    return passes.single(*single, tiling_of(*single).dq_piece_channels(single->head_dim));
+    return passes.single(*single, QuerySums::Layout::kRows,
+                         tiling_of(*single).dq_piece_channels(single->head_dim));
   }
   passes.over_queries(call.require(Pass::kQueryGradient));
-  const Kernel* paired = call.find(Pass::kKeyValueGradients);
-  if (paired) return passes.over_keys({paired});
-  passes.over_keys({&call.require(Pass::kKeyGradient), &call.require(Pass::kValueGradient)});
+  passes.over_keys(call.require(Pass::kKeyValueGradients));
 }
 
 }  // namespace flash::sm90

@@ -59,6 +59,9 @@ class Ring {
 
   FLASH_DEVICE void await_full(Cursor<kStages> at) { full(at).wait(at.lap); }
 
+  // Never waits, so its latency can pass under other work.
+  FLASH_DEVICE bool is_full(Cursor<kStages> at) { return full(at).is_complete(at.lap); }
+
   FLASH_DEVICE void release(Cursor<kStages> at) { arrive_as_warp(empty_[at.stage]); }
 
  private:

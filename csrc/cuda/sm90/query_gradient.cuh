@@ -96,7 +96,7 @@ class QueryGradient {
     const auto rows = shared_.dq.staging[warp_ / 4] + warp_ % 4 * 16 + lane_row();
 #pragma unroll
     for (int i = 0; i < Sum::kSize; i += 2) {
-      const int channel = QuerySums::group_index(first_row + lane_row(), i / 4) + lane_column();
+      const int channel = QuerySums::group_in_row(first_row + lane_row(), i / 4) + lane_column();
       *reinterpret_cast<float2*>(&rows[i / 2 % 2 * 8][channel]) = {sum.values[i],
                                                                    sum.values[i + 1]};
     }
@@ -132,7 +132,7 @@ FLASH_DEVICE void write_query_gradients(const BackwardParams& params, Shared& sh
     const int rows =
         piece.panel < sums.panels ? lesser(tile.column_length - query, kWarpgroupRows) : 0;
     float* const to =
-        sums.row_at(params.problem, tile.batch, step.head, piece.panel, tile.column_start + query);
+        sums.in_rows(params.problem, tile.batch, step.head, piece.panel, tile.column_start + query);
     shared.score_ring.release(at);
     serial += step.has(Step::kEndsTile);
 

@@ -58,6 +58,10 @@ class Walker {
     if (blocks.empty()) blocks = {0, 1};
 
     const Interval unmasked = unmasked_columns<V>(problem_, tile);
+    const Interval seen_by_warp =
+        V::kTiling.skips_idle_warps ? seen_by_lanes_warp(tile) : Interval{};
+    const Interval plain =
+        V::kPlainLoop && !segmented ? plain_blocks(tile, blocks, unmasked) : Interval{0, -1};
     const int heads = V::kKeysResident ? schedule_.heads_per_unit : 1;
 
     // Downwards, so that causal tiles over keys stream the same queries together.
@@ -69,6 +73,10 @@ class Walker {
     for (int left = blocks.size(); left > 0; --left) {
       block = (block == blocks.begin ? blocks.end : block) - 1;
       uint32_t flags = unmasked.covers(block * V::kColumns, V::kColumns) ? 0 : Step::kCrossesBand;
+      if constexpr (V::kTiling.skips_idle_warps) {
+        const Interval seen = seen_by_warp.within({block * V::kColumns, (block + 1) * V::kColumns});
+        flags |= __ballot_sync(kAllLanes, seen.empty()) * Step::kFirstWarpIdle;
+      }
       if (segmented) {
         const SegmentRange rows = schedule_.tile_segments[tile_index];
         const SegmentRange columns =
@@ -81,7 +89,8 @@ class Walker {
           flags |= Step::kEndsTile;
           draw_ticket();
         }
-        visit(Step{flags, block * V::kColumns, work().unit * heads + head}, is_first);
+        const int plain_steps = V::kPlainLoop && block <= plain.end ? block - plain.begin : 0;
+        visit(Step{flags, block * V::kColumns, work().unit * heads + head, plain_steps}, is_first);
         is_first = false;
       }
     }
@@ -100,6 +109,23 @@ class Walker {
   }
 
  private:
+  // Those without a mask, apart from the last to be visited. A tile that leaves a whole consumer
+  // idle has none.
+  static FLASH_DEVICE Interval plain_blocks(const Tile& tile, Interval blocks, Interval unmasked) {
+    const bool has_idle_consumer =
+        tile.row < 0 || tile.row + V::kRows - kWarpgroupRows >= tile.row_length;
+    if (V::kTiling.skips_idle_warps && has_idle_consumer) return {0, -1};
+    return {greater(ceil_div(unmasked.begin, V::kColumns), blocks.begin + 1),
+            unmasked.end / V::kColumns};
+  }
+
+  // The columns that the consumer warp with this lane's number sees.
+  FLASH_DEVICE Interval seen_by_lanes_warp(const Tile& tile) const {
+    const int row = tile.row + 16 * lane();
+    if (row < 0 || row >= tile.row_length) return {0, 0};
+    return band_of(problem_, tile, V::kKeysResident).seen_by_any(row, 16);
+  }
+
   // One step early, to hide the atomic's latency, but no earlier, which would spoil the balance.
   FLASH_DEVICE void draw_ticket() {
     if (!schedule_.ticket_counter) {

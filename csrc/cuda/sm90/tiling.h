@@ -12,14 +12,17 @@ inline constexpr int kPanelColumns = 64;  // 16-bit elements in the 128-byte swi
 
 struct Tiling {
   int block_columns;
-  int stages = 2;              // buffers for each streamed tensor
-  int resident_stages = 1;     // 2 lets the next tile's rows load a whole tile ahead
-  int consumers = 2;           // warpgroups
-  bool staged_bias = false;    // whether there is room to bring a bias in by TMA
-  bool staged_output = false;  // whether there is room to send the output by TMA
-  bool take_turns = true;      // whether consumers issue their products in strict rotation
+  int stages = 2;                 // buffers for each streamed tensor
+  int resident_stages = 1;        // 2 lets the next tile's rows load a whole tile ahead
+  int consumers = 2;              // warpgroups
+  bool staged_bias = false;       // whether there is room to bring a bias in by TMA
+  bool staged_output = false;     // whether there is room to send the output by TMA
+  bool take_turns = true;         // whether consumers issue their products in strict rotation
+  bool skips_idle_warps = false;  // whether a warp that sees none of a block skips its softmax
+  bool speculates = false;        // whether the softmax bets on its pivots; see OnlineSoftmax
+  bool paired = false;  // whether two consumers hold the same keys, one for dK and one for dV
 
-  constexpr int tile_rows() const { return consumers * kWarpgroupRows; }
+  constexpr int tile_rows() const { return (paired ? 1 : consumers) * kWarpgroupRows; }
   constexpr int threads() const { return (consumers + 1) * 128; }
   // In a single-pass backward, the width of each consumer's 64 rows of a block's dQ.
   constexpr int dq_piece_channels(int head_dim) const {
@@ -30,9 +33,12 @@ struct Tiling {
   constexpr int consumer_registers() const { return consumers == 2 ? 240 : 160; }
 };
 
+// Speculation pays for as long as the softmax, not the products, sets the pace.
 constexpr Tiling forward_tiling(int head_dim, int value_dim, bool general) {
   if (general) {
-    if (head_dim <= 64) return {.block_columns = 128, .stages = 3, .staged_bias = true};
+    if (head_dim <= 64) {
+      return {.block_columns = 128, .stages = 3, .staged_bias = true, .speculates = true};
+    }
     return {.block_columns = head_dim <= 128 ? 128 : 64, .staged_bias = true};
   }
   if (head_dim <= 64) {
@@ -40,9 +46,11 @@ constexpr Tiling forward_tiling(int head_dim, int value_dim, bool general) {
             .stages = 4,
             .resident_stages = 2,
             .consumers = 3,
-            .staged_output = true};
+            .staged_output = true,
+            .skips_idle_warps = true,
+            .speculates = true};
   }
-  if (head_dim <= 128) return {.block_columns = 128, .staged_output = true};
+  if (head_dim <= 128) return {.block_columns = 128, .staged_output = true, .speculates = true};
   if (value_dim <= 128) return {.block_columns = 128};
   return {.block_columns = head_dim <= 192 ? 112 : 80};
 }
@@ -60,8 +68,10 @@ constexpr Tiling backward_tiling(Pass pass, int head_dim, int value_dim, bool ge
             .staged_output = !general && !fused,
             .take_turns = !(fused && wide)};
   }
-  if (pass == Pass::kValueGradient) return {.block_columns = general ? 64 : 80};
-  if (pass == Pass::kKeyValueGradients) return {.block_columns = 32, .stages = 3};
+  if (pass == Pass::kKeyValueGradients) {
+    if (value_dim <= 128) return {.block_columns = 32, .stages = 3};
+    return {.block_columns = 64, .staged_bias = general, .paired = true};
+  }
   return {.block_columns = head_dim <= 192 ? 64 : 48};
 }
 
