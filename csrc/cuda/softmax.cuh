@@ -29,16 +29,8 @@ class OnlineSoftmax {
     row_sum_[0] = row_sum_[1] = 0.f;
   }
 
-  // Turns scores into unnormalised weights. If it returns true, in all lanes, earlier blocks'
-  // results must be multiplied by `correction`.
-  template <int kColumns>
-  FLASH_DEVICE bool absorb(Fragment<kColumns>& scores, float scale, float (&correction)[2]) {
-    const bool moved = follow(scores, scale, correction);
-    exponentiate(scores, scale);
-    return moved;
-  }
-
-  // The two halves of absorb().
+  // Brings the pivots up to a new block. If it returns true, in all lanes, earlier blocks' results
+  // must be multiplied by `correction`.
   template <int kColumns>
   FLASH_DEVICE bool follow(Fragment<kColumns>& scores, float scale, float (&correction)[2]) {
     const auto [lane_max] = maxima(scores);
@@ -47,6 +39,7 @@ class OnlineSoftmax {
     return moved;
   }
 
+  // After follow(), turns scores into unnormalised weights.
   template <int kColumns>
   FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, float scale) {
     exponentiate(scores, scale, row_sum_);
@@ -55,7 +48,7 @@ class OnlineSoftmax {
   // Whether every row of the warp has a pivot that later blocks may keep.
   FLASH_DEVICE bool is_settled() const { return __all_sync(kAllLanes, lane_is_settled()); }
 
-  // absorb() without the search for maxima. It bets that the pivots will do, checks the weights'
+  // Both steps without the search for maxima. It bets that the pivots will do, checks the weights'
   // sums, and starts again if it lost. `use(weights)` is called for each attempt. There is no bet
   // to lose if follow() has `followed` these scores.
   template <int kColumns, class Use>

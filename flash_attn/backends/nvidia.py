@@ -99,7 +99,7 @@ class Sm80Backend(NvidiaBackend):
         )
 
     def vetted(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
-        """The training kernels have not run on a GPU yet. The decode kernel has."""
+        """The training kernels have run only on a Hopper, which is not what they are chosen for."""
         if reads_cache(problem) and not self._is_long_prefill(q, k, problem):
             return None
         return self.self_check.fault(q, v)

@@ -1,8 +1,8 @@
 // The forward pass. Each consumer warpgroup holds 64 queries and streams blocks of keys and values.
 //
 // Step j starts S(j) = Q K(j)' and O += P(j-1) V(j-1) together, and computes the softmax of S(j)
-// under the second product. The loop runs straight across tile boundaries: a new tile's first
-// scores overlap the old tile's last values, and storing O takes the place of rescaling it.
+// under the other consumers' products. The loop runs straight across tile boundaries: a new tile's
+// first scores overlap the old tile's last values, and storing O takes the place of rescaling it.
 //
 //   ring      the producer fills it with     a consumer warp releases it after
 //   queries   one warpgroup's rows of Q      the tile's last S
