@@ -41,14 +41,13 @@ def test_each_variant_is_a_module_of_its_own(tmp_path, monkeypatch, capfd):
 
 
 class Slow(EmulatedBackend):
-    def forward(self, *call):
-        return [EmulatedBackend.forward(self, *call) for _ in range(8)][-1]
+    def output(self, *call):
+        return [EmulatedBackend.output(self, *call) for _ in range(8)][-1]
 
 
 class Wrong(EmulatedBackend):
-    def forward(self, *call):
-        out, lse = super().forward(*call)
-        return 1.1 * out, lse
+    def output(self, *call):
+        return 1.1 * super().output(*call)
 
 
 def test_right_variants_are_ranked_and_wrong_ones_named(tmp_path, monkeypatch, capsys):

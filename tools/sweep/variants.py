@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from build_tools.kernel_table import PASSES, write
 from build_tools.plan import make_plan
 from tools.sweep import MANIFEST, SHIPPED
 
-SCRATCH = cmake.SOURCE / "build" / "sweep"
+SCRATCH = cmake.SOURCE / "build" / "sweep" / sys.implementation.cache_tag
 
 
 @dataclass(frozen=True)
