@@ -114,10 +114,11 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
 
 // Keeps DRAM busy while the previous kernel ends. L2 is coherent, so nothing can go stale.
 template <class Config>
-FLASH_DEVICE void prefetch_first_blocks(const ForwardArgs& forward, const Piece& piece,
-                                        int kv_head) {
-  constexpr int kBlocks = 4, kLineChannels = 64;
-  const int end = lesser(piece.keys.end, piece.keys.begin + kBlocks * Config::kBlockKeys);
+FLASH_DEVICE void prefetch_first_blocks(const Params& params, const Piece& piece, int kv_head) {
+  constexpr int kLineChannels = 64;
+  const ForwardArgs& forward = params.args.forward;
+  const int end =
+      lesser(piece.keys.end, piece.keys.begin + params.plan.prefetched_blocks * Config::kBlockKeys);
   for (int key = piece.keys.begin + threadIdx.x; key < end; key += kThreads) {
     const auto prefetch = [&](const HeadTensor& tensor, int channels) {
       const auto* row = static_cast<const typename Config::Element*>(tensor.data) +
@@ -157,7 +158,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (bool early = plans_early;; early = false) {
     const bool has_piece = __syncthreads_or(threadIdx.x == 0 && schedule.take_piece(run, piece));
     if (early) {
-      if (has_piece && piece.read_once) prefetch_first_blocks<Config>(forward, piece, kv_head);
+      if (has_piece && piece.read_once) prefetch_first_blocks<Config>(params, piece, kv_head);
       start();
     }
     if (!has_piece) break;

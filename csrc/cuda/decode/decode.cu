@@ -54,6 +54,11 @@ int64_t balanced_workers(const DecodeArgs& args, int64_t tiles, int device) {
                          ceil_div<int64_t>(tiles * tile_units, kShortestRun));
 }
 
+// As many as L2 keeps until they are read.
+int prefetched_blocks(int64_t thread_blocks, int device) {
+  return cuda::device_info(device).l2_bytes / 3 * 2 / (thread_blocks * kStageBytes);
+}
+
 Plan make_plan(const DecodeArgs& args, int device, Workspace& workspace) {
   const Problem& problem = args.forward.problem;
   const int64_t rows = int64_t{problem.queries.rows} * problem.group();
@@ -75,6 +80,7 @@ Plan make_plan(const DecodeArgs& args, int device, Workspace& workspace) {
             .tile_rows = Divisor(tile_rows),
             .most_units = int(kMaxRows / greater<int64_t>(tiles, 1)),
             .outgrows_l2 = outgrows_l2(args, device),
+            .prefetched_blocks = prefetched_blocks(workers * problem.kv_heads, device),
             .opening_slot_offset = balanced ? int(workers) : 0,
             .jobs_by_tile = !problem.packed() && tiles <= workers};
   if (args.num_splits == 1 || workers == 1) return plan;

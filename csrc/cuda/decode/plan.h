@@ -20,7 +20,7 @@ inline constexpr int kSharedBytes = kStages * kStageBytes;
 
 // Balancing counts work in units of one block of keys.
 inline constexpr int kTileOverheadUnits = 1;
-inline constexpr int kShortestRun = 4;
+inline constexpr int kShortestRun = 3;
 
 constexpr int keys_per_block(int padded_dim) { return kStageBytes / (2 * 2 * padded_dim); }
 
@@ -57,6 +57,7 @@ struct Plan {
   Divisor tile_rows;   // the most that any tile has
   int most_units = 0;  // of one tile, so that the batch's total fits an int
   bool outgrows_l2 = false;
+  int prefetched_blocks = 0;  // by each thread block, while the previous kernel ends
   // A balanced worker may finish one shared tile and begin another, so it has a second slot, this
   // far from its first.
   int opening_slot_offset = 0;
