@@ -13,6 +13,7 @@ from flash_attn._cases import Case
 from flash_attn._oracle import Results
 from flash_attn.backends import tiled
 from flash_attn.backends.tiled import layout, tiles
+from flash_attn.backends.tiled.sequences import one_by_one
 
 
 @pytest.fixture(params=["skipping", "unread"])
@@ -73,6 +74,19 @@ def cache_call(kind, packed):
 def test_caches(small_tiles, kind, packed):
     call = cache_call(kind, packed)
     _oracle.verify(Results(*tiled.forward(*call)), *call)
+
+
+@pytest.mark.parametrize("kind", ["plain", "indexed", "paged"])
+def test_fixed_splits_take_one_sequence_at_a_time(monkeypatch, kind):
+    """With this budget, a batch of three would get narrower tiles than a batch of one."""
+    monkeypatch.setattr(tiles, "CPU_TILE_SCORES", 1024)
+    monkeypatch.setattr(tiles, "MIN_TILE_SIDE", 4)
+    *tensors, problem = cache_call(kind, packed=False)
+    problem = problem._replace(num_splits=2)
+    together = tiled.forward(*tensors, problem)
+    _oracle.verify(Results(*together), *tensors, problem)
+    alone = tiled.forward(*next(one_by_one(*tensors, problem)))
+    assert all(torch.equal(x[:1], y) for x, y in zip(together, alone, strict=True))
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
