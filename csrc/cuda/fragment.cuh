@@ -128,6 +128,8 @@ template <class T, int kColumns>
 struct alignas(8) ColumnValues {
   T values[kColumns];
 
+  FLASH_DEVICE void set(int column, T value) { values[column] = value; }
+
   FLASH_DEVICE T operator[](Slot slot) const {
     struct alignas(8) Pair {
       T values[2];

@@ -38,10 +38,14 @@ FLASH_DEVICE bool scales_first(const Problem& problem) {
   return problem.softcap > 0.f || problem.alibi_slopes || !(problem.scale > 0.f);
 }
 
+FLASH_DEVICE bool is_scaled_by_options(const Problem& problem) {
+  return scales_first(problem) || problem.bias.data;
+}
+
 // What the score options leave to the softmax.
 template <class V>
 FLASH_DEVICE float remaining_scale(const Problem& problem) {
-  return V::kGeneral && (scales_first(problem) || problem.bias.data) ? 1.f : problem.scale;
+  return V::kGeneral && is_scaled_by_options(problem) ? 1.f : problem.scale;
 }
 
 // Applies what comes before the bias, and returns the scale that adding the bias must apply.

@@ -1,5 +1,6 @@
 // Softmax over a row that arrives in blocks (Milakov and Gimelshein, 2018), and its recomputation
-// from the LSE. A logit is `scale` times a score, and `scale` is positive.
+// from the LSE. A logit is `scale` times a score, `scale` is positive, and `scale_log2` is that
+// times kLog2e.
 #pragma once
 
 #include "cuda/fragment.cuh"
@@ -32,17 +33,17 @@ class OnlineSoftmax {
   // Brings the pivots up to a new block. If it returns true, in all lanes, earlier blocks' results
   // must be multiplied by `correction`.
   template <int kColumns>
-  FLASH_DEVICE bool follow(Fragment<kColumns>& scores, float scale, float (&correction)[2]) {
+  FLASH_DEVICE bool follow(Fragment<kColumns>& scores, float scale_log2, float (&correction)[2]) {
     const auto [lane_max] = maxima(scores);
     const bool moved = __any_sync(kAllLanes, lane_max[0] > limit_[0] || lane_max[1] > limit_[1]);
-    if (moved) move_pivots(scores, lane_max, scale * kLog2e, correction);
+    if (moved) move_pivots(scores, lane_max, scale_log2, correction);
     return moved;
   }
 
   // After follow(), turns scores into unnormalised weights.
   template <int kColumns>
-  FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, float scale) {
-    exponentiate(scores, scale, row_sum_);
+  FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, float scale_log2) {
+    exponentiate(scores, scale_log2, row_sum_);
   }
 
   // Whether every row of the warp has a pivot that later blocks may keep.
@@ -52,20 +53,20 @@ class OnlineSoftmax {
   // sums, and starts again if it lost. `use(weights)` is called for each attempt. There is no bet
   // to lose if follow() has `followed` these scores.
   template <int kColumns, class Use>
-  FLASH_DEVICE bool speculate(Fragment<kColumns>& scores, float scale, bool followed,
+  FLASH_DEVICE bool speculate(Fragment<kColumns>& scores, float scale_log2, bool followed,
                               float (&correction)[2], Use use) {
     float sums[2];
     const auto attempt = [&] {
       Fragment<kColumns> weights = scores;
       sums[0] = sums[1] = -0.f;  // so that the first additions fold away
-      exponentiate(weights, scale, sums);
+      exponentiate(weights, scale_log2, sums);
       use(weights);
     };
     const float largest_sum = followed ? CUDART_INF_F : lane_is_settled() ? kLargestSum : -1.f;
     attempt();
     const bool lost = __any_sync(kAllLanes, fmaxf(sums[0], sums[1]) > largest_sum);
     if (lost) {
-      move_pivots(scores, maxima(scores).values, scale * kLog2e, correction);
+      move_pivots(scores, maxima(scores).values, scale_log2, correction);
       attempt();
     }
     row_sum_[0] += sums[0];
@@ -106,8 +107,8 @@ class OnlineSoftmax {
   }
 
   template <int kColumns>
-  FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, float scale, float (&sums)[2]) const {
-    const float scale_log2 = scale * kLog2e;
+  FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, float scale_log2,
+                                 float (&sums)[2]) const {
     const float offset[2] = {offset_of(0, scale_log2), offset_of(1, scale_log2)};
     scores.each([&](float& score, Slot at) {
       score = ptx::exp2(fmaf(score, scale_log2, offset[at.half]));
@@ -155,42 +156,17 @@ FLASH_DEVICE float delta_of(float out_dot_dout, float lse, float dlse) {
 
 FLASH_DEVICE bool is_extreme(float lse) { return fabsf(lse) > kLargeLogit; }
 
-// The lanes share the columns, so only a vote gives the warp's answer.
-template <int kColumns>
-FLASH_DEVICE bool has_extreme(const ColumnValues<float, kColumns>& lse) {
-  bool extreme = false;
-#pragma unroll
-  for (int first = 0; first < kColumns; first += 32) {
-    extreme |= is_extreme(lse.values[lesser(first + lane(), kColumns - 1)]);
-  }
-  return extreme;
-}
-
-FLASH_DEVICE bool has_extreme(const RowValues<float>& lse) {
-  return is_extreme(lse.values[0]) || is_extreme(lse.values[1]);
-}
-
-// What recompute_softmax() adds to a scaled score.
+// What the recomputation adds to a scaled score.
 FLASH_DEVICE float exponent_offset(float lse) { return lse * -kLog2e; }
 
-// Turns scores into probabilities. `offset(slot)` is the exponent_offset() of `lse[slot]`.
-// `extreme`, the same in all lanes, says whether any of the warp's LSEs is_extreme().
-template <int kColumns, class Lse, class Offset>
-FLASH_DEVICE void recompute_softmax(Fragment<kColumns>& scores, float scale, const Lse& lse,
-                                    Offset offset, bool extreme) {
-  if (!extreme) {
-    const float scale_log2 = scale * kLog2e;
-    scores.each(
-        [&](float& score, Slot at) { score = ptx::exp2(fmaf(score, scale_log2, offset(at))); });
-    return;
-  }
-  scores.each([&](float& score, Slot at) {
-    const float excess = rounded_logit(score, scale) - lse[at];
-    score = lse[at] == -CUDART_INF_F ? 0.f : ptx::exp2((excess > 0.f ? 0.f : excess) * kLog2e);
-  });
+// The logarithm to base 2 of a probability whose LSE may be extreme.
+FLASH_DEVICE float exact_exponent(float score, float scale, float lse) {
+  const float excess = rounded_logit(score, scale) - lse;
+  return lse == -CUDART_INF_F ? -CUDART_INF_F : (excess > 0.f ? 0.f : excess) * kLog2e;
 }
 
-// The same in two halves. Only the first branches, so the second can interleave with other work.
+// Turns scores into probabilities in two halves. Only the first branches, so the second can
+// interleave with other work.
 template <int kColumns>
 class SoftmaxRecomputation {
  public:

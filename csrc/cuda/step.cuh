@@ -13,7 +13,8 @@ struct alignas(16) Step {
     kCrossesBand = 2,
     kMixesSegments = 4,
     kStop = 8,            // not a block: there is no more work
-    kFirstWarpIdle = 16,  // and a bit for each further warp: none of its rows sees this block
+    kExtreme = 16,        // one of its columns has an LSE that is_extreme()
+    kFirstWarpIdle = 32,  // and a bit for each further warp: none of its rows sees this block
   };
 
   uint32_t flags;

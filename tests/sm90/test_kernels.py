@@ -20,6 +20,12 @@ SINGLE_PASS = [
     _LONG.but(name="packed-window-d40", window=(600, 3), head_dim=40, dtype=torch.float16),
     Case("summed-on-chip", 200, 1300, batch=5, heads=16, kv_heads=8, head_dim=128),
     Case("window", 3000, batch=1, heads=8, kv_heads=2, head_dim=128, window=(1200, 0)),
+    Case("one-step-tiles", 37, 3000, batch=4, heads=6, head_dim=128),
+    Case("one-step-tiles-d64", 128, 3000, batch=4, heads=6, dtype=torch.float16),
+    Case("two-step-tiles", 65, 3000, batch=4, heads=6, head_dim=128, lse_gradient=True),
+    Case("keyless-rows", 2700, 2300, batch=1, head_dim=128, causal=True),
+    Case("keyless-rows-d64", 1500, 1300, batch=1, causal=True),
+    Case("tiny-scale", 200, 1100, scale=2e-38),
 ]
 
 
@@ -35,6 +41,23 @@ def launched_kernels(case):
 def test_single_pass(case):
     check_case(case, "sm90", "cuda")
     assert any("round_query_sums" in name for name in launched_kernels(case))
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("shift", [900, -900, 3000])
+def test_shifting_all_logits_leaves_dv_alone(head_dim, deterministic, shift):
+    """The products subtract the LSE, which 16 bits would miss by 1% at these sizes."""
+    case = Case("shift", 300, 1200, head_dim=head_dim, scale=0.125, deterministic=deterministic)
+    inputs = _cases.build(case, "cuda")
+    inputs.k[..., 0] = 8
+
+    def dv(first_channel):
+        inputs.q[..., 0] = first_channel
+        return _cases.run_backend(nvidia.sm90, inputs).dv.float()
+
+    plain = dv(0)
+    assert (dv(shift) - plain).norm() < 4e-3 * plain.norm()
 
 
 def test_short_sequences_need_no_helper_kernel():

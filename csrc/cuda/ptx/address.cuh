@@ -26,6 +26,11 @@ FLASH_DEVICE T opaque(T value) {
   return value;
 }
 
+FLASH_DEVICE float opaque(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
 // Stops the compiler moving reads and writes of these registers across the call. For one thing, it
 // does not know that wgmma is asynchronous.
 template <int kCount>

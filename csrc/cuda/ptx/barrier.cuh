@@ -22,12 +22,6 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives when this thread's earlier cp.async copies have landed.
-  FLASH_DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
-                 : "memory");
-  }
-
   // Returns once the latest phase of this parity is complete.
   FLASH_DEVICE void wait(uint32_t parity) {
 #ifdef FLASH_TRAP_ON_DEADLOCK

@@ -84,14 +84,14 @@ class Forward {
     for (int i = 0; i < kFragments; ++i) {
       options.apply(scores[i], i, [](Slot, float) {});
       float correction[2];
-      if (softmax_[i].follow(scores[i], options.scale(), correction))
+      if (softmax_[i].follow(scores[i], options.scale() * kLog2e, correction))
         out_[i].scale_rows(correction);
     }
     // After the last branch, so that the exponentials can interleave with the next product.
     RegisterOperand<kFragments, V::kColumns> weights;
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      softmax_[i].exponentiate(scores[i], options.scale());
+      softmax_[i].exponentiate(scores[i], options.scale() * kLog2e);
       softmax_[i].pin_sums();
       options.drop(scores[i], i);
       weights.fragments[i] = scores[i].template pack<Element>();

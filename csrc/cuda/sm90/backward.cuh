@@ -11,6 +11,7 @@
 
 #include "cuda/sm90/backward_consumer.cuh"
 #include "cuda/sm90/backward_producer.cuh"
+#include "cuda/sm90/fused_consumer.cuh"
 #include "cuda/sm90/paired_consumer.cuh"
 
 namespace flash::sm90 {
@@ -20,6 +21,8 @@ __global__ void __launch_bounds__(V::kTiling.threads(), 1)
     backward_kernel(const __grid_constant__ BackwardParams params) {
   if constexpr (V::kTiling.paired) {
     run_roles<V, BackwardShared<V>, BackwardProducer, PairedConsumer>(params);
+  } else if constexpr (V::kPass == Pass::kAllGradients) {
+    run_roles<V, BackwardShared<V>, BackwardProducer, FusedConsumer>(params);
   } else {
     run_roles<V, BackwardShared<V>, BackwardProducer, BackwardConsumer>(params);
   }

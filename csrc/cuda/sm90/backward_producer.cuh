@@ -1,7 +1,7 @@
-// The warp that loads a backward pass's tensors.
+// The producer warps of a backward pass: a loader for the tensors, a clerk for each step's small
+// values, and in a single pass two writers for dQ.
 #pragma once
 
-#include "cuda/ptx/cp_async.cuh"
 #include "cuda/sm90/backward_shared.cuh"
 
 namespace flash::sm90 {
@@ -9,71 +9,83 @@ namespace flash::sm90 {
 template <class V>
 class BackwardProducer {
   using Shared = BackwardShared<V>;
-  using Does = Computes<V>;
 
  public:
   FLASH_DEVICE BackwardProducer(const BackwardParams& params, Shared& shared)
       : params_(params), shared_(shared), walker_(params, shared.work) {}
 
   FLASH_DEVICE void run() {
-    while (walker_.next_tile()) {
+    Tickets tickets(params_);
+    for (Work work; tickets.redeem(work);) {
+      walker_.post_tile(work);
       prefetch_resident();
-      walker_.for_each_step([&](Step step, bool is_first) {
-        load_streamed(step);
-        if (is_first) load_resident();
-      });
+      walker_.template for_each_step<1>([&] { tickets.draw(); },
+                                        [&](Step step, bool is_first) {
+                                          // In the order in which the buffers come free.
+                                          const HeadRows rows = walker_.streamed_rows(step);
+                                          if constexpr (V::kValueStages == V::kStages)
+                                            load_value(rows);
+                                          load_score(step, rows);
+                                          if constexpr (V::kValueStages < V::kStages)
+                                            load_value(rows);
+                                          if (is_first) load_resident();
+                                        });
     }
-    shared_.score_ring.await_empty(at_);
-    post({Step::kStop}, 0, [](ptx::Barrier&) {});
+    post({Step::kStop});
+    arrive_as_warp(shared_.score_ring.full(score_at_));
   }
 
   // The warpgroup's other three warps.
   static FLASH_DEVICE void assist(const BackwardParams& params, Shared& shared, int assistant) {
-    if constexpr (Does::kStreamedGradient) {
-      if (assistant < V::kConsumers) write_query_gradients<V>(params, shared, assistant);
+    if (assistant == V::kConsumers) {
+      if constexpr (Shared::kHasClerk) complete_steps(params, shared);
+    } else if constexpr (Computes<V>::kStreamedGradient) {
+      write_query_gradients<V>(params, shared, assistant);
     }
   }
 
  private:
-  template <class StartCopies>
-  FLASH_DEVICE void post(Step step, uint32_t bytes, StartCopies start_copies) {
-    if (lane() == 0) shared_.steps[at_.stage] = step;
-    if constexpr (V::kKeysResident) shared_.score_ring.full(at_).arrive_after_copies();
-    shared_.score_ring.fill(at_, bytes, start_copies);
+  // The clerk waits for global memory, so that the loader never has to.
+  static FLASH_DEVICE void complete_steps(const BackwardParams& params, Shared& shared) {
+    Cursor<V::kStages> at;
+    for (unsigned serial = 0;; at.advance()) {
+      shared.posted[at.stage].wait(at.lap);
+      const Step step = shared.steps[at.stage].read();
+      if (step.has(Step::kStop)) break;
+      const Tile& tile = shared.work[serial].tile;
+      if constexpr (V::kGeneral) shared.options[at.stage].prepare(params.problem, tile, step);
+      if constexpr (V::kKeysResident) {
+        const bool extreme = shared.statistics[at.stage].load(params, tile, step);
+        if (extreme && lane() == 0) shared.steps[at.stage].flags = step.flags | Step::kExtreme;
+      }
+      arrive_as_warp(shared.score_ring.full(at));
+      serial += step.has(Step::kEndsTile);
+    }
+    arrive_as_warp(shared.score_ring.full(at));
   }
 
-  FLASH_DEVICE void load_streamed(Step step) {
-    const HeadRows rows = walker_.streamed_rows(step);
-    // The value buffer comes free first.
-    shared_.value_ring.await_empty(at_);
-    shared_.value_ring.fill(at_, Shared::StreamedValue::kBytes, [&](ptx::Barrier& landed) {
-      shared_.streamed_value[at_.stage].load(params_.streamed[1], rows, landed);
-    });
-    load_score(step, rows);
-    at_.advance();
+  FLASH_DEVICE void post(Step step) {
+    shared_.score_ring.await_empty(score_at_);
+    if (lane() == 0) shared_.steps[score_at_.stage] = step;
+    if constexpr (Shared::kHasClerk) arrive_as_warp(shared_.posted[score_at_.stage]);
   }
 
   FLASH_DEVICE void load_score(Step step, HeadRows rows) {
-    const Tile& tile = walker_.work().tile;
-    shared_.score_ring.await_empty(at_);
-    if constexpr (V::kKeysResident) load_statistics(tile, step);
-    if constexpr (V::kGeneral) shared_.options[at_.stage].prepare(params_.problem, tile, step);
     const uint32_t bytes = Shared::StreamedScore::kBytes + staged_bias_bytes<V>(params_);
-    post(step, bytes, [&](ptx::Barrier& landed) {
-      shared_.streamed_score[at_.stage].load(params_.streamed[0], rows, landed);
-      load_bias<V>(params_, shared_, at_.stage, tile, step, landed);
+    post(step);
+    shared_.score_ring.fill(score_at_, bytes, [&](ptx::Barrier& landed) {
+      shared_.streamed_score[score_at_.stage].load(params_.streamed[0], rows, landed);
+      load_bias<V>(params_, shared_, score_at_.stage, walker_.work().tile, step, landed);
     });
+    score_at_.advance();
   }
 
-  FLASH_DEVICE void load_statistics(const Tile& tile, Step step) {
-    const int64_t first =
-        params_.problem.statistic_index(tile.batch, step.head, tile.column_start + step.column);
-    for (int i = lane(); i < V::kColumns; i += 32) {
-      const bool exists = step.column + i < tile.column_length;
-      const int64_t index = exists ? first + i : 0;
-      ptx::copy_float(&shared_.lse[at_.stage].values[i], params_.lse + index, exists);
-      ptx::copy_float(&shared_.delta[at_.stage].values[i], params_.delta + index, exists);
-    }
+  FLASH_DEVICE void load_value(HeadRows rows) {
+    shared_.value_ring.await_empty(value_at_);
+    shared_.value_ring.fill(value_at_, Shared::StreamedValue::kBytes, [&](ptx::Barrier& landed) {
+      shared_.streamed_value[value_at_.stage].load(params_.streamed[1], rows, landed);
+    });
+    value_at_.advance();
   }
 
   FLASH_DEVICE void prefetch_resident() {
@@ -98,7 +110,8 @@ class BackwardProducer {
   const BackwardParams& params_;
   Shared& shared_;
   Walker<V> walker_;
-  Cursor<V::kStages> at_;
+  Cursor<V::kStages> score_at_;
+  Cursor<V::kValueStages> value_at_;
   Cursor<V::kResidentStages> resident_at_;
 };
 

@@ -3,162 +3,13 @@
 // Step j starts S(j) = Q K(j)' and O += P(j-1) V(j-1) together, and computes the softmax of S(j)
 // under the other consumers' products. The loop runs straight across tile boundaries: a new tile's
 // first scores overlap the old tile's last values, and storing O takes the place of rescaling it.
-//
-//   ring      the producer fills it with     a consumer warp releases it after
-//   queries   one warpgroup's rows of Q      the tile's last S
-//   keys      K(j), its Step, a tile's Work  S(j)
-//   options   bias and dropout keys          softmax j
-//   values    V(j), one step behind K        P(j) V(j)
 #pragma once
 
 #include "cuda/finish_rows.cuh"
-#include "cuda/sm90/pipeline.cuh"
-#include "cuda/sm90/score_options.cuh"
+#include "cuda/sm90/forward_producer.cuh"
 #include "cuda/store_rows.cuh"
 
 namespace flash::sm90 {
-
-template <class V>
-struct ForwardShared {
-  using QueryTile = SharedTile<kWarpgroupRows, V::kHeadDim>;
-  using KeyTile = SharedTile<V::kColumns, V::kHeadDim>;
-  using ValueTile = SharedTile<V::kColumns, V::kValueDim>;
-
-  QueryTile q[V::kConsumers][V::kResidentStages];
-  KeyTile k[V::kStages];
-  ValueTile v[V::kStages];
-  [[no_unique_address]] Optional<V::kTiling.staged_output,
-                                 WarpTile<V::kValueDim>[V::kConsumerWarps]> out;
-  [[no_unique_address]] OptionalBias<V> bias;
-  OptionalValues<V> options;
-  Step steps[V::kStages];
-  WorkBoard work;
-
-  Ring<V::kResidentStages> query_rings[V::kConsumers];
-  Ring<V::kStages> key_ring, option_ring, value_ring;
-
-  FLASH_DEVICE void init_barriers() {
-    for (auto& ring : query_rings) ring.init(1, 4);
-    key_ring.init(1, V::kConsumerWarps);
-    option_ring.init(1, V::kConsumerWarps);
-    value_ring.init(1, V::kConsumerWarps);
-  }
-};
-
-// Loads in the order in which buffers come free, so that no load waits behind a later one.
-template <class V>
-class ForwardProducer {
-  using Shared = ForwardShared<V>;
-
- public:
-  FLASH_DEVICE ForwardProducer(const ForwardParams& params, Shared& shared)
-      : params_(params), shared_(shared), walker_(params, shared.work) {}
-
-  FLASH_DEVICE void run() {
-    while (walker_.next_tile()) {
-      prefetch_queries();
-      walker_.for_each_step([&](Step step, bool is_first) {
-        const HeadRows rows = is_paged() ? paged_rows(step) : walker_.streamed_rows(step);
-        post(step);
-        load(shared_.k, shared_.key_ring, at_, params_.streamed[0], rows);
-        if constexpr (V::kGeneral) load_options(step);
-        if (walker_.tiles_begun() > 1 || !is_first) load_owed_values();
-        if (is_first) load_queries();
-        owed_rows_ = rows;
-        at_.advance();
-      });
-    }
-    post({Step::kStop});
-    arrive_as_warp(shared_.key_ring.full(at_));
-    if (walker_.tiles_begun() > 0) load_owed_values();
-  }
-
-  // The warpgroup's other three warps have nothing to do.
-  static FLASH_DEVICE void assist(const ForwardParams&, Shared&, int) {}
-
- private:
-  FLASH_DEVICE void post(Step step) {
-    shared_.key_ring.await_empty(at_);
-    if (lane() == 0) shared_.steps[at_.stage] = step;
-  }
-
-  template <class Buffer>
-  FLASH_DEVICE void load(Buffer (&buffers)[V::kStages], Ring<V::kStages>& ring,
-                         Cursor<V::kStages> at, const HeadMap& source, HeadRows rows) {
-    ring.fill(at, Buffer::kBytes, [&](ptx::Barrier& landed) {
-      if (!is_paged()) buffers[at.stage].load(source, rows, landed);
-    });
-    if (is_paged() && lane() * source.rows < V::kColumns) {
-      buffers[at.stage].load(source, rows, ring.full(at), lane() * source.rows);
-    }
-    __syncwarp();
-  }
-
-  FLASH_DEVICE bool is_paged() const { return V::kGeneral && params_.cache.table; }
-
-  // A paged block comes in boxes that each lie within a page, one for each lane. A box that the
-  // tile cannot see is read as zeros, since its page may have been freed.
-  FLASH_DEVICE HeadRows paged_rows(Step step) {
-    const CacheLayout& cache = params_.cache;
-    Tile& tile = walker_.work().tile;
-    const int box_rows = params_.streamed[0].rows, slot = step.column + lane() * box_rows;
-    const Interval seen = band_of(params_.problem, tile, false).seen_by_any(tile.row, V::kRows);
-    const HeadRows nothing{0, 0, box_rows, 0};
-    if (lane() * box_rows >= V::kColumns || seen.within({slot, slot + box_rows}).empty())
-      return nothing;
-
-    const int entry = unsigned(slot) / cache.page_size, page = cache.page_of(tile.batch, entry);
-    if (!cache.has_page(page)) {
-      tile.poisoned = true;
-      return nothing;
-    }
-    const int count = lesser(tile.column_length - slot, box_rows);
-    return {page, walker_.streamed_rows(step).head, slot - entry * cache.page_size + count, count};
-  }
-
-  FLASH_DEVICE void load_options(Step step) {
-    const Tile& tile = walker_.work().tile;
-    shared_.option_ring.await_empty(at_);
-    shared_.options[at_.stage].prepare(params_.problem, tile, step);
-    shared_.option_ring.fill(at_, staged_bias_bytes<V>(params_), [&](ptx::Barrier& landed) {
-      load_bias<V>(params_, shared_, at_.stage, tile, step, landed);
-    });
-  }
-
-  FLASH_DEVICE void load_owed_values() {
-    const auto at = at_.previous();
-    shared_.value_ring.await_empty(at);
-    load(shared_.v, shared_.value_ring, at, params_.streamed[1], owed_rows_);
-  }
-
-  // Queries come from DRAM, and their buffers are the last to come free.
-  FLASH_DEVICE void prefetch_queries() {
-    if (!ptx::elect_one()) return;
-    for (int consumer = 0; consumer < V::kConsumers; ++consumer) {
-      Shared::QueryTile::prefetch(params_.resident[0],
-                                  walker_.resident_rows(consumer * kWarpgroupRows));
-    }
-  }
-
-  FLASH_DEVICE void load_queries() {
-    for (int consumer = 0; consumer < V::kConsumers; ++consumer) {
-      const HeadRows rows = walker_.resident_rows(consumer * kWarpgroupRows);
-      auto& ring = shared_.query_rings[consumer];
-      ring.await_empty(query_at_);
-      ring.fill(query_at_, Shared::QueryTile::kBytes, [&](ptx::Barrier& landed) {
-        shared_.q[consumer][query_at_.stage].load(params_.resident[0], rows, landed);
-      });
-    }
-    query_at_.advance();
-  }
-
-  const ForwardParams& params_;
-  Shared& shared_;
-  Walker<V> walker_;
-  Cursor<V::kStages> at_;
-  Cursor<V::kResidentStages> query_at_;
-  HeadRows owed_rows_;
-};
 
 template <class V>
 class ForwardConsumer {
@@ -294,7 +145,7 @@ class ForwardConsumer {
 
   FLASH_DEVICE bool speculate(Weights& weights, Scores& scores, bool followed,
                               float (&correction)[2]) {
-    return softmax_.speculate(scores, remaining_scale<V>(params_.problem), followed, correction,
+    return softmax_.speculate(scores, scale_log2<V>(params_), followed, correction,
                               [&](const Scores& exact) { round(weights, exact); });
   }
 
@@ -309,7 +160,7 @@ class ForwardConsumer {
       for (uint32_t& word : weights.words) word = step.flags & Step::kStop;
       return false;
     }
-    const float scale = remaining_scale<V>(params_.problem);
+    const float scale = scale_log2<V>(params_);
     if constexpr (V::kGeneral) shared_.option_ring.await_full(at_);
     prepare_scores<V>(scores, block_of(step), params_, shared_, at_.stage, step, warp_row_,
                       [](Slot, float) {});
@@ -321,7 +172,7 @@ class ForwardConsumer {
 
     // Each branch has its own exponentials, so that they interleave with what follows them.
     if (drops) {
-      softmax_.exponentiate(scores, scale);
+      softmax_.exponentiate(scores, ptx::opaque(scale));  // or the branches are merged
       apply_dropout<V>(scores, block_of(step), params_, shared_, at_.stage);
       round(weights, scores);
       softmax_.pin_sums();

@@ -59,6 +59,7 @@ void describe_inputs(const Kernel& kernel, Operands query_side, Operands key_sid
   const int key_rows = cache.table ? box_keys : problem.keys.rows;
   key_maps[0] = map(key_side.score, key_rows, problem.head_dim, box_keys);
   key_maps[1] = map(key_side.value, key_rows, problem.value_dim, box_keys);
+  params.scale_log2 = problem.scale * kLog2e;
   params.bias_by_tma = tiling_of(kernel).staged_bias && bias_suits_tma(problem);
   if (params.bias_by_tma) params.bias = bias_map(problem, queries);
 }

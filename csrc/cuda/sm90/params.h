@@ -15,6 +15,7 @@ struct PassParams {
   HeadMap resident[2], streamed[2];
   CUtensorMap bias;
   bool bias_by_tma;
+  float scale_log2;
   Problem problem;
   Schedule schedule;
 };

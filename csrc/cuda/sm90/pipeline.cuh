@@ -1,4 +1,4 @@
-// How the producer warp and the consumer warpgroups wait for each other.
+// How the producer warps and the consumer warpgroups wait for each other.
 #pragma once
 
 #include "cuda/ptx/barrier.cuh"

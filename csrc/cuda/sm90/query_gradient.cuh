@@ -4,15 +4,7 @@
 // a piece of the result: 64 of the queries if there are 128, and else half of the channels. It
 // stages the piece for a writer warp of its own, which adds it to the sums by TMA.
 //
-//   barrier    completes when                         awaited by
-//   shared     both consumers have stored their dS    both consumers, before the product
-//   staged     (a ring) a consumer has staged a piece its writer, which then frees the buffer
-//
-// dS needs two buffers but no `empty` barrier: a consumer stores dS(j + 2) only after the other
-// has stored dS(j + 1), by when that one has finished with dS(j).
-//
-// Readers issue the proxy fence, after the barrier. It may stand anywhere between a write and its
-// reader, and there it does not delay the barrier.
+// The consumers' turns alone order the swap; fused_consumer.cuh shows how.
 #pragma once
 
 #include "cuda/gradient_helpers.h"
@@ -41,18 +33,8 @@ struct QueryGradientBuffers {
   float staging[V::kConsumers][kWarpgroupRows][Piece<V>::kChannels];
 };
 
-// Apart from the buffers, whose alignment would pad them to a kilobyte.
-struct QueryGradientBarriers {
-  ptx::Barrier shared[2];
-  Ring<1> staged[2];
-
-  FLASH_DEVICE void init() {
-    for (auto& barrier : shared) barrier.init(8);
-    for (auto& ring : staged) ring.init(4, 1);
-  }
-};
-
-// A consumer warp's part. `Shared` holds the two structs above as `dq` and `dq_barriers`.
+// A consumer warp's part. `Shared` holds the buffers as `dq`, and a `staged` ring for each
+// consumer.
 template <class V, class Shared>
 class QueryGradient {
  public:
@@ -60,57 +42,62 @@ class QueryGradient {
 
   FLASH_DEVICE QueryGradient(Shared& shared, int warp) : shared_(shared), warp_(warp) {}
 
-  FLASH_DEVICE void share(const PackedFragment<V::kColumns>& score_gradients) {
-    shared_.dq.score_gradients[at_.stage].put(score_gradients, 16 * warp_);
-    arrive_as_warp(shared_.dq_barriers.shared[at_.stage]);
+  FLASH_DEVICE void begin_tile(const Tile& tile) {
+    const int channel = QuerySums::group_in_row(tile.column_start + lane_row(), 0) + lane_column();
+    lane_staging_ = ptx::shared_address(&warp_staging()[lane_row()][channel]);
+    ptx::wait_for_bulk_reads();  // in case the buffer was lent
+    __syncwarp();
   }
 
+  FLASH_DEVICE void share(const PackedFragment<V::kColumns>& score_gradients) {
+    shared_.dq.score_gradients[write_buffer_].put(score_gradients, 16 * warp_);
+    write_buffer_ ^= 1;
+  }
+
+  // Of the earliest step that has not been staged.
   template <class KeyTile>
   FLASH_DEVICE void start(Sum& sum, const KeyTile& keys) {
     const Piece<V> piece(warp_ / 4);
-    shared_.dq_barriers.shared[at_.stage].wait(at_.lap);
-    ptx::publish_to_async_proxy();
     start_product<typename V::Element, V::kRows>(
-        sum, shared_.dq.score_gradients[at_.stage].columns(piece.first_query),
+        sum, shared_.dq.score_gradients[read_buffer_].columns(piece.first_query),
         keys.columns(piece.panel * piece.kChannels));
   }
 
-  FLASH_DEVICE void await_writer() {
-    shared_.dq_barriers.staged[warp_ / 4].await_empty(staging_cursor());
+  FLASH_DEVICE void await_writer() { shared_.staged[warp_ / 4].await_empty(staging_at_); }
+
+  // After await_writer().
+  FLASH_DEVICE void stage(const Sum& sum) {
+    const uint32_t first = ptx::opaque(lane_staging_);
+#pragma unroll
+    for (int i = 0; i < Sum::kSize; i += 2) {
+      // QuerySums::group_in_row(), on the address.
+      const int group = i / 4, row = i / 2 % 2 * 8;
+      const uint32_t address = (first ^ group % 4 * 32) + group / 4 * 128 + row * sizeof(Row);
+      ptx::store_floats(address, sum.values[i], sum.values[i + 1]);
+    }
+    arrive_as_warp(shared_.staged[warp_ / 4].full(staging_at_));
+    staging_at_.advance();
+    read_buffer_ ^= 1;
   }
 
   // Between tiles, a warp may send other results through its own rows of the staging buffer.
-  static constexpr int kLendableColumns = 2 * Piece<V>::kChannels;
+  static constexpr int kLendablePanels = 2 * Piece<V>::kChannels / kPanelColumns;
 
-  template <int kColumns>
-  FLASH_DEVICE WarpTile<kColumns>& lend_staging(int first_column) {
-    auto* panels =
-        reinterpret_cast<WarpTile<kPanelColumns>*>(shared_.dq.staging[warp_ / 4][warp_ % 4 * 16]);
-    return reinterpret_cast<WarpTile<kColumns>&>(panels[first_column / kPanelColumns]);
-  }
-
-  // After await_writer(). `first_row` is that of the step's first query, within the whole tensor.
-  FLASH_DEVICE void stage(const Sum& sum, int first_row) {
-    ptx::wait_for_bulk_reads();  // in case the buffer was lent
-    __syncwarp();
-    const auto rows = shared_.dq.staging[warp_ / 4] + warp_ % 4 * 16 + lane_row();
-#pragma unroll
-    for (int i = 0; i < Sum::kSize; i += 2) {
-      const int channel = QuerySums::group_in_row(first_row + lane_row(), i / 4) + lane_column();
-      *reinterpret_cast<float2*>(&rows[i / 2 % 2 * 8][channel]) = {sum.values[i],
-                                                                   sum.values[i + 1]};
-    }
-    arrive_as_warp(shared_.dq_barriers.staged[warp_ / 4].full(staging_cursor()));
-    at_.advance();
+  FLASH_DEVICE auto& lend_staging() {
+    await_writer();
+    return *reinterpret_cast<WarpTile<kPanelColumns>(*)[kLendablePanels]>(warp_staging());
   }
 
  private:
-  // The one staging buffer makes a lap for each dS buffer.
-  FLASH_DEVICE Cursor<1> staging_cursor() const { return {0, uint32_t(at_.stage)}; }
+  using Row = float[Piece<V>::kChannels];
+
+  FLASH_DEVICE Row* warp_staging() { return shared_.dq.staging[warp_ / 4] + warp_ % 4 * 16; }
 
   Shared& shared_;
   const int warp_;
-  Cursor<2> at_;
+  uint32_t lane_staging_;
+  int write_buffer_ = 0, read_buffer_ = 0;
+  Cursor<1> staging_at_;
 };
 
 // A writer warp's whole life. It learns where each piece belongs by reading the steps too.
@@ -120,7 +107,7 @@ FLASH_DEVICE void write_query_gradients(const BackwardParams& params, Shared& sh
   const Piece<V> piece(consumer);
   const QuerySums& sums = params.query_sums;
   const auto& staging = shared.dq.staging[consumer];
-  Ring<1>& staged = shared.dq_barriers.staged[consumer];
+  Ring<1>& staged = shared.staged[consumer];
   Cursor<V::kStages> at;
   Cursor<1> staging_at;
   for (unsigned serial = 0;; at.advance(), staging_at.advance()) {

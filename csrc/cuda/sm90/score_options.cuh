@@ -51,6 +51,13 @@ template <class V>
 using OptionalValues =
     Optional<V::kGeneral, OptionValues<V::kColumns, V::kKeysResident>[V::kStages]>;
 
+// The remaining_scale(), for an exponential to base 2. Multiplying here would put a load of the
+// scale among the wgmma instructions.
+template <class V>
+FLASH_DEVICE float scale_log2(const PassParams& params) {
+  return V::kGeneral && is_scaled_by_options(params.problem) ? kLog2e : params.scale_log2;
+}
+
 // These work on either kernel's shared memory, through its `bias` and `options`.
 
 template <class V>

@@ -123,23 +123,29 @@ FLASH_DEVICE void send_rows(const Fragment<kColumns>& fragment, WarpTile<kColumn
   }
 }
 
+FLASH_DEVICE HeadRows resident_rows(const Tile& tile, int head) {
+  return {tile.batch, head, tile.row_start + tile.row_length, tile.row_length - tile.row};
+}
+
 // The rows that a tile stores for `head`, from `row_in_tile` on.
 FLASH_DEVICE HeadRows stored_rows(const Tile& tile, int head, int row_in_tile) {
   return {tile.batch, head, tile.row_start + tile.row_capacity,
           tile.row_capacity - tile.row - row_in_tile};
 }
 
-// Stands in for a buffer that a variant does not have.
-struct Absent {};
+// Stands in for a buffer that a variant does not have. Not an empty [[no_unique_address]] struct:
+// nvcc 13.0 gives that a byte in device code, and so overruns the size that the host has reserved.
+using Absent = char[0];
 
 template <bool kPresent, class T>
 using Optional = std::conditional_t<kPresent, T, Absent>;
 
-// Starts result = left * right', summed over kDepth, as one wgmma group.
+// Begins a wgmma group with result = left * right', summed over kDepth.
 template <class Element, int kDepth, int kColumns, class Left, class Right>
-FLASH_DEVICE void start_product(Fragment<kColumns>& result, Left left, Right right) {
+FLASH_DEVICE void open_product(Fragment<kColumns>& result, Left left, Right right) {
   using Wgmma = ptx::Wgmma<Element, kColumns>;
-  left.address = ptx::opaque(left.address);
+  // So many descriptors, once hoisted, would use up the uniform registers.
+  if constexpr (kDepth > 128) left.address = ptx::opaque(left.address);
   ptx::wgmma_fence();
   Wgmma::template assign<Left::kTransposed, Right::kTransposed>(result.values, left.descriptor(0),
                                                                 right.descriptor(0));
@@ -148,6 +154,12 @@ FLASH_DEVICE void start_product(Fragment<kColumns>& result, Left left, Right rig
     Wgmma::template add<Left::kTransposed, Right::kTransposed>(result.values, left.descriptor(step),
                                                                right.descriptor(step));
   }
+}
+
+// Starts that product as a group of its own.
+template <class Element, int kDepth, int kColumns, class Left, class Right>
+FLASH_DEVICE void start_product(Fragment<kColumns>& result, Left left, Right right) {
+  open_product<Element, kDepth>(result, left, right);
   ptx::wgmma_commit();
 }
 

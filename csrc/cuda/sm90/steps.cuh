@@ -1,4 +1,4 @@
-// The producer turns the schedule into a stream of steps, one for each block of scores, and posts
+// The loader turns the schedule into a stream of steps, one for each block of scores, and posts
 // them beside the data. Consumers just follow, so they hold no scheduling state in registers.
 #pragma once
 
@@ -8,7 +8,7 @@
 namespace flash::sm90 {
 
 // The tiles in flight, by serial number. It needs no barrier: to run further ahead than this, the
-// producer would need a resident buffer that the consumers have not released.
+// loader would need a resident buffer that the consumers have not released.
 class WorkBoard {
  public:
   FLASH_DEVICE Work& operator[](unsigned serial) { return slots_[serial % kSlots]; }
@@ -18,38 +18,69 @@ class WorkBoard {
   Work slots_[kSlots];
 };
 
-// Walks this block's share of the schedule. All lanes of the producer warp run it together.
-template <class V>
-class Walker {
+// This block's share of the schedule. All lanes of a warp use it together.
+class Tickets {
  public:
-  FLASH_DEVICE Walker(const PassParams& params, WorkBoard& board)
-      : board_(board),
-        problem_(params.problem),
+  FLASH_DEVICE explicit Tickets(const PassParams& params)
+      : problem_(params.problem),
         schedule_(params.schedule),
         tiles_(schedule_.list ? *schedule_.list_size
                               : schedule_.batches.size() * schedule_.tiles_per_sequence),
         ticket_(blockIdx.x) {}
 
-  // Moves to the next tile, if there is one, and puts it on the board.
-  FLASH_DEVICE bool next_tile() {
+  // False if the ticket at hand lies beyond the last tile.
+  FLASH_DEVICE bool redeem(Work& work) {
     ticket_ = uniform(ticket_);
     if (ticket_ >= tiles_ * schedule_.units.size()) return false;
-    const Work next = schedule_.list ? listed_work(schedule_, tiles_, ticket_)
-                                     : uniform_work(problem_, schedule_, ticket_);
-    ++serial_;
-    if (lane() == 0) board_[serial_] = next;
-    __syncwarp();
-    kv_head_ = unsigned(next.unit * schedule_.heads_per_unit) / problem_.group();
+    work = schedule_.list ? listed_work(schedule_, tiles_, ticket_)
+                          : uniform_work(problem_, schedule_, ticket_);
     return true;
   }
 
+  // To be called a little ahead, to hide the atomic's latency. Far ahead would spoil the balance.
+  FLASH_DEVICE void draw() {
+    if (!schedule_.ticket_counter) {
+      ticket_ += gridDim.x;
+    } else if (lane() == 0) {
+      ticket_ = gridDim.x + atomicAdd(schedule_.ticket_counter, 1);
+    }
+  }
+
+ private:
+  const Problem& problem_;
+  const Schedule& schedule_;
+  int tiles_;
+  int ticket_;
+};
+
+// Walks the steps of one tile after another. All lanes of the loader run it together.
+template <class V>
+class Walker {
+ public:
+  FLASH_DEVICE Walker(const PassParams& params, WorkBoard& board)
+      : board_(board), problem_(params.problem), schedule_(params.schedule) {}
+
+  // Moves to the next tile on the board.
+  FLASH_DEVICE void next_tile() {
+    ++serial_;
+    kv_head_ = unsigned(work().unit * schedule_.heads_per_unit) / problem_.group();
+  }
+
+  // The same, for a tile that it puts there itself.
+  FLASH_DEVICE void post_tile(const Work& next) {
+    ++serial_;
+    if (lane() == 0) work() = next;
+    __syncwarp();
+    kv_head_ = unsigned(next.unit * schedule_.heads_per_unit) / problem_.group();
+  }
+
   FLASH_DEVICE Work& work() const { return board_[serial_]; }
-  FLASH_DEVICE int tiles_begun() const { return serial_ + 1; }
 
   // Calls visit(step, is_first) for each of the tile's steps. There is at least one, perhaps wholly
   // masked, so that an empty tile needs no path of its own.
-  template <class Visit>
-  FLASH_DEVICE void for_each_step(Visit visit) {
+  // Calls near_end() once, when at most kNotice blocks are left.
+  template <int kNotice, class NearEnd, class Visit>
+  FLASH_DEVICE void for_each_step(NearEnd near_end, Visit visit) {
     const Tile& tile = work().tile;
     Interval blocks = visible_blocks(problem_, schedule_, tile);
     const bool segmented = V::kSegments && schedule_.tile_segments;
@@ -69,6 +100,7 @@ class Walker {
     if (V::kKeysResident && schedule_.window_blocks) {
       block = greater(block - block % schedule_.window_blocks, blocks.begin);
     }
+    const int first_head = work().unit * heads, notice = lesser(kNotice, blocks.size());
     bool is_first = true;
     for (int left = blocks.size(); left > 0; --left) {
       block = (block == blocks.begin ? blocks.end : block) - 1;
@@ -77,6 +109,7 @@ class Walker {
         const Interval seen = seen_by_warp.within({block * V::kColumns, (block + 1) * V::kColumns});
         flags |= __ballot_sync(kAllLanes, seen.empty()) * Step::kFirstWarpIdle;
       }
+      if (kNotice > 1 && left == notice) near_end();
       if (segmented) {
         const SegmentRange rows = schedule_.tile_segments[tile_index];
         const SegmentRange columns =
@@ -87,19 +120,17 @@ class Walker {
       for (int head = 0; head < heads; ++head) {
         if (left == 1 && head == heads - 1) {
           flags |= Step::kEndsTile;
-          draw_ticket();
+          if (kNotice == 1) near_end();
         }
         const int plain_steps = V::kPlainLoop && block <= plain.end ? block - plain.begin : 0;
-        visit(Step{flags, block * V::kColumns, work().unit * heads + head, plain_steps}, is_first);
+        visit(Step{flags, block * V::kColumns, first_head + head, plain_steps}, is_first);
         is_first = false;
       }
     }
   }
 
-  FLASH_DEVICE HeadRows resident_rows(int row_in_tile = 0) const {
-    const Tile& tile = work().tile;
-    return {tile.batch, V::kKeysResident ? kv_head_ : work().unit, tile.row_start + tile.row_length,
-            tile.row_length - tile.row - row_in_tile};
+  FLASH_DEVICE HeadRows resident_rows() const {
+    return sm90::resident_rows(work().tile, V::kKeysResident ? kv_head_ : work().unit);
   }
 
   FLASH_DEVICE HeadRows streamed_rows(Step step) const {
@@ -126,20 +157,9 @@ class Walker {
     return band_of(problem_, tile, V::kKeysResident).seen_by_any(row, 16);
   }
 
-  // One step early, to hide the atomic's latency, but no earlier, which would spoil the balance.
-  FLASH_DEVICE void draw_ticket() {
-    if (!schedule_.ticket_counter) {
-      ticket_ += gridDim.x;
-    } else if (lane() == 0) {
-      ticket_ = gridDim.x + atomicAdd(schedule_.ticket_counter, 1);
-    }
-  }
-
   WorkBoard& board_;
   const Problem& problem_;
   const Schedule& schedule_;
-  int tiles_;
-  int ticket_;
   int serial_ = -1;
   int kv_head_;
 };

@@ -13,6 +13,7 @@ inline constexpr int kPanelColumns = 64;  // 16-bit elements in the 128-byte swi
 struct Tiling {
   int block_columns;
   int stages = 2;                 // buffers for each streamed tensor
+  int value_stages = 0;           // if a backward pass has fewer for dO or V
   int resident_stages = 1;        // 2 lets the next tile's rows load a whole tile ahead
   int consumers = 2;              // warpgroups
   bool staged_bias = false;       // whether there is room to bring a bias in by TMA
@@ -21,6 +22,8 @@ struct Tiling {
   bool skips_idle_warps = false;  // whether a warp that sees none of a block skips its softmax
   bool speculates = false;        // whether the softmax bets on its pivots; see OnlineSoftmax
   bool paired = false;  // whether two consumers hold the same keys, one for dK and one for dV
+  bool folds_statistics = false;   // whether the products subtract the LSE and delta
+  bool stages_under_sums = false;  // whether a single pass stages dQ under dK, rather than under S
 
   constexpr int tile_rows() const { return (paired ? 1 : consumers) * kWarpgroupRows; }
   constexpr int threads() const { return (consumers + 1) * 128; }
@@ -56,21 +59,37 @@ constexpr Tiling forward_tiling(int head_dim, int value_dim, bool general) {
 }
 
 constexpr Tiling backward_tiling(Pass pass, int head_dim, int value_dim, bool general) {
-  const bool fused = pass == Pass::kAllGradients;
+  const bool roomy = head_dim <= 64;
+  if (pass == Pass::kAllGradients) {
+    if (general) {
+      return {.block_columns = 64,
+              .stages = roomy ? 3 : 2,
+              .resident_stages = roomy ? 2 : 1,
+              .staged_bias = true};
+    }
+    // The consumers are half a step apart, and so hold a block for longer. dO is needed last.
+    return {.block_columns = roomy ? 128 : 64,
+            .stages = 3,
+            .value_stages = 2,
+            .folds_statistics = true,
+            .stages_under_sums = !roomy};
+  }
+  const bool folds = pass == Pass::kKeyValueGradients && !general;
   if (head_dim <= 128) {
     // S and dP each take half a block's columns in registers, beside the accumulators.
-    const bool wide = !general && (head_dim <= 64 || pass == Pass::kQueryGradient);
-    const bool roomy = head_dim <= 64;
+    const bool wide = !general && (roomy || pass == Pass::kQueryGradient);
+    const int stages = wide && !roomy ? 2 : 3;
     return {.block_columns = wide ? 128 : 64,
-            .stages = (wide && (fused || !roomy)) || (general && fused && !roomy) ? 2 : 3,
+            .stages = stages,
+            .value_stages = folds && !roomy ? 2 : stages,
             .resident_stages = roomy ? 2 : 1,
             .staged_bias = general,
-            .staged_output = !general && !fused,
-            .take_turns = !(fused && wide)};
+            .staged_output = !general,
+            .folds_statistics = folds};
   }
   if (pass == Pass::kKeyValueGradients) {
-    if (value_dim <= 128) return {.block_columns = 32, .stages = 3};
-    return {.block_columns = 64, .staged_bias = general, .paired = true};
+    if (value_dim <= 128) return {.block_columns = 32, .stages = 3, .folds_statistics = folds};
+    return {.block_columns = 64, .staged_bias = general, .paired = true, .folds_statistics = folds};
   }
   return {.block_columns = head_dim <= 192 ? 64 : 48};
 }

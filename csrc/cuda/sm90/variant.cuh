@@ -18,6 +18,7 @@ struct Variant {
   static constexpr Tiling kTiling = tiling_for(kPass, kHeadDim, kValueDim, kGeneral);
   static constexpr int kRows = kTiling.tile_rows(), kColumns = kTiling.block_columns;
   static constexpr int kStages = kTiling.stages, kResidentStages = kTiling.resident_stages;
+  static constexpr int kValueStages = kTiling.value_stages ? kTiling.value_stages : kStages;
   // Whether runs of steps that have no flag get a loop of their own.
   static constexpr bool kPlainLoop = kTiling.speculates && !kGeneral;
   static constexpr int kConsumers = kTiling.consumers, kConsumerWarps = 4 * kConsumers;
