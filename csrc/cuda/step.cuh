@@ -13,7 +13,7 @@ struct alignas(16) Step {
     kCrossesBand = 2,
     kMixesSegments = 4,
     kStop = 8,            // not a block: there is no more work
-    kExtreme = 16,        // one of its columns has an LSE that is_extreme()
+    kExtreme = 16,        // a query has an LSE that needs exact_exponent()
     kFirstWarpIdle = 32,  // and a bit for each further warp: none of its rows sees this block
   };
 

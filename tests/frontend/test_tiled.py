@@ -89,6 +89,13 @@ def test_fixed_splits_take_one_sequence_at_a_time(monkeypatch, kind):
     assert all(torch.equal(x[:1], y) for x, y in zip(together, alone, strict=True))
 
 
+def test_fixed_splits_give_each_sequence_its_own_options():
+    case = Case("splits", 40, batch=3, q_used=(40, 7, 22), **catalog.DENSE_OPTIONS)
+    q, k, v, problem, *_ = _cases.build(case.but(bias="bhqk", dtype=torch.float64))
+    call = q, k, v, problem._replace(num_splits=1)
+    _oracle.verify(Results(*tiled.forward(*call)), *call)
+
+
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
 @pytest.mark.parametrize("value", [-1, 99])
 @pytest.mark.parametrize("field", ["seqused_k", "leftpad_k", "cache_batch_idx", "block_table"])

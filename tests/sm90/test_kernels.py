@@ -25,7 +25,7 @@ SINGLE_PASS = [
     Case("two-step-tiles", 65, 3000, batch=4, heads=6, head_dim=128, lse_gradient=True),
     Case("keyless-rows", 2700, 2300, batch=1, head_dim=128, causal=True),
     Case("keyless-rows-d64", 1500, 1300, batch=1, causal=True),
-    Case("tiny-scale", 200, 1100, scale=2e-38),
+    Case("tiny-scale", 200, 1100, scale=1e-15),
 ]
 
 

@@ -18,7 +18,6 @@ namespace flash::sm90 {
 
 template <class V>
 struct Computes {
-  static constexpr bool kValueGradient = V::kKeysResident;
   static constexpr bool kStreamedGradient = V::kPass == Pass::kAllGradients;
   static constexpr bool kBiasGradient = V::kGeneral && !kStreamedGradient;
 };
@@ -31,7 +30,7 @@ struct BackwardShared {
   using StreamedScore = SharedTile<V::kColumns, V::kHeadDim>;
   using StreamedValue = SharedTile<V::kColumns, V::kValueDim>;
   static constexpr int kOutputPanels =
-      ResidentScore::kPanels + (Does::kValueGradient ? ResidentValue::kPanels : 0);
+      ResidentScore::kPanels + (V::kKeysResident ? ResidentValue::kPanels : 0);
   static constexpr bool kHasClerk = V::kKeysResident || V::kGeneral;
 
   ResidentScore resident_score[V::kResidentStages];

@@ -18,7 +18,7 @@ class Differentiation {
   static constexpr bool kFolded = V::kTiling.folds_statistics;
 
  public:
-  // `stage` is the step's, and `warp_row` counts within the tile.
+  // `warp_row` counts within the tile.
   FLASH_DEVICE Differentiation(const BackwardParams& params, const BackwardShared<V>& shared,
                                const BackwardInputs<V>& inputs, Step step, int warp_row)
       : params_(params),

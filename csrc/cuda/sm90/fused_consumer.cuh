@@ -9,7 +9,8 @@
 //
 // A consumer publishes its dS before it takes a turn, and finishes its dQ before it passes the turn
 // on. So both halves of a dS have arrived before a product reads them, and both products have ended
-// before the step after the next overwrites them.
+// before the step after the next overwrites them. A consumer's own four warps need no barrier for
+// that: they issue dP together, each after its wait for dQ.
 #pragma once
 
 #include "cuda/sm90/differentiation.cuh"
@@ -19,7 +20,7 @@ namespace flash::sm90 {
 
 template <class V>
 class FusedConsumer {
-  static_assert(V::kPass == Pass::kAllGradients && V::kTiling.take_turns);
+  static_assert(V::kPass == Pass::kAllGradients);
   using Element = typename V::Element;
   using Scores = Fragment<V::kColumns>;
   using QuerySum = typename QueryGradient<V, BackwardShared<V>>::Sum;

@@ -77,13 +77,11 @@ class Turns {
     if (consumer == V::kConsumers - 1) pass();
   }
 
-  FLASH_DEVICE void take() const {
-    if constexpr (V::kTiling.take_turns) ptx::numbered_barrier_wait(1 + consumer_, kThreads);
-  }
+  FLASH_DEVICE void take() const { ptx::numbered_barrier_wait(1 + consumer_, kThreads); }
 
   FLASH_DEVICE void pass() const {
     const int next = consumer_ + 1 == V::kConsumers ? 0 : consumer_ + 1;
-    if constexpr (V::kTiling.take_turns) ptx::numbered_barrier_arrive(1 + next, kThreads);
+    ptx::numbered_barrier_arrive(1 + next, kThreads);
   }
 
   // Absorbs the last pass, which nobody else would.

@@ -18,7 +18,6 @@ struct Tiling {
   int consumers = 2;              // warpgroups
   bool staged_bias = false;       // whether there is room to bring a bias in by TMA
   bool staged_output = false;     // whether there is room to send the output by TMA
-  bool take_turns = true;         // whether consumers issue their products in strict rotation
   bool skips_idle_warps = false;  // whether a warp that sees none of a block skips its softmax
   bool speculates = false;        // whether the softmax bets on its pivots; see OnlineSoftmax
   bool paired = false;  // whether two consumers hold the same keys, one for dK and one for dV
