@@ -159,10 +159,10 @@ FLASH_DEVICE bool is_extreme(float lse) { return fabsf(lse) > kLargeLogit; }
 // What the recomputation adds to a scaled score.
 FLASH_DEVICE float exponent_offset(float lse) { return lse * -kLog2e; }
 
-// The logarithm to base 2 of a probability whose LSE may be extreme.
-FLASH_DEVICE float exact_exponent(float score, float scale, float lse) {
+// The logarithm of a probability whose LSE may be extreme, times `unit`: kLog2e gives base 2.
+FLASH_DEVICE float exact_exponent(float score, float scale, float lse, float unit) {
   const float excess = rounded_logit(score, scale) - lse;
-  return lse == -CUDART_INF_F ? -CUDART_INF_F : (excess > 0.f ? 0.f : excess) * kLog2e;
+  return lse == -CUDART_INF_F ? -CUDART_INF_F : (excess > 0.f ? 0.f : excess) * unit;
 }
 
 // Turns scores into probabilities in two halves. Only the first branches, so the second can
@@ -175,10 +175,7 @@ class SoftmaxRecomputation {
     scale_log2_ = scale * kLog2e;
     offsets_.each([&](float& offset, Slot at) { offset = exponent_offset(lse[at]); });
     if (!extreme) return;
-    scores.each([&](float& score, Slot at) {
-      const float excess = rounded_logit(score, scale) - lse[at];
-      score = lse[at] == -CUDART_INF_F ? -CUDART_INF_F : excess > 0.f ? 0.f : excess;
-    });
+    scores.each([&](float& score, Slot at) { score = exact_exponent(score, scale, lse[at], 1.f); });
     scale_log2_ = kLog2e;
     offsets_.clear();
   }

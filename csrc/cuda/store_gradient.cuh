@@ -12,7 +12,7 @@ template <int kWidth>
 FLASH_DEVICE void store_partial_sums(const Fragment<kWidth>& sum, float* sums,
                                      const Problem& problem, const Schedule& schedule,
                                      const Tile& tile, int unit, int row, int rows, int channels,
-                                     int first_channel = 0) {
+                                     int first_channel) {
   const int64_t row_stride = schedule.units.size() * channels;
   const int64_t token =
       int64_t{problem.packed() ? 0 : tile.batch} * problem.keys.rows + tile.row_start + row;

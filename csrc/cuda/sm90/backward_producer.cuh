@@ -20,16 +20,7 @@ class BackwardProducer {
       walker_.post_tile(work);
       prefetch_resident();
       walker_.template for_each_step<1>([&] { tickets.draw(); },
-                                        [&](Step step, bool is_first) {
-                                          // In the order in which the buffers come free.
-                                          const HeadRows rows = walker_.streamed_rows(step);
-                                          if constexpr (V::kValueStages == V::kStages)
-                                            load_value(rows);
-                                          load_score(step, rows);
-                                          if constexpr (V::kValueStages < V::kStages)
-                                            load_value(rows);
-                                          if (is_first) load_resident();
-                                        });
+                                        [&](Step step, bool is_first) { load(step, is_first); });
     }
     post({Step::kStop});
     arrive_as_warp(shared_.score_ring.full(score_at_));
@@ -62,6 +53,15 @@ class BackwardProducer {
       serial += step.has(Step::kEndsTile);
     }
     arrive_as_warp(shared.score_ring.full(at));
+  }
+
+  // In the order in which the buffers come free.
+  FLASH_DEVICE void load(Step step, bool is_first) {
+    const HeadRows rows = walker_.streamed_rows(step);
+    if constexpr (V::kValueStages == V::kStages) load_value(rows);
+    load_score(step, rows);
+    if constexpr (V::kValueStages < V::kStages) load_value(rows);
+    if (is_first) load_resident();
   }
 
   FLASH_DEVICE void post(Step step) {

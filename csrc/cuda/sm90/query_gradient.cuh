@@ -96,6 +96,7 @@ class QueryGradient {
   Shared& shared_;
   const int warp_;
   uint32_t lane_staging_;
+  // The latter equals staging_at_.lap, which ptxas keeps out of the uniform registers.
   int write_buffer_ = 0, read_buffer_ = 0;
   Cursor<1> staging_at_;
 };

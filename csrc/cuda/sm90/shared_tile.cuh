@@ -88,9 +88,8 @@ struct alignas(1024) SharedTile {
     }
   }
 
-  FLASH_DEVICE void load(const HeadMap& source, HeadRows rows, ptx::Barrier& landed,
-                         int first_row = 0) {
-    load(source.map, rows.corner_in(source), landed, first_row);
+  FLASH_DEVICE void load(const HeadMap& source, HeadRows rows, ptx::Barrier& landed) {
+    load(source.map, rows.corner_in(source), landed);
   }
 
   static FLASH_DEVICE void prefetch(const HeadMap& source, HeadRows rows) {

@@ -63,7 +63,7 @@ class Walker {
   // Moves to the next tile on the board.
   FLASH_DEVICE void next_tile() {
     ++serial_;
-    kv_head_ = unsigned(work().unit * schedule_.heads_per_unit) / problem_.group();
+    kv_head_ = kv_head_of(work());
   }
 
   // The same, for a tile that it puts there itself.
@@ -71,7 +71,7 @@ class Walker {
     ++serial_;
     if (lane() == 0) work() = next;
     __syncwarp();
-    kv_head_ = unsigned(next.unit * schedule_.heads_per_unit) / problem_.group();
+    kv_head_ = kv_head_of(next);
   }
 
   FLASH_DEVICE Work& work() const { return board_[serial_]; }
@@ -140,6 +140,10 @@ class Walker {
   }
 
  private:
+  FLASH_DEVICE int kv_head_of(const Work& work) const {
+    return unsigned(work.unit * schedule_.heads_per_unit) / problem_.group();
+  }
+
   // Those without a mask, apart from the last to be visited. A tile that leaves a whole consumer
   // idle has none.
   static FLASH_DEVICE Interval plain_blocks(const Tile& tile, Interval blocks, Interval unmasked) {
