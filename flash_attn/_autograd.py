@@ -18,6 +18,7 @@ from flash_attn._problem import Problem
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None), float, int, bool))
 
 _is_compiling = torch.compiler.is_dynamo_compiling
+_is_grad_enabled = torch.is_grad_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_mode_enabled = torch._C._is_torch_function_mode_enabled
 _transforms_active = torch._C._are_functorch_transforms_active
@@ -39,14 +40,14 @@ def attention(
     if not (is_plain(q, k, v) and (only_qkv or _PLAIN_TYPES.issuperset(map(type, problem)))):
         return _observed(q, k, v, *problem, backend)
     bias, sink = problem.bias, problem.sink
-    if torch.is_grad_enabled() and (
+    if _is_grad_enabled() and (
         q.requires_grad
         or k.requires_grad
         or v.requires_grad
         or (bias is not None and bias.requires_grad)
         or (sink is not None and sink.requires_grad)
     ):
-        return _Eager.apply(q, k, v, bias, sink, problem, backend)  # type: ignore[no-any-return]
+        return _Eager.apply(q, k, v, bias, sink, problem, backend, only_qkv)  # type: ignore[no-any-return]
     out, lse, _ = _passes.forward(q, k, v, problem, backend, only_qkv, only_out)
     return out, lse
 
@@ -86,8 +87,9 @@ class _Eager(torch.autograd.Function):
         sink: Tensor | None,
         problem: Problem,
         backend: str | None,
+        only_qkv: bool,
     ) -> tuple[Tensor, Tensor]:
-        out, lse, ctx.backend = _passes.forward(q, k, v, problem, backend)
+        out, lse, ctx.backend = _passes.forward(q, k, v, problem, backend, only_qkv)
         _operators.save(ctx, (q, k, v, out, lse), problem)
         return out, lse
 
@@ -111,7 +113,7 @@ class _Eager(torch.autograd.Function):
         dsink = None
         if problem.sink is not None and needs_dsink:
             dsink = _passes.sink_gradient(problem.sink, lse, delta)
-        return dq, dk, dv, dbias if needs_dbias else None, dsink, None, None
+        return dq, dk, dv, dbias if needs_dbias else None, dsink, None, None, None
 
 
 class _Transformable(torch.autograd.Function):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from math import inf
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,6 @@ from flash_attn._problem import Gradients, Problem
 from flash_attn.backends import selection
 
 _deterministic_algorithms = torch._C._get_deterministic_algorithms
-_UNREAD: Any = None
 
 
 def forward(
@@ -32,21 +30,19 @@ def forward(
     """
     if q.numel() > MAX_ROWS:  # backends check sizes too, but some allocate `out` first
         _sizes.check(q, k, problem)
-    has_indices = not only_qkv and not (
-        problem.cu_seqlens_q is problem.seqused_k is problem.seqused_q is None
-        and problem.block_table is problem.cache_batch_idx is problem.leftpad_k is None
-    )
-    if has_indices and _indices.checks_enabled(q):
-        _indices.check(q, k, problem)
     if _deterministic_algorithms():
         problem = problem._replace(deterministic=True)
-    name, backend = selection.select(q, k, v, problem, forced)
+    if only_qkv:
+        name, run = selection.select_plain(q, k, v, problem, forced, not only_out)
+    else:
+        if _has_indices(problem) and _indices.checks_enabled(q):
+            _indices.check(q, k, problem)
+        name, backend = selection.select(q, k, v, problem, forced)
+        run = backend.forward
     if selection.recorders:
         selection.note("forward", name)
     try:
-        if only_qkv and only_out and hasattr(backend, "output"):
-            return backend.output(q, k, v, problem), _UNREAD, name
-        out, lse = backend.forward(q, k, v, problem)
+        out, lse = run(q, k, v, problem)
     except Exception:
         # Rare causes are named only now, which keeps their checks out of a good call's time.
         for argument, tensor in zip("qkv", (q, k, v), strict=True):
@@ -54,6 +50,13 @@ def forward(
         _sizes.check(q, k, problem)
         raise
     return out, lse, name
+
+
+def _has_indices(problem: Problem) -> bool:
+    return not (
+        problem.cu_seqlens_q is problem.seqused_k is problem.seqused_q is None
+        and problem.block_table is problem.cache_batch_idx is problem.leftpad_k is None
+    )
 
 
 def backward(

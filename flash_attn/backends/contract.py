@@ -5,9 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from torch import Tensor
 
     from flash_attn._problem import Gradients, Problem
+
+    Forward = Callable[[Tensor, Tensor, Tensor, Problem], tuple[Tensor, Tensor]]
 
 
 class Backend(Protocol):
@@ -21,7 +25,9 @@ class Backend(Protocol):
 
     - `vetted(q, k, v, problem)`, a second refusal that forcing the backend overrides. It may test
       the kernels on first use, and wait for that.
-    - `output(q, k, v, problem)`, a forward that gives only `out`, for dense calls without a cache.
+    - `specialise(q, v, with_lse)`, which makes a `forward` for every problem of no tensor on this
+      device, dtype and head sizes. It may give None for an LSE that is not asked for. Such calls
+      are not offered to any backend again, so only a device's first choice may have it.
     - `append`, in place of `portable_append.append`.
     """
 

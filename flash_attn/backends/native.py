@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from flash_attn import _extension
 from flash_attn._kernel_facts import ALIGNMENT, MAX_HEAD_DIM
 from flash_attn._problem import Gradients, Problem
 
+if TYPE_CHECKING:
+    from flash_attn.backends.contract import Forward
+
 _ELEMENT_TYPES = (torch.float16, torch.bfloat16)
 
 # Without this capsule, tensors travel as DLPack capsules and the stream as an integer.
@@ -22,7 +25,7 @@ _has_exchange_api = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None
 )
 
 # What Inductor allocates with, on the current device. It takes half the time of `new_empty`.
-_empty_strided = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_empty_strided: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 _current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 
@@ -72,18 +75,25 @@ def addressable(x: Tensor) -> Tensor:
 
 
 def empty_results(q: Tensor, v: Tensor, with_lse: bool = True) -> tuple[Tensor, Any]:
-    lse = None
     shape, channels = q.shape, v.shape[-1]
     if _empty_strided and len(shape) == 4 and q.is_cuda and q.get_device() == _current_device():
-        batch, rows, heads, _ = shape
-        row = heads * channels
-        out_shape, out_strides = (batch, rows, heads, channels), (rows * row, row, channels, 1)
-        if with_lse:
-            lse = _empty_strided((batch, heads, rows), (heads * rows, rows, 1), torch.float32)
-        return _empty_strided(out_shape, out_strides, q.dtype), lse
+        return _dense_results(shape, channels, q.dtype, with_lse)
+    lse = None
     if with_lse:
         lse = q.new_empty((*shape[:-3], shape[-2], shape[-3]), dtype=torch.float32)
     return q.new_empty((*shape[:-1], channels)), lse
+
+
+def _dense_results(
+    q_shape: torch.Size, channels: int, dtype: torch.dtype, with_lse: bool
+) -> tuple[Tensor, Any]:
+    """`empty_results` on the current GPU."""
+    batch, rows, heads, _ = q_shape
+    row = heads * channels
+    out = _empty_strided((batch, rows, heads, channels), (rows * row, row, channels, 1), dtype)
+    if not with_lse:
+        return out, None
+    return out, _empty_strided((batch, heads, rows), (heads * rows, rows, 1), torch.float32)
 
 
 def page_table(problem: Problem) -> Tensor | None:
@@ -147,25 +157,28 @@ class NativeBackend:
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
         out, lse = empty_results(q, v)
-        table = page_table(problem)
-        if _has_exchange_api and q.is_cuda:  # as `call` would, half a microsecond sooner
-            self.passes.forward(q, k, v, out, lse, problem, table, _allocate, None)
-        else:
-            call(self.passes.forward, q, k, v, out, lse, problem, table)
+        call(self.passes.forward, q, k, v, out, lse, problem, page_table(problem))
         return out, lse
 
-    def _output(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor:
-        """The contract's `output`, for a module whose kernels can do without an LSE."""
-        out, _ = empty_results(q, v, False)
-        try:
-            if _has_exchange_api and q.is_cuda:
-                self.passes.forward(q, k, v, out, None, problem, None, _allocate, None)
-            else:
-                call(self.passes.forward, q, k, v, out, None, problem, None)
-        except self.module.LayoutError:
-            del out
-            return self.forward(q, k, v, problem)[0]
-        return out
+    def _specialise(self, q: Tensor, v: Tensor, with_lse: bool) -> Forward:
+        """The contract's `specialise`, for a module whose kernels can do without an LSE."""
+        launch, device, dtype, channels = self.passes.forward, q.get_device(), q.dtype, v.shape[-1]
+        has_shortcuts = bool(_empty_strided and _has_exchange_api and q.is_cuda)
+
+        def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+            try:
+                if has_shortcuts and device == _current_device():
+                    out, lse = _dense_results(q.shape, channels, dtype, with_lse)
+                    launch(q, k, v, out, lse, problem, None, _allocate, None)
+                else:
+                    out, lse = empty_results(q, v, with_lse)
+                    call(launch, q, k, v, out, lse, problem, None)
+            except self.module.LayoutError:
+                del out, lse
+                return self.forward(q, k, v, problem)
+            return out, lse
+
+        return forward
 
     def backward(
         self,

@@ -22,11 +22,11 @@ def _capability(device: int) -> tuple[int, int]:
 
 class NvidiaBackend(NativeBackend):
     """Training kernels, and the decode kernel for caches. The module itself picks that one for a
-    few queries over many keys. Besides the contract it has `output` and `append`."""
+    few queries over many keys. Besides the contract it has `specialise` and `append`."""
 
     # The training forward reads pages of a multiple of this many slots.
     page_multiple = 1
-    output = NativeBackend._output
+    specialise = NativeBackend._specialise
 
     @functools.cached_property
     def _decode(self) -> decode.DecodeKernels:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from flash_attn._problem import Problem
-    from flash_attn.backends.contract import Backend
+    from flash_attn.backends.contract import Backend, Forward
 
 # Name -> (module, attribute). Without an attribute the module is the backend.
 _LOCATIONS: dict[str, tuple[str, str | None]] = {
@@ -43,6 +43,7 @@ class Run(NamedTuple):
 
 _loaded: dict[str, Backend | str] = {}
 _orders: dict[torch.device, tuple[str, ...]] = {}
+_specialised: dict[tuple[object, ...], tuple[str, Forward]] = {}
 _warned: set[tuple[Verdict, ...]] = set()
 # Not per thread, because autograd runs an accelerator's backward on a thread of its own.
 recorders: list[list[Run]] = []
@@ -75,6 +76,19 @@ def select(
                 warnings.warn(message, FallbackWarning, stacklevel=2)
             return name, backend
     raise RuntimeError(f"no backend can take this call. {_reasons(refused)}")
+
+
+def select_plain(
+    q: Tensor, k: Tensor, v: Tensor, problem: Problem, forced: str | None, with_lse: bool
+) -> tuple[str, Forward]:
+    """`select` for a problem of no tensor, giving the forward. A specialised one is kept."""
+    kind = (q.device, q.dtype, q.shape[-1], v.shape[-1], forced or forced_backend(), with_lse)
+    if known := _specialised.get(kind):
+        return known
+    name, backend = select(q, k, v, problem, forced)
+    if not hasattr(backend, "specialise"):
+        return name, backend.forward
+    return _specialised.setdefault(kind, (name, backend.specialise(q, v, with_lse)))
 
 
 def explain(
@@ -138,10 +152,12 @@ def substitute(name: str, backend: Backend) -> Iterator[None]:
     """Puts another implementation, such as an emulated one, under a backend's name."""
     original = load(name)
     _loaded[name] = backend
+    _specialised.clear()
     try:
         yield
     finally:
         _loaded[name] = original
+        _specialised.clear()
 
 
 def _device_order(device: torch.device) -> tuple[str, ...]:

@@ -128,8 +128,8 @@ class _Guarded:
         self._allocations = 0
         if hasattr(backend, "append"):
             self.append = self._append
-        if hasattr(backend, "output"):
-            self.output = functools.partial(self._forward, backend.output)
+        if hasattr(backend, "specialise"):
+            self.specialise = self._specialise
 
     def __getattr__(self, name):
         return getattr(self._backend, name)
@@ -141,6 +141,9 @@ class _Guarded:
 
     def forward(self, *arguments):
         return self._forward(self._backend.forward, *arguments)
+
+    def _specialise(self, *kind):
+        return functools.partial(self._forward, self._backend.specialise(*kind))
 
     def _forward(self, function, *arguments):
         guards = _Pass(self._count_allocation)

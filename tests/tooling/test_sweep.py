@@ -41,13 +41,15 @@ def test_each_variant_is_a_module_of_its_own(tmp_path, monkeypatch, capfd):
 
 
 class Slow(EmulatedBackend):
-    def output(self, *call):
-        return [EmulatedBackend.output(self, *call) for _ in range(8)][-1]
+    def specialise(self, *kind):
+        forward = super().specialise(*kind)
+        return lambda *call: [forward(*call) for _ in range(8)][-1]
 
 
 class Wrong(EmulatedBackend):
-    def output(self, *call):
-        return 1.1 * super().output(*call)
+    def specialise(self, *kind):
+        forward = super().specialise(*kind)
+        return lambda *call: (1.1 * forward(*call)[0], None)
 
 
 def test_right_variants_are_ranked_and_wrong_ones_named(tmp_path, monkeypatch, capsys):
