@@ -30,6 +30,8 @@ _current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 
 def _allocate(device: int, size: int) -> Tensor:
+    if _empty_strided and device == _current_device():
+        return _empty_strided((size,), (1,), torch.uint8)  # type: ignore[no-any-return]
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
@@ -163,11 +165,11 @@ class NativeBackend:
     def _specialise(self, q: Tensor, v: Tensor, with_lse: bool) -> Forward:
         """The contract's `specialise`, for a module whose kernels can do without an LSE."""
         launch, device, dtype, channels = self.passes.forward, q.get_device(), q.dtype, v.shape[-1]
-        has_shortcuts = bool(_empty_strided and _has_exchange_api and q.is_cuda)
+        on_gpu = q.is_cuda
 
         def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
             try:
-                if has_shortcuts and device == _current_device():
+                if on_gpu and _has_exchange_api and _empty_strided and device == _current_device():
                     out, lse = _dense_results(q.shape, channels, dtype, with_lse)
                     launch(q, k, v, out, lse, problem, None, _allocate, None)
                 else:

@@ -44,9 +44,25 @@ def stand_ins(monkeypatch):
         yield backends
 
 
-def chosen(**options):
+class Specialising(StandIn):
+    def __init__(self):
+        super().__init__()
+        self.kinds = []
+
+    def specialise(self, q, v, with_lse):
+        self.kinds.append((q.dtype, q.shape[-1], v.shape[-1], with_lse))
+        return self.forward
+
+
+@pytest.fixture
+def specialising(stand_ins):
+    with selection.substitute("hip", backend := Specialising()):
+        yield backend
+
+
+def chosen(q=X, v=X, **options):
     with selection.record() as runs:
-        flash_attn_func(X, X, X, **options)
+        flash_attn_func(q, q, v, **options)
     (run,) = runs
     return run.backend
 
@@ -119,6 +135,41 @@ def test_vetting_applies_only_to_automatic_selection(stand_ins):
     assert selection.explain(X, X, X, Problem(1.0)) == verdicts
     with pytest.warns(selection.FallbackWarning, match="self-check"):
         assert chosen() == "triton"
+
+
+def test_a_forward_is_specialised_once_for_each_kind_of_call(specialising):
+    longer, narrower = X.repeat(2, 3, 2, 1), X[..., :4]
+    for _ in range(2):
+        chosen()
+        chosen(longer, longer, causal=True)
+        chosen(return_lse=True)
+        chosen(X.clone().requires_grad_())
+        chosen(X.double(), X.double())
+        chosen(narrower, X)
+        chosen(X, narrower)
+    assert specialising.kinds == [
+        (torch.float32, 8, 8, False),
+        (torch.float32, 8, 8, True),
+        (torch.float64, 8, 8, False),
+        (torch.float32, 4, 8, False),
+        (torch.float32, 8, 4, False),
+    ]
+    assert [problem.upper for problem in specialising.problems[7:9]] == [None, 0]
+
+
+def test_a_specialised_forward_takes_no_call_that_is_meant_for_another(specialising, monkeypatch):
+    assert chosen() == "hip"
+    assert chosen(backend="tiled") == "tiled"
+    with monkeypatch.context() as patch:
+        patch.setenv("FLASH_ATTN_BACKEND", "triton")
+        assert chosen() == "triton"
+    with selection.substitute("hip", other := StandIn()):
+        chosen()
+    assert len(other.problems) == 1
+    assert chosen() == "hip"
+    specialising.reason = "it takes no bias"
+    with pytest.warns(selection.FallbackWarning, match="no bias"):
+        assert chosen(bias=torch.zeros(4)) == "triton"
 
 
 def test_a_backend_that_cannot_be_imported_is_passed_over(stand_ins, monkeypatch):

@@ -83,8 +83,9 @@ def test_error_is_within_five_percent_of_other_libraries(deterministic):
     check_usual_errors(_cases.run_backend(nvidia.sm90, inputs), inputs)
 
 
-def test_torch_without_the_exchange_api(monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"bias": "1hqk", "dropout_p": 0.1, "segments": "sorted"}])
+def test_torch_without_the_exchange_api(monkeypatch, options):
     monkeypatch.setattr(native, "_has_exchange_api", False)
-    case = Case("capsules", 300, causal=True, bias="1hqk", dropout_p=0.1, segments="sorted")
+    case = Case("capsules", 300, causal=True, **options)
     with torch.cuda.stream(torch.cuda.Stream()):
         check_case(case, "sm90", "cuda")
