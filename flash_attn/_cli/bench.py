@@ -100,7 +100,11 @@ def choose_jobs(arguments: argparse.Namespace, machine: Machine) -> list[tuple[C
     chosen = choose_cells(arguments, machine, dtype)
     jobs: list[tuple[Cell, str]] = []
     for method in arguments.measure or (("rested", "host") if machine.is_gpu else ("rested",)):
-        timed = [cells.small_call(dtype)] if method == "host" else chosen
+        timed = chosen
+        if method == "host":
+            timed = [cells.small_call(dtype)]
+            if not arguments.jax:
+                timed.append(cells.small_call(dtype, trains=True))
         if method == "sustained" and not (arguments.shape or arguments.filter):
             timed = [cell for cell in chosen if (cell.name, cell.group) in cells.SUSTAINED_FA3]
             if not timed:

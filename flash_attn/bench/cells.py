@@ -70,6 +70,8 @@ class Cell:
     # The used lengths of a paged cache, if they are not all `seqlen_k`.
     cache_lengths: tuple[int, ...] = ()
     awkward: bool = False
+    # A forward whose inputs require gradients, so that autograd prepares a backward.
+    trains: bool = False
     # Each peer's time on an H100 80GB HBM3, for the cells of h100_peers.csv.
     recorded_us: dict[str, float] = field(default_factory=dict, compare=False)
 
@@ -187,9 +189,10 @@ def cpu_cells(quick: bool) -> list[Cell]:
     return [replace(cell, backward=back) for cell in shapes for back in (False, True)] + [decode]
 
 
-def small_call(dtype: str) -> Cell:
+def small_call(dtype: str, trains: bool = False) -> Cell:
     """A call so small that the host, not the device, sets its pace."""
-    return Cell("small-call", False, 1, 128, 128, 4, 4, 64, dtype=dtype)
+    name = "small-call-with-gradients" if trains else "small-call"
+    return Cell(name, False, 1, 128, 128, 4, 4, 64, dtype=dtype, trains=trains)
 
 
 def parse_shape(text: str, dtype: str) -> list[Cell]:

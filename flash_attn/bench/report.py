@@ -15,7 +15,7 @@ SUMMARY_HEADER = ("group", "cells", "score", "lowest")
 TITLES = {
     "rested": "Time per call",
     "sustained": "Time per call under sustained load",
-    "host": "Host time per small call, without gradients",
+    "host": "Host time per small call",
 }
 
 

@@ -33,7 +33,8 @@ def make_workload(cell: Cell, device: torch.device) -> Workload:
 
     def normal(*shape: int, leaf: bool = False) -> Tensor:
         dtype = getattr(torch, cell.dtype)
-        return torch.randn(shape, dtype=dtype, device=device, requires_grad=leaf and cell.backward)
+        requires_grad = leaf and (cell.backward or cell.trains)
+        return torch.randn(shape, dtype=dtype, device=device, requires_grad=requires_grad)
 
     def indices(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)

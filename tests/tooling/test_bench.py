@@ -232,11 +232,23 @@ def test_the_command_writes_files_named_after_the_architecture(in_this_process, 
     options = ["--device", "cpu", "--measure", "rested", "host", "--rounds", "1"]
     assert main(["bench", "--shape", SHAPE, "--pass", "bwd", *options, "--out", str(tmp_path)]) == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cpu.csv", "cpu.md", "cpu.png"]
-    rested, host = csv.DictReader((tmp_path / "cpu.csv").read_text().splitlines())
-    assert (rested["pass"], rested["backend"], host["method"]) == ("bwd", "tiled", "host")
+    rested, *host = csv.DictReader((tmp_path / "cpu.csv").read_text().splitlines())
+    assert (rested["pass"], rested["backend"]) == ("bwd", "tiled")
+    assert [(row["cell"], row["method"]) for row in host] == [
+        ("small-call", "host"),
+        ("small-call-with-gradients", "host"),
+    ]
     ratio = float(rested["sdpa_us"]) / float(rested["ours_us"])
     assert float(rested["score"]) == pytest.approx(ratio, rel=0.01)
-    assert "[2/2]" in capsys.readouterr().err
+    assert "[3/3]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_small_call_is_a_forward_that_autograd_sees_only_if_it_trains(trains):
+    work = make_workload(cells.small_call("float32", trains), torch.device("cpu"))
+    for attention in (contenders.ours(work, None), contenders.peer("sdpa", work)):
+        call, _ = measure.first_call(work, attention)
+        assert call().requires_grad == trains
 
 
 def test_a_named_cell_is_timed_under_sustained_load(in_this_process, monkeypatch, capsys):
@@ -255,10 +267,10 @@ def test_a_refused_backend_is_a_failure(in_this_process, capsys):
 @pytest.mark.parametrize(
     ("arguments", "count"),
     [
-        ("", 82),
-        ("--pass decode", 7),
-        ("^d128 bias --pass fwd", 8),
-        ("awkward", 21),
+        ("", 83),
+        ("--pass decode", 8),
+        ("^d128 bias --pass fwd", 9),
+        ("awkward", 22),
         ("--measure sustained", 3),
         ("awkward --pass bwd --measure sustained", 10),
     ],
