@@ -38,21 +38,16 @@ class BackwardProducer {
  private:
   // The clerk waits for global memory, so that the loader never has to.
   static FLASH_DEVICE void complete_steps(const BackwardParams& params, Shared& shared) {
-    Cursor<V::kStages> at;
-    for (unsigned serial = 0;; at.advance()) {
-      shared.posted[at.stage].wait(at.lap);
-      const Step step = shared.steps[at.stage].read();
-      if (step.has(Step::kStop)) break;
-      const Tile& tile = shared.work[serial].tile;
+    const auto await_step = [&](auto at) { shared.posted[at.stage].wait(at.lap); };
+    const auto end = follow_steps<V>(shared, await_step, [&](auto at, Step step, const Tile& tile) {
       if constexpr (V::kGeneral) shared.options[at.stage].prepare(params.problem, tile, step);
       if constexpr (V::kKeysResident) {
         const bool extreme = shared.statistics[at.stage].load(params, tile, step);
         if (extreme && lane() == 0) shared.steps[at.stage].flags = step.flags | Step::kExtreme;
       }
       arrive_as_warp(shared.score_ring.full(at));
-      serial += step.has(Step::kEndsTile);
-    }
-    arrive_as_warp(shared.score_ring.full(at));
+    });
+    arrive_as_warp(shared.score_ring.full(end));
   }
 
   // In the order in which the buffers come free.

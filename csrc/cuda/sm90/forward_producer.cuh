@@ -12,48 +12,29 @@ class ForwardProducer {
   static constexpr int kNoUnit = -1;       // marks the end of the tiles
   static constexpr int kScoutsNotice = 2;  // in steps
 
+  struct Blocks {
+    ptx::Corner keys, values;
+  };
+
  public:
   FLASH_DEVICE ForwardProducer(const ForwardParams& params, Shared& shared)
       : params_(params), shared_(shared), walker_(params, shared.work) {}
 
-  // Loads in the order in which buffers come free, so that no load waits behind a later one. That
-  // leaves V a step behind K.
   FLASH_DEVICE void run() {
-    bool owes_values = false;
     for (Cursor<1> tile_at;; tile_at.advance()) {
       shared_.tile_ring.await_full(tile_at);
       walker_.next_tile();
       if (uniform(walker_.work().unit) == kNoUnit) break;
-      const HeadRows tile_rows = walker_.streamed_rows({});
-      const ptx::Corner keys = tile_rows.corner_in(params_.streamed[0]);
-      const ptx::Corner values = tile_rows.corner_in(params_.streamed[1]);
-      int unread_steps = 0;  // that the consumers' plain loop takes on trust
+      const Blocks first = blocks_at(walker_.streamed_rows({}));
+      unread_steps_ = 0;
       walker_.template for_each_step<kScoutsNotice>(
           [&] { shared_.tile_ring.release(tile_at); },
-          [&](Step step, bool is_first) {
-            ptx::Corner key_block = keys, value_block = values;
-            key_block.x1 += step.column;
-            value_block.x1 += step.column;
-            if (is_paged()) {
-              const HeadRows rows = paged_rows(step);
-              key_block = rows.corner_in(params_.streamed[0]);
-              value_block = rows.corner_in(params_.streamed[1]);
-            }
-            shared_.key_ring.await_empty(at_);
-            if (unread_steps <= 0) post(step);
-            unread_steps = step.plain_steps_after;
-            load(shared_.k, shared_.key_ring, at_, params_.streamed[0], key_block);
-            if (owes_values) load_owed_values();
-            if (is_first) load_queries();
-            owed_block_ = value_block;
-            owes_values = true;
-            at_.advance();
-          });
+          [&](Step step, bool is_first) { load_step(step, is_first, blocks_of(step, first)); });
     }
     shared_.key_ring.await_empty(at_);
     post({Step::kStop});
     arrive_as_warp(shared_.key_ring.full(at_));
-    if (owes_values) load_owed_values();
+    if (owes_values_) load_owed_values();
   }
 
   // The warpgroup's other three warps.
@@ -96,21 +77,41 @@ class ForwardProducer {
 
   // The clerk.
   static FLASH_DEVICE void load_options(const ForwardParams& params, Shared& shared) {
-    Cursor<V::kStages> at;
-    for (unsigned serial = 0;; at.advance()) {
-      shared.key_ring.await_full(at);
-      const Step step = shared.steps[at.stage].read();
-      if (step.has(Step::kStop)) return;
+    const auto await_step = [&](auto at) { shared.key_ring.await_full(at); };
+    follow_steps<V>(shared, await_step, [&](auto at, Step step, const Tile& tile) {
       shared.key_ring.release(at);
-      const Tile& tile = shared.work[serial].tile;
-      serial += step.has(Step::kEndsTile);
       shared.option_ring.await_empty(at);
       shared.options[at.stage].prepare(params.problem, tile, step);
       shared.option_ring.fill(at, staged_bias_bytes<V>(params), [&](ptx::Barrier& landed) {
         load_bias<V>(params, shared, at.stage, tile, step, landed);
       });
       __syncwarp();
-    }
+    });
+  }
+
+  // In the order in which buffers come free, so that no load waits behind a later one. That leaves
+  // V a step behind K.
+  FLASH_DEVICE void load_step(Step step, bool is_first, Blocks blocks) {
+    shared_.key_ring.await_empty(at_);
+    if (unread_steps_ <= 0) post(step);
+    unread_steps_ = step.plain_steps_after;
+    load(shared_.k, shared_.key_ring, at_, params_.streamed[0], blocks.keys);
+    if (owes_values_) load_owed_values();
+    if (is_first) load_queries();
+    owed_block_ = blocks.values;
+    owes_values_ = true;
+    at_.advance();
+  }
+
+  FLASH_DEVICE Blocks blocks_at(HeadRows rows) const {
+    return {rows.corner_in(params_.streamed[0]), rows.corner_in(params_.streamed[1])};
+  }
+
+  // `first` is where the tile's column 0 lies.
+  FLASH_DEVICE Blocks blocks_of(Step step, Blocks first) {
+    first.keys.x1 += step.column;
+    first.values.x1 += step.column;
+    return is_paged() ? blocks_at(paged_rows(step)) : first;
   }
 
   FLASH_DEVICE void post(Step step) {
@@ -174,6 +175,8 @@ class ForwardProducer {
   Walker<V> walker_;
   Cursor<V::kStages> at_;
   Cursor<V::kResidentStages> query_at_;
+  int unread_steps_;  // that the consumers' plain loop takes on trust
+  bool owes_values_ = false;
   ptx::Corner owed_block_;
 };
 

@@ -109,20 +109,15 @@ FLASH_DEVICE void write_query_gradients(const BackwardParams& params, Shared& sh
   const QuerySums& sums = params.query_sums;
   const auto& staging = shared.dq.staging[consumer];
   Ring<1>& staged = shared.staged[consumer];
-  Cursor<V::kStages> at;
   Cursor<1> staging_at;
-  for (unsigned serial = 0;; at.advance(), staging_at.advance()) {
-    shared.score_ring.await_full(at);
-    const Step step = shared.steps[at.stage].read();
-    if (step.has(Step::kStop)) return;
-    const Tile& tile = shared.work[serial].tile;
+  const auto await_step = [&](auto at) { shared.score_ring.await_full(at); };
+  follow_steps<V>(shared, await_step, [&](auto at, Step step, const Tile& tile) {
     const int query = step.column + piece.first_query;
     const int rows =
         piece.panel < sums.panels ? lesser(tile.column_length - query, kWarpgroupRows) : 0;
     float* const to =
         sums.in_rows(params.problem, tile.batch, step.head, piece.panel, tile.column_start + query);
     shared.score_ring.release(at);
-    serial += step.has(Step::kEndsTile);
 
     staged.await_full(staging_at);
     ptx::publish_to_async_proxy();
@@ -132,7 +127,8 @@ FLASH_DEVICE void write_query_gradients(const BackwardParams& params, Shared& sh
       ptx::wait_for_bulk_reads();
     }
     staged.release(staging_at);
-  }
+    staging_at.advance();
+  });
 }
 
 }  // namespace flash::sm90

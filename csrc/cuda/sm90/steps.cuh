@@ -2,6 +2,7 @@
 // them beside the data. Consumers just follow, so they hold no scheduling state in registers.
 #pragma once
 
+#include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/shared_tile.cuh"
 #include "cuda/step.cuh"
 
@@ -167,5 +168,20 @@ class Walker {
   int serial_ = -1;
   int kv_head_;
 };
+
+// The life of a producer warp that serves the steps. Calls await_step(at) and then
+// visit(at, step, tile) for each, and returns where the stop was posted.
+template <class V, class Shared, class AwaitStep, class Visit>
+FLASH_DEVICE Cursor<V::kStages> follow_steps(Shared& shared, AwaitStep await_step, Visit visit) {
+  Cursor<V::kStages> at;
+  for (unsigned serial = 0;; at.advance()) {
+    await_step(at);
+    const Step step = shared.steps[at.stage].read();
+    if (step.has(Step::kStop)) return at;
+    const Tile& tile = shared.work[serial].tile;
+    serial += step.has(Step::kEndsTile);
+    visit(at, step, tile);
+  }
+}
 
 }  // namespace flash::sm90
