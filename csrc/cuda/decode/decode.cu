@@ -40,7 +40,7 @@ bool only_streams(const DecodeArgs& args, int device) {
          int64_t{problem.queries.rows} * problem.group() <= kWarpRows && outgrows_l2(args, device);
 }
 
-// No more than can run at once, or than could be given a run if every sequence were full.
+// No more than can run at once, or than could be given a unit if every sequence were full.
 int64_t balanced_workers(const DecodeArgs& args, int64_t tiles, int device) {
   const Problem& problem = args.forward.problem;
   const cuda::DeviceInfo& info = cuda::device_info(device);
@@ -50,8 +50,7 @@ int64_t balanced_workers(const DecodeArgs& args, int64_t tiles, int device) {
   const int tile_units =
       ceil_div(args.forward.cache.capacity(), keys_per_block(padded_dim(problem))) +
       kTileOverheadUnits;
-  return lesser<int64_t>(resident / problem.kv_heads,
-                         ceil_div<int64_t>(tiles * tile_units, kShortestRun));
+  return lesser<int64_t>(resident / problem.kv_heads, tiles * tile_units);
 }
 
 // As many as L2 keeps until they are read.

@@ -10,7 +10,8 @@
 namespace flash::cuda::decode {
 
 inline constexpr int kMergeGroups = 4;
-inline constexpr int kMergeLoadsInFlight = 8;
+// With eight KV heads an H100 has 33 workers, whose pieces then take one round of loads.
+inline constexpr int kMergeLoadsInFlight = 9;
 
 inline int merge_threads(int value_dim) { return round_up(value_dim, 32); }
 

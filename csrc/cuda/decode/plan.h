@@ -20,7 +20,6 @@ inline constexpr int kSharedBytes = kStages * kStageBytes;
 
 // Balancing counts work in units of one block of keys.
 inline constexpr int kTileOverheadUnits = 1;
-inline constexpr int kShortestRun = 3;
 
 constexpr int keys_per_block(int padded_dim) { return kStageBytes / (2 * 2 * padded_dim); }
 

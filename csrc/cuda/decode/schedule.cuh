@@ -187,7 +187,7 @@ class Schedule {
 
   FLASH_DEVICE Run run_within(int total) const {
     const int balanced = plan_.workers.divide(total + plan_.workers.value() - 1).quotient;
-    const int length = args_.num_splits > 0 ? 1 : greater(balanced, kShortestRun);
+    const int length = args_.num_splits > 0 ? 1 : balanced;
     return {worker_ * length, lesser((worker_ + 1) * length, total), length, 0, 0};
   }
 
