@@ -3,6 +3,7 @@
 import gc
 import itertools
 import sys
+import weakref
 
 import pytest
 import torch
@@ -28,10 +29,16 @@ def resident_bytes():
         return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmRSS"))
 
 
+def collect_all_garbage():
+    """One pass is too few: the finalizers that it runs can let go of further cycles."""
+    while gc.collect():
+        pass
+
+
 def check_no_growth(call, device, count):
     for number in range(count // 10):
         call(number)
-    gc.collect()
+    collect_all_garbage()
     # With the collector off, a tensor that only a cycle holds counts as a leak.
     gc.disable()
     try:
@@ -41,7 +48,7 @@ def check_no_growth(call, device, count):
         assert tensor_bytes(device) <= tensors, "tensors leak"
     finally:
         gc.enable()
-    gc.collect()
+    collect_all_garbage()
     assert sys.getallocatedblocks() - blocks < 1000 + count // 4, "Python objects leak"
     assert resident_bytes() - resident < 16 << 20, "host memory leaks"
 
@@ -74,6 +81,17 @@ def test_a_planted_leak_is_found(leak, message):
     kept = []
     with pytest.raises(AssertionError, match=f"{message}.* leak"):
         check_no_growth(lambda _: kept.append(leak()), "cpu", 30)
+
+
+class Cycle:
+    def __init__(self, objects):
+        self.itself, self.objects = self, [object() for _ in range(objects)]
+
+
+def test_garbage_that_outlives_one_collection_hides_no_leak():
+    gc.disable()  # until the check turns it on, so that the garbage is still there
+    weakref.finalize(Cycle(objects=0), id, Cycle(objects=10_000))
+    test_a_planted_leak_is_found(lambda: [object() for _ in range(99)], "Python")
 
 
 def assert_repeats(step, expected):
