@@ -58,10 +58,11 @@ void backward(std::string_view family, py::handle q, py::handle k, py::handle v,
 void append_and_attend(std::string_view family, py::handle q, py::handle k_cache,
                        py::handle v_cache, py::handle problem, py::handle out, py::handle lse,
                        py::handle k, py::handle v, py::handle cos, py::handle sin, bool interleaved,
-                       bool queries_advance, py::handle allocate, py::handle stream) {
+                       py::handle positions, bool queries_advance, py::handle allocate,
+                       py::handle stream) {
   const TensorView q_view = view_of(q), k_view = view_of(k);
   AppendArgs args{.forward = read_forward(q_view, k_cache, v_cache, out, lse, problem),
-                  .new_keys = int(k_view.shape[1])};
+                  .new_keys = k_view.rank == 4 ? int(k_view.shape[1]) : 0};
   const DType dtype = args.forward.problem.types.q;
   args.k = head_tensor(k_view, dtype, "k");
   args.v = head_tensor(view_of(v), dtype, "v");
@@ -79,7 +80,8 @@ void append_and_attend(std::string_view family, py::handle q, py::handle k_cache
                    .positions = int(lesser<int64_t>(cos_view.shape[0], kMaxRows)),
                    .dim = 2 * int(cos_view.shape[1]),
                    .interleaved = interleaved,
-                   .queries_advance = queries_advance};
+                   .queries_advance = queries_advance,
+                   .token_positions = static_cast<const int32_t*>(view_of(positions).data)};
   }
   plan_and_run(args, family, q, q_view, allocate, stream);
 }

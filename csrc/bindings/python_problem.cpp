@@ -102,6 +102,10 @@ Problem read_problem(Fields& from, const TensorView& q, const TensorView& k, con
     problem.alibi_batch_stride = slopes.rank == 2 ? slopes.strides[0] : 0;
     problem.alibi_head_stride = slopes.strides[slopes.rank - 1];
   }
+  if (const TensorView tree = view_of(FLASH_FIELD(from, tree_mask))) {
+    problem.tree_mask = static_cast<const uint8_t*>(tree.data);
+    problem.tree_batch_stride = tree.shape[0] == 1 ? 0 : int(tree.shape[1] * tree.shape[2]);
+  }
   return problem;
 }
 

@@ -29,6 +29,7 @@ enum class Feature {
   kCacheBatchIdx,
   kCacheLeftpad,
   kNumSplits,
+  kTreeMask,
   kCount
 };
 
@@ -51,7 +52,8 @@ inline constexpr const char* kFeatureNames[] = {"causal",
                                                 "block_table",
                                                 "cache_batch_idx",
                                                 "cache_leftpad",
-                                                "num_splits"};
+                                                "num_splits",
+                                                "tree_mask"};
 static_assert(sizeof(kFeatureNames) / sizeof(kFeatureNames[0]) == int(Feature::kCount));
 
 class Features {
@@ -118,6 +120,7 @@ inline Features features_of(const Problem& problem) {
   features.add(Feature::kSegmentIds, has_scores && queries.segment_ids);
   features.add(Feature::kLearnableSink, problem.sink);
   features.add(Feature::kDropout, problem.rng_state);
+  features.add(Feature::kTreeMask, problem.tree_mask);
   return features;
 }
 

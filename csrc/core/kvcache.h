@@ -14,14 +14,16 @@ struct Rotary {
   int dim = 0;  // each half is whole chunks; 0 without rotation
   bool interleaved = true;
   bool queries_advance = true;  // else every query takes the first new key's position
+  // Optional, (batch, new key) or (row) if packed: the position of each new key and of its query.
+  const int32_t* token_positions = nullptr;
 };
 
 // Writes k, rotated, and v to the slots from `forward.problem.keys.used` on, and then attends to
 // those too with rotated queries. A sequence whose slots or positions are out of range appends
-// nothing and gives NaN, but one that would end at slot 0 has no keys. The queries are dense.
+// nothing and gives NaN, but one that would end at slot 0 has no keys.
 struct AppendArgs {
   ForwardArgs forward;
-  int new_keys = 0;  // of each sequence
+  int new_keys = 0;  // of each sequence. Packed queries have one each, in the same rows.
   HeadTensor k, v;
   Rotary rotary;
 };

@@ -59,6 +59,9 @@ struct Problem {
   int64_t alibi_batch_stride = 0, alibi_head_stride = 0;
   ScoreTensor bias;
   const float* sink = nullptr;
+  // (batch, query, draft): which of a sequence's last `queries.rows` keys each query may see.
+  const uint8_t* tree_mask = nullptr;
+  int tree_batch_stride = 0;
 
   const int64_t* rng_state = nullptr;  // (seed, offset), or null without dropout
   uint32_t dropout_threshold = 0;

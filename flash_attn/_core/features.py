@@ -65,4 +65,6 @@ def features_of(problem: Any) -> Features:
         found += ("cache_leftpad",)
     if problem.num_splits:
         found += ("num_splits",)
+    if problem.tree_mask is not None:
+        found += ("tree_mask",)
     return found

@@ -75,6 +75,10 @@ class Problem(NamedTuple):
     leftpad_k: Tensor | None = None
     num_splits: int = 0
 
+    # Contiguous bool (B or 1, Sq, Sq), Sq <= 64, forward only and for dense queries. Query i sees
+    # key Lk - Sq + j only if [i, j] is true. It does not concern earlier keys.
+    tree_mask: Tensor | None = None
+
 
 class Gradients(NamedTuple):
     """The buffers that a backward overwrites, every element of them.

@@ -18,13 +18,17 @@ from flash_attn._problem.rotary import rotate
 
 
 class Update(NamedTuple):
-    """What a call adds to the cache. The rotary tables are contiguous."""
+    """What a call adds to the cache. With packed queries, k and v lie in the same rows as they.
+
+    The rotary tables are contiguous, and so is `positions`: int32 (B, Sn), or (T) if packed.
+    """
 
     k: Tensor
     v: Tensor
     cos: Tensor | None
     sin: Tensor | None
     interleaved: bool
+    positions: Tensor | None = None
 
 
 def queries_advance(problem: Problem) -> bool:

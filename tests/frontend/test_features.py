@@ -33,7 +33,7 @@ CLASSIFIED = {
     "leftpad_k": (X, "cache_leftpad"),
     **{name: (1, name) for name in ("softcap", "deterministic", "num_splits")},
     **{name: (X, name) for name in ("seqused_q", "seqused_k", "alibi_slopes", "bias")},
-    **{name: (X, name) for name in ("block_table", "cache_batch_idx")},
+    **{name: (X, name) for name in ("block_table", "cache_batch_idx", "tree_mask")},
     **{f"{axis}_offset": (1, "offsets") for axis in ("batch", "head", "row", "col")},
 }
 # These are set exactly when a classified field is.

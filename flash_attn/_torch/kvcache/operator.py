@@ -51,19 +51,19 @@ def attend(
     if dispatch.compiles_for_neuron(q):
         from flash_attn._torch import neuron  # which needs torch-neuronx
 
-        return neuron.append_and_attend(q, k_cache, v_cache, *update, *rest)  # type: ignore[no-any-return]
+        return neuron.append_and_attend(q, k_cache, v_cache, *update[:5], *rest)  # type: ignore[no-any-return]
     if torch.compiler.is_compiling() or not (k_cache.is_neg() or v_cache.is_neg()):
-        return _operator(q, k_cache, v_cache, *update, *rest)  # type: ignore[no-any-return]
+        return _operator(q, k_cache, v_cache, *update[:5], *rest)  # type: ignore[no-any-return]
     # The dispatcher cannot write through such a view.
     keys, values = k_cache.resolve_neg(), v_cache.resolve_neg()
-    out, lse = _operator(q, keys, values, *update, *rest)
+    out, lse = _operator(q, keys, values, *update[:5], *rest)
     k_cache.copy_(keys)
     v_cache.copy_(values)
     return out, lse
 
 
 def _kernel(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    count = len(Update._fields)
+    count = Update._fields.index("positions")
     problem, backend = schema.unflatten(rest[count:])
     return passes.forward(q, k_cache, v_cache, problem, backend, True, Update(*rest[:count]))[:2]
 

@@ -52,7 +52,7 @@ class Problem:
     dropout_origin: Array | None = None
 
     # What only PyTorch's front end can ask for.
-    block_table = cache_batch_idx = leftpad_k = None
+    block_table = cache_batch_idx = leftpad_k = tree_mask = None
     num_splits = batch_offset = head_offset = row_offset = col_offset = 0
 
     @property
