@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
+
 from build_tools.kernel_table import ELEMENTS, Kernel
 from flash_attn._core.features import CACHES, TRAINING
 
-_FEATURES = (TRAINING | CACHES) - {"bias", "dropout", "packed_keys", "segment_ids", "seqused_q"}
+_MASKS = frozenset({"bias", "segment_ids", "tree_mask"})
+_FEATURES = (TRAINING | CACHES) - _MASKS - {"dropout"}
 # (head size, value size)
 _SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 
+
+def _kernel(sizes: tuple[int, int], element: str, masked: bool) -> Kernel:
+    features, variant = (_FEATURES | _MASKS, "_masked") if masked else (_FEATURES, "")
+    return Kernel("decode", "decode", (element,) * 3, *sizes, features, variant, unaligned=masked)
+
+
 KERNELS = tuple(
-    Kernel("decode", "decode", (element, element, element), *sizes, _FEATURES)
-    for sizes in _SIZES
-    for element in ELEMENTS
+    _kernel(*choices) for choices in itertools.product(_SIZES, ELEMENTS, (False, True))
 )

@@ -10,6 +10,7 @@ from flash_attn._core.kernel_table import Row
 ELEMENTS = {"fp16": ("float16", "kFloat16"), "bf16": ("bfloat16", "kBFloat16")}
 PASSES = {
     "forward": "kForward",
+    "split": "kSplitForward",
     "decode": "kDecode",
     "dqkv": "kAllGradients",
     "dkv": "kKeyValueGradients",
@@ -26,7 +27,7 @@ class Kernel:
     value_dim: int
     features: frozenset[str]
     variant: str = ""  # the end of its name, such as _plain
-    page_multiple: int = 0
+    unaligned: bool = False
     arguments: str = ""  # of the family's KernelConfig, after the row
 
     @property
@@ -42,7 +43,7 @@ class Kernel:
 
     @property
     def is_backward(self) -> bool:
-        return self.computes not in ("forward", "decode")
+        return self.computes not in ("forward", "split", "decode")
 
     def as_python_sees_it(self) -> Row:
         """What a module that holds it lists."""
@@ -58,5 +59,5 @@ class Kernel:
         return (
             f'KernelRow{{"{self.family}", "{self.name}", Pass::{PASSES[self.computes]}, '
             f"{{{types}}}, {self.head_dim}, {self.value_dim}, {{{features}}}, "
-            f"{self.page_multiple}}}"
+            f"{str(self.unaligned).lower()}}}"
         )

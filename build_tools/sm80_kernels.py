@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from build_tools.kernel_table import ELEMENTS, Kernel
-from flash_attn._core.features import BASIC, TRAINING
+from flash_attn._core.features import BASIC, CACHES, TRAINING
 
 _DIMS = (64, 96, 128, 192, 256)
 _PASSES = ("forward", "dqkv", "dq")
@@ -23,10 +23,12 @@ _ROOMY = {
 def _kernel(dim: int, element: str, general: bool, room: str, computes: str) -> Kernel:
     variant = f"_{'general' if general else 'plain'}_{room}"
     features, types = TRAINING if general else BASIC, (element, element, element)
-    # Every thread loads here, and a plain forward has no registers left to look pages up with.
-    pages = int(general and computes == "forward")
+    if computes == "forward":
+        # Every thread loads here, and a plain forward has no registers left to look pages up with.
+        # Neither splits keys, which `num_splits` allows.
+        features |= CACHES - {"cache_leftpad"} if general else {"num_splits"}
     arguments = f", Room::k{room.title()}"
-    return Kernel("sm80", computes, types, dim, dim, features, variant, pages, arguments)
+    return Kernel("sm80", computes, types, dim, dim, features, variant, arguments=arguments)
 
 
 KERNELS = tuple(

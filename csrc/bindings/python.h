@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "core/api.h"
+#include "core/refusal.h"
 
 namespace flash {
 
@@ -31,15 +32,16 @@ TensorView view_of(pybind11::handle tensor);
 // The device of `tensor`, with `stream` if that is an integer and else the framework's current one.
 Queue queue_of(pybind11::handle tensor, const TensorView& view, pybind11::handle stream);
 
-// Thrown for a tensor that the kernels cannot address in place. Python retries with a copy.
-struct LayoutError : std::invalid_argument {
-  using std::invalid_argument::invalid_argument;
-};
-
 DType dtype_of(const TensorView& view);
 
 // From (batch, row, head, channel) or (row, head, channel). Its elements must be of `dtype`.
 HeadTensor head_tensor(const TensorView& view, DType dtype, const char* name);
+
+// The same for a tensor of any alignment, to which it lowers `alignment`.
+HeadTensor head_tensor(const TensorView& view, DType dtype, const char* name, int& alignment);
+
+// Throws LayoutError unless `alignment` is that of a chunk.
+void require_chunks(int alignment);
 
 // From (batch, head, query, key), or from an empty view.
 float* statistic(const TensorView& view);  // one fp32 for each query, or null

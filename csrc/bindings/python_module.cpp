@@ -26,7 +26,11 @@ void plan_and_run(const Args& args, std::string_view family, py::handle q, const
 void forward(std::string_view family, py::handle q, py::handle k, py::handle v, py::handle problem,
              py::handle out, py::handle lse, py::handle allocate, py::handle stream) {
   const TensorView q_view = view_of(q);
-  plan_and_run(read_forward(q_view, k, v, out, lse, problem), family, q, q_view, allocate, stream);
+  const ForwardArgs args = read_forward(q_view, k, v, out, lse, problem);
+#ifndef FLASH_FOR_NVIDIA
+  require_chunks(args.alignment);
+#endif
+  plan_and_run(args, family, q, q_view, allocate, stream);
 }
 
 void backward(std::string_view family, py::handle q, py::handle k, py::handle v, py::handle out,
@@ -38,6 +42,7 @@ void backward(std::string_view family, py::handle q, py::handle k, py::handle v,
   if (forward.cache.has_table() || forward.cache.first_slots) {
     throw std::invalid_argument("attention over a KV cache has no backward");
   }
+  require_chunks(forward.alignment);
   const ElementTypes types = forward.problem.types;
   const BackwardArgs args{.problem = forward.problem,
                           .q = forward.q,
@@ -63,6 +68,7 @@ void append_and_attend(std::string_view family, py::handle q, py::handle k_cache
   const TensorView q_view = view_of(q), k_view = view_of(k);
   AppendArgs args{.forward = read_forward(q_view, k_cache, v_cache, out, lse, problem),
                   .new_keys = k_view.rank == 4 ? int(k_view.shape[1]) : 0};
+  require_chunks(args.forward.alignment);
   const DType dtype = args.forward.problem.types.q;
   args.k = head_tensor(k_view, dtype, "k");
   args.v = head_tensor(view_of(v), dtype, "v");

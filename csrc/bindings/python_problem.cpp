@@ -139,10 +139,10 @@ ForwardArgs read_forward(const TensorView& q, py::handle k, py::handle v, py::ha
                    .num_splits = FLASH_FIELD(fields, num_splits).cast<int>()};
   fields.require_all_read();
   const ElementTypes types = args.problem.types;
-  args.q = head_tensor(q, types.q, "q");
-  args.k = head_tensor(k_view, types.kv, "k");
-  args.v = head_tensor(v_view, types.kv, "v");
-  args.out = head_tensor(out_view, types.out, "out");
+  args.q = head_tensor(q, types.q, "q", args.alignment);
+  args.k = head_tensor(k_view, types.kv, "k", args.alignment);
+  args.v = head_tensor(v_view, types.kv, "v", args.alignment);
+  args.out = head_tensor(out_view, types.out, "out", args.alignment);
   return args;
 }
 

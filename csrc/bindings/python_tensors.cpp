@@ -93,21 +93,34 @@ DType dtype_of(const TensorView& view) {
   throw std::invalid_argument("the kernels take float16, bfloat16, float32 and bool tensors");
 }
 
-HeadTensor head_tensor(const TensorView& view, DType dtype, const char* name) {
+HeadTensor head_tensor(const TensorView& view, DType dtype, const char* name, int& alignment) {
   if (dtype_of(view) != dtype) {
     throw std::invalid_argument(std::string(name) + " must be " + name_of(dtype));
   }
   const int64_t* strides = view.strides + view.rank - 3;
+  const int64_t channels = view.shape[view.rank - 1];
   const HeadTensor tensor{view.data, view.rank == 4 ? view.strides[0] : 0, strides[0], strides[1]};
-  const auto in_chunks = [&](int64_t elements) {
-    return elements * bytes_of(dtype) % kChunkBytes == 0;
-  };
-  const bool aligned = reinterpret_cast<uintptr_t>(view.data) % kChunkBytes == 0 &&
-                       in_chunks(tensor.batch_stride | tensor.row_stride | tensor.head_stride);
-  if (!in_chunks(view.shape[view.rank - 1]) || !(is_empty(view) || (aligned && strides[2] == 1))) {
-    throw LayoutError(std::string(name) + " needs contiguous heads in multiples of 16 bytes");
+  uint64_t bytes = alignment | channels * bytes_of(dtype);
+  if (!is_empty(view)) {
+    if (strides[2] != 1 && channels > 1) {
+      throw LayoutError(std::string(name) + " needs contiguous heads");
+    }
+    bytes |= reinterpret_cast<uintptr_t>(view.data) |
+             (tensor.batch_stride | tensor.row_stride | tensor.head_stride) * bytes_of(dtype);
   }
+  alignment = int(bytes & -bytes);
   return tensor;
+}
+
+HeadTensor head_tensor(const TensorView& view, DType dtype, const char* name) {
+  int alignment = kChunkBytes;
+  const HeadTensor tensor = head_tensor(view, dtype, name, alignment);
+  require_chunks(alignment);
+  return tensor;
+}
+
+void require_chunks(int alignment) {
+  if (alignment < kChunkBytes) throw LayoutError("heads must lie on multiples of 16 bytes");
 }
 
 float* statistic(const TensorView& view) {

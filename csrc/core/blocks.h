@@ -32,7 +32,8 @@ struct Sight {
 };
 
 // The blocks of one tile of a Schedule. Each source of masks narrows range() and adds its flags to
-// classify(). Without `kSegments`, segment IDs are compiled out.
+// classify(). Without `kSegments`, segment IDs are compiled out. A `kRows` of 0 stands for the
+// schedule's.
 template <int kRows, int kColumns, bool kSegments>
 class TileBlocks {
  public:
@@ -41,12 +42,17 @@ class TileBlocks {
   // A backward `masks_absent_rows`, since their recomputed weights may overflow.
   FLASH_INLINE TileBlocks(const Schedule& schedule, const Tile& tile, const Band& band,
                           bool masks_absent_rows)
-      : index_(tile.batch * schedule.tiles_per_sequence + tile.row / kRows) {
-    const Sight sight = Sight::of(band, tile.row, kRows);
+ {
+    const int rows = kRows ? kRows : schedule.tile_rows;
+    index_ = tile.batch * schedule.tiles_per_sequence + tile.row / rows;
+    const Sight sight = Sight::of(band, tile.row, rows);
     range_ = blocks_of(sight.of_any, kColumns);
     if (has_segments(schedule)) range_ = range_.within(schedule.matching_blocks[index_]);
-    unmasked_ = masks_absent_rows && tile.row + kRows > band.rows ? Interval{0, 0} : sight.of_all;
+    unmasked_ = masks_absent_rows && tile.row + rows > band.rows ? Interval{0, 0} : sight.of_all;
   }
+
+  // For a mask on the columns from this one on, which is applied with the band.
+  FLASH_INLINE void mask_from(int column) { unmasked_.end = lesser(unmasked_.end, column); }
 
   // Every block outside it is hidden.
   FLASH_INLINE Interval range() const { return range_; }

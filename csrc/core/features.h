@@ -92,9 +92,6 @@ inline constexpr Features kScoreOptions = {Feature::kNonpositiveScale, Feature::
                                            Feature::kAlibiSlopes, Feature::kBias,
                                            Feature::kDropout};
 
-// K and V are reached through CacheLayout::table.
-inline constexpr Features kTableLookups = {Feature::kBlockTable, Feature::kCacheBatchIdx};
-
 inline constexpr Features kCacheFeatures = {Feature::kBlockTable, Feature::kCacheBatchIdx,
                                             Feature::kCacheLeftpad, Feature::kNumSplits};
 

@@ -14,9 +14,7 @@ struct KernelRow {
   ElementTypes types;
   int head_dim, value_dim;  // the largest
   Features features;
-  // Whatever its features, its loader follows a table of pages that hold a multiple of this many
-  // slots. 0 if it does not.
-  int page_multiple = 0;
+  bool unaligned = false;  // whether it takes any ForwardArgs::alignment
 
   constexpr bool is_general() const { return features.has_any(kScoreOptions); }
 

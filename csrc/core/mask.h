@@ -52,6 +52,18 @@ FLASH_INLINE Band make_band(const Problem& problem, int query_length, int key_le
   return {query_length, key_length, problem.lower + shift, problem.upper + shift};
 }
 
+// The first key of a sequence that its tree concerns. It may be negative.
+FLASH_INLINE int first_draft(const Problem& problem, int key_length) {
+  return key_length - problem.queries.rows;
+}
+
+// Only if the call has a tree. True of what lies outside it.
+FLASH_INLINE bool tree_keeps(const Problem& problem, int sequence, int query, int draft) {
+  const unsigned drafts = problem.queries.rows;
+  if (unsigned(query) >= drafts || unsigned(draft) >= drafts) return true;
+  return problem.tree_mask[int64_t{sequence} * problem.tree_batch_stride + query * drafts + draft];
+}
+
 // The blocks of `size` positions that an interval touches.
 FLASH_INLINE Interval blocks_of(Interval positions, int size) {
   if (positions.empty()) return {0, 0};

@@ -61,11 +61,20 @@ inline void plan_sections(const Problem& problem, const PassShape& shape, Machin
   if (fit == 0) schedule.chunk_tiles = chunk_tiles(schedule);
 }
 
+inline void plan_segments(const Problem& problem, int64_t tiles, Schedule& schedule,
+                          Workspace& workspace) {
+  if (!schedule.rows_of(problem).segment_ids) return;
+  schedule.blocks_per_sequence = ceil_div(schedule.columns_of(problem).rows, schedule.block_columns);
+  schedule.tile_segments = workspace.take<SegmentRange>(tiles);
+  schedule.matching_blocks = workspace.take<Interval>(tiles);
+  schedule.block_segments =
+      workspace.take<SegmentRange>(int64_t{problem.batch} * schedule.blocks_per_sequence);
+}
+
 // `batches` and `units` select a part of the pass. Device arrays are taken from `workspace`.
 inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interval batches,
                           Interval units, Machine machine, Workspace& workspace) {
   const Side& rows = shape.keys_resident ? problem.keys : problem.queries;
-  const Side& columns = shape.keys_resident ? problem.queries : problem.keys;
   const int64_t tiles = tile_bound(problem, rows, shape.tile_rows);
   if (tiles * units.size() > kMaxRows) {
     throw std::invalid_argument("the call has over 2^29 tiles; split the batch");
@@ -91,7 +100,7 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
     schedule.list_capacity =
         problem.packed() ? tiles : batches.size() * schedule.tiles_per_sequence;
     // Tiles that all run at once need no order, which spares a launch.
-    if (!shape.reads_slots || work_bound(schedule) > machine.resident_blocks) {
+    if (!shape.reads_slots || work_bound(schedule) >= machine.resident_blocks) {
       schedule.list = workspace.take<Tile>(schedule.list_capacity);
       schedule.list_size = workspace.take<int>(1);
     }
@@ -107,16 +116,10 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
     const int reach = greater(problem.upper - problem.lower, 0) + shape.tile_rows;
     schedule.window_blocks = ceil_div(reach, shape.block_columns);
   }
-  if (shape.persistent && !even && work_bound(schedule) > machine.resident_blocks) {
+  if (shape.persistent && work_bound(schedule) >= machine.resident_blocks) {
     schedule.ticket_counter = workspace.take<int>(1);
   }
-  if (rows.segment_ids) {
-    schedule.blocks_per_sequence = ceil_div(columns.rows, shape.block_columns);
-    schedule.tile_segments = workspace.take<SegmentRange>(tiles);
-    schedule.matching_blocks = workspace.take<Interval>(tiles);
-    schedule.block_segments =
-        workspace.take<SegmentRange>(int64_t{problem.batch} * schedule.blocks_per_sequence);
-  }
+  plan_segments(problem, tiles, schedule, workspace);
   return schedule;
 }
 

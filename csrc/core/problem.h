@@ -9,7 +9,7 @@ namespace flash {
 inline constexpr int kMaxRows = 1 << 29;
 
 // A (batch, row, head, channel) tensor with contiguous channels. Strides count elements and, like
-// the pointer, keep rows 16-byte aligned. A packed tensor has a batch stride of 0.
+// the pointer, keep rows aligned to kChunkBytes or `ForwardArgs::alignment`. A packed tensor has a batch stride of 0.
 struct HeadTensor {
   void* data = nullptr;
   int64_t batch_stride = 0, row_stride = 0, head_stride = 0;
@@ -47,7 +47,7 @@ struct Side {
 struct Problem {
   ElementTypes types;
   int batch = 0, heads = 0, kv_heads = 0;
-  int head_dim = 0, value_dim = 0;  // whole chunks
+  int head_dim = 0, value_dim = 0;  // aligned like the rows
   Side queries, keys;
 
   float scale = 1.f;
@@ -105,7 +105,10 @@ struct ForwardArgs {
   HeadTensor q, k, v, out;
   float* lse = nullptr;  // optional
   CacheLayout cache;     // `problem.keys.used` is where each sequence's slots end
-  int num_splits = 0;    // pieces of each sequence's keys, or 0 to leave that to the kernels
+  int num_splits = 0;    // see fixed_pieces(), or 0 to leave that to the kernels
+  // Bytes, of which every head of the four tensors begins and ends on a multiple. Less than a chunk
+  // only for a vendor that has `KernelRow::unaligned` kernels.
+  int alignment = kChunkBytes;
 };
 
 struct BackwardArgs {
@@ -114,6 +117,8 @@ struct BackwardArgs {
   const float* lse = nullptr;
   const float* dlse = nullptr;  // optional
   float* delta = nullptr;
+  // What rounding took from each LSE, where a library has found that again. Not the caller's.
+  const float* residues = nullptr;
   // Optional, fp32 and zeroed by the caller. In a deterministic call, one that broadcasts over
   // queries or keys broadcasts over nothing else.
   ScoreTensor dbias;

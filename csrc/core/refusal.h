@@ -1,4 +1,4 @@
-// The error for a call that no row of a kernel table takes.
+// The errors for calls that the kernels do not take.
 #pragma once
 
 #include <stdexcept>
@@ -8,6 +8,11 @@
 #include "core/features.h"
 
 namespace flash {
+
+// For a tensor that the kernels cannot address in place. Python retries with a copy.
+struct LayoutError : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
 
 inline std::invalid_argument no_kernel(std::string_view family, const Problem& problem,
                                        Features needed) {

@@ -36,6 +36,15 @@ struct alignas(16) SegmentRange {
   }
 };
 
+// The sequences of a call that one kernel takes, if it divides them with another by their lengths.
+struct Share {
+  Interval queries = {0, kMaxRows + 1}, keys = {0, kMaxRows + 1};
+
+  FLASH_INLINE bool has(int stored_queries, int used_keys) const {
+    return queries.covers(stored_queries, 1) && keys.covers(used_keys, 1);
+  }
+};
+
 struct Schedule {
   bool keys_resident;
   int tile_rows, block_columns;
@@ -64,8 +73,11 @@ struct Schedule {
   // neighbours reach the blocks they share at the same time. 0 if they start at their last.
   int window_blocks;
 
-  // Hands out all but each block's first tile. Null when equal shares balance the load.
+  // Hands out the tiles, so that a block that another stream delays leaves its share to the rest.
+  // Null if there is a block for each tile.
   int* ticket_counter;
+
+  Share share;  // only in a forward whose lengths are on the device
 
   // With segment IDs: (batch, tile), (batch, block), and the outermost blocks that a tile may
   // match.
@@ -119,13 +131,23 @@ FLASH_INLINE Work uniform_work(const Problem& problem, const Schedule& schedule,
   return {{batch, row, 0, rows, rows, 0, schedule.columns_of(problem).rows, false}, unit};
 }
 
-FLASH_INLINE Work listed_work(const Schedule& schedule, unsigned list_size, unsigned index) {
+struct ListPlace {
+  int entry, unit;
+};
+
+FLASH_INLINE ListPlace list_place(const Schedule& schedule, unsigned chunk, unsigned list_size,
+                                  unsigned index) {
   const unsigned units = schedule.units.size(), sharing = schedule.units_per_stream;
-  const unsigned first = index / (schedule.chunk_tiles * units) * schedule.chunk_tiles;
-  const unsigned tiles = lesser<unsigned>(schedule.chunk_tiles, list_size - first);
+  const unsigned first = index / (chunk * units) * chunk;
+  const unsigned entries = lesser(chunk, list_size - first);
   index -= first * units;
-  const int unit = schedule.units.begin + index / (sharing * tiles) * sharing + index % sharing;
-  return {schedule.list[first + index / sharing % tiles], unit};
+  return {int(first + index / sharing % entries),
+          int(schedule.units.begin + index / (sharing * entries) * sharing + index % sharing)};
+}
+
+FLASH_INLINE Work listed_work(const Schedule& schedule, unsigned list_size, unsigned index) {
+  const auto [entry, unit] = list_place(schedule, schedule.chunk_tiles, list_size, index);
+  return {schedule.list[entry], unit};
 }
 
 }  // namespace flash

@@ -28,4 +28,12 @@ FLASH_INLINE Span span_of(const Side& side, int sequence) {
   return {start, valid ? length : 0, capacity, valid};
 }
 
+// The same for keys that may begin at `first_slots`, as CacheLayout has them.
+FLASH_INLINE Span span_of(const Side& side, int sequence, const int32_t* first_slots) {
+  const Span span = span_of(side, sequence);
+  const int first = first_slots ? first_slots[sequence] : 0;
+  if (first < 0 || first > span.length) return {0, 0, 0, false};
+  return {span.start + first, span.length - first, span.capacity - first, span.valid};
+}
+
 }  // namespace flash

@@ -7,10 +7,9 @@
 namespace flash {
 
 // The verdict of one of `threads` threads on a packed call's starts. All must agree.
-FLASH_INLINE bool starts_seem_valid(const Problem& problem, const Schedule& schedule, int thread,
+FLASH_INLINE bool starts_seem_valid(const Problem& problem, const Side& rows, int thread,
                                     int threads) {
   if (!problem.packed()) return true;
-  const Side& rows = schedule.rows_of(problem);
   bool valid = 0 <= rows.starts[0] && rows.starts[0] <= rows.rows;  // even in an empty batch
   for (int sequence = thread; sequence < problem.batch; sequence += threads) {
     valid &= has_valid_bounds(problem.queries, sequence);
@@ -23,10 +22,11 @@ FLASH_INLINE bool starts_seem_valid(const Problem& problem, const Schedule& sche
 // `row_capacity`, in slots that no sequence needs.
 class SlotReader {
  public:
-  FLASH_INLINE SlotReader(const Problem& problem, const Schedule& schedule, bool starts_are_valid)
+  FLASH_INLINE SlotReader(const Problem& problem, const Schedule& schedule, bool starts_are_valid, const int32_t* first_slots = nullptr)
       : problem_(problem),
         schedule_(schedule),
         rows_(schedule_.rows_of(problem_)),
+        first_slots_(first_slots),
         starts_are_valid_(starts_are_valid) {}
 
   FLASH_INLINE Tile operator()(int slot) const {
@@ -68,7 +68,8 @@ class SlotReader {
 
   FLASH_INLINE Tile in_sequence(int sequence, int tile) const {
     const Span rows = span_of(rows_, sequence);
-    const Span columns = span_of(schedule_.columns_of(problem_), sequence);
+    const Span columns = span_of(schedule_.columns_of(problem_), sequence, first_slots_);
+    if (!schedule_.share.has(rows.capacity, columns.length)) return {};
     return {sequence,      first_row(tile), rows.start,     rows.length,
             rows.capacity, columns.start,   columns.length, !(rows.valid && columns.valid)};
   }
@@ -76,6 +77,7 @@ class SlotReader {
   const Problem& problem_;
   const Schedule& schedule_;
   const Side& rows_;
+  const int32_t* first_slots_;
   bool starts_are_valid_;
 };
 

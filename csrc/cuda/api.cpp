@@ -10,6 +10,7 @@
 #include "cuda/sm80/launch.h"
 #include "cuda/sm80/tiling.h"
 #include "cuda/sm90/launch.h"
+#include "cuda/sm90/split/launch.h"
 
 namespace flash {
 namespace cuda {
@@ -19,7 +20,7 @@ int sm80_shared_limit = 0;
 
 struct Launchers {
   Family family;
-  void (*forward)(const Kernel&, const ForwardArgs&, const Call&);
+  void (*forward)(const Kernel&, const ForwardArgs&, Share, const Call&);
   const BackwardLauncher* backward;
 };
 
@@ -33,14 +34,18 @@ Launchers launchers_of(std::string_view name, const DeviceInfo& device) {
     const bool limited = sm80_shared_limit > 0 && name == "sm80";
     launchers.family.shared_bytes =
         limited ? lesser(device.shared_bytes, sm80_shared_limit) : device.shared_bytes;
+    launchers.family.multiprocessors = device.multiprocessors;
     return launchers;
   }
   throw std::invalid_argument("there is no family of CUDA kernels called " + std::string(name));
 }
 
 void enqueue(const ForwardArgs& args, const Launchers& launchers, const Call& call) {
-  for (const Kernel* kernel : route(launchers.family, args)) {
-    (kernel->pass == Pass::kDecode ? decode::enqueue : launchers.forward)(*kernel, args, call);
+  for (const auto& [kernel, share] : route(launchers.family, args)) {
+    const auto launcher = kernel->pass == Pass::kDecode         ? decode::enqueue
+                          : kernel->pass == Pass::kSplitForward ? sm90::enqueue_split
+                                                                : launchers.forward;
+    launcher(*kernel, args, share, call);
   }
 }
 

@@ -181,6 +181,10 @@ void load_matrices_transposed(uint32_t* words, uint32_t address) {
   emulator::load_matrices<true>(words, address);
 }
 
+void store_chunk(uint32_t destination, const uint32_t (&words)[4]) {
+  std::memcpy(emulator::in_shared(destination, 16), words, 16);
+}
+
 void store_word(uint32_t address, uint32_t word) {
   std::memcpy(emulator::in_shared(address, 4), &word, 4);
 }

@@ -11,6 +11,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "threads.h"
@@ -83,6 +84,12 @@ inline int __reduce_max_sync(unsigned, int own) {
 }
 inline int __reduce_min_sync(unsigned mask, int own) { return -__reduce_max_sync(mask, -own); }
 
+inline int __reduce_add_sync(unsigned, int own) {
+  const int* values = emulator::gather(own);
+  return std::accumulate(values, values + 32, 0);
+}
+
+inline void __syncwarp() { emulator::meet_warp(); }
 inline void __syncthreads() { emulator::meet_block(); }
 bool __syncthreads_or(bool own);
 inline bool __syncthreads_and(bool own) { return !__syncthreads_or(!own); }
@@ -91,12 +98,14 @@ template <class T>
 T atomicAdd(T* to, T value) {
   return std::exchange(*to, *to + value);
 }
+inline int atomicMax(int* to, int value) { return std::exchange(*to, std::max(*to, value)); }
 using std::isnan;
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __clz(unsigned bits) { return std::countl_zero(bits); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __int_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline int __float_as_int(float value) { return std::bit_cast<int>(value); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 
 namespace flash::ptx {
@@ -123,9 +132,12 @@ inline void copy_16_or_zero(uint32_t destination, const void* source, bool wante
   emulator::start_copy(destination, wanted ? source : nullptr, 16);
 }
 
-inline void copy_float(float* to, const float* from, bool exists) {
-  emulator::start_copy(shared_address(to), exists ? from : nullptr, 4);
+template <int kBytes>
+void copy_or_zero(uint32_t destination, const void* source, bool wanted) {
+  emulator::start_copy(destination, wanted ? source : nullptr, kBytes);
 }
+
+void store_chunk(uint32_t destination, const uint32_t (&words)[4]);
 
 inline void prefetch_line(const void*) {}
 

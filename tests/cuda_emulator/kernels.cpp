@@ -6,6 +6,7 @@
 #include "cuda/decode/append.cu"
 #include "cuda/decode/launch.cu"
 #include "cuda/helpers/gradient_helpers.cu"
+#include "cuda/helpers/residues.cu"
 #include "cuda/helpers/schedule_setup.cu"
 #include "cuda/host/backward_passes.cpp"
 #include "cuda/host/call.cpp"
@@ -14,6 +15,7 @@
 
 // The emulated GPU is no Hopper.
 namespace flash::sm90 {
-void enqueue_forward(const cuda::Kernel&, const ForwardArgs&, const cuda::Call&) { std::abort(); }
+void enqueue_forward(const cuda::Kernel&, const ForwardArgs&, Share, const cuda::Call&) { std::abort(); }
+void enqueue_split(const cuda::Kernel&, const ForwardArgs&, Share, const cuda::Call&) { std::abort(); }
 const cuda::BackwardLauncher kBackwardLauncher{};
 }  // namespace flash::sm90

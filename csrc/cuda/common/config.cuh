@@ -17,7 +17,9 @@ struct RowConfig {
   static constexpr int kHeadDim = kRow.head_dim, kValueDim = kRow.value_dim;
   static constexpr bool kGeneral = kRow.is_general();
   static constexpr bool kSegments = kRow.features.has(Feature::kSegmentIds);
-  static constexpr bool kPaged = kRow.page_multiple > 0;
+  static constexpr bool kPaged = kRow.features.has(Feature::kBlockTable);
+  static constexpr bool kTrees = kRow.features.has(Feature::kTreeMask);
+  static constexpr bool kUnaligned = kRow.unaligned;
 
   using Query = ElementOf<kRow.types.q>;
   using KeyValue = ElementOf<kRow.types.kv>;

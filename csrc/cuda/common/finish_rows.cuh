@@ -13,11 +13,11 @@ FLASH_DEVICE void finish_rows(const OnlineSoftmax& softmax, const Params& params
                               const int& warp_row, float (&normalisers)[2]) {
   const Problem& problem = params.problem;
   const auto [tile, head] = work;
-  const float sink = problem.sink ? problem.sink[head] : -CUDART_INF_F;
+  const float sink = sink_of(problem, head);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = tile.row + warp_row + lane_row() + 8 * half;
-    FinishedRow finished = softmax.finish(half, remaining_scale<Config>(problem), sink);
+    FinishedRow finished = finish_row(softmax.sums(half, remaining_scale<Config>(problem)), sink);
     if (row >= tile.row_length) finished = {0.f, -CUDART_INF_F};
     if (tile.poisoned) finished = {CUDART_NAN_F, CUDART_NAN_F};
     normalisers[half] = finished.normaliser * (Config::kGeneral ? problem.keep_scale : 1.f);

@@ -34,6 +34,16 @@ FLASH_DEVICE float quad_sum(float x) {
   return x + __shfl_xor_sync(kAllLanes, x, 2);
 }
 
+// Of this lane and those before it.
+FLASH_DEVICE int running_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane() >= distance) value += earlier;
+  }
+  return value;
+}
+
 // Of a chunk of 16-bit elements.
 template <class Element>
 FLASH_DEVICE float dot(uint4 left, uint4 right) {

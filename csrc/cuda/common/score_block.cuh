@@ -4,26 +4,46 @@
 #include "core/alibi.h"
 #include "core/dropout.h"
 #include "core/schedule.h"
+#include "cuda/common/divisor.h"
 #include "cuda/common/score_rules.cuh"
 
 namespace flash::cuda {
 
-template <int kColumns, bool kKeysAreRows>
+// What a tile's rows stand for: the tokens of one head, ...
+struct OneHead {
+  int index;
+
+  FLASH_DEVICE OneHead(int head) : index(head) {}
+  FLASH_DEVICE int token(int row) const { return row; }
+  FLASH_DEVICE int head(int) const { return index; }
+};
+
+// ... or each token's heads in a unit.
+struct PackedHeads {
+  const Divisor& heads;
+  int unit;
+
+  FLASH_DEVICE int token(int row) const { return heads.divide(row).quotient; }
+  FLASH_DEVICE int head(int row) const { return unit * heads.value() + heads.divide(row).remainder; }
+};
+
+template <int kColumns, bool kKeysAreRows, class Heads = OneHead>
 class ScoreBlock {
  public:
   using Scores = Fragment<kColumns>;
+  static constexpr bool kPacksHeads = std::is_same_v<Heads, PackedHeads>;
 
   // `warp_row` counts within the tile, and `first_column` within the sequence.
-  FLASH_DEVICE ScoreBlock(const Problem& problem, const Tile& tile, int head, int warp_row,
+  FLASH_DEVICE ScoreBlock(const Problem& problem, const Tile& tile, Heads heads, int warp_row,
                           int first_column)
       : problem_(problem),
         tile_(tile),
-        head_(head),
+        heads_(heads),
         row_in_tile_(warp_row + lane_row()),
         column_(first_column + lane_column()) {}
 
-  // Sets scores outside the band, and if `by_segment` those across segments, to -inf.
-  FLASH_DEVICE void mask(Scores& scores, bool by_segment) const {
+  // Sets scores outside the band to -inf, and if asked those across segments or off the tree.
+  FLASH_DEVICE void mask(Scores& scores, bool by_segment, bool by_tree) const {
     const Band band = band_of(problem_, tile_, kKeysAreRows);
     LaneMask<kColumns> visible(column_);
 #pragma unroll
@@ -32,15 +52,20 @@ class ScoreBlock {
       visible.show(half, {seen.begin, row(half) < band.rows ? seen.end : 0});
     }
     if (by_segment) hide_other_segments(visible.bits);
+    if (by_tree) visible.hide_by_tree(problem_, tile_.batch, {row(0), row(1)}, tile_.column_length);
     visible.apply(scores);
   }
 
-  // The signed distance from the diagonal of this lane's first element.
-  FLASH_DEVICE float alibi_distance() const {
+  // The signed distance from the diagonal of this lane's first element in a row.
+  FLASH_DEVICE float alibi_distance(int half) const {
     const int64_t origin = kKeysAreRows
                                ? -alibi_origin(problem_, tile_.column_length, tile_.row_length)
                                : alibi_origin(problem_, tile_.row_length, tile_.column_length);
-    return origin + (column_ - row(0));
+    return origin + (column_ - row(half));
+  }
+
+  FLASH_DEVICE float alibi_slope(int half) const {
+    return flash::alibi_slope(problem_, tile_.batch, head(half));
   }
 
   // scores * scale + bias, straight from global memory, which suits any strides and each type
@@ -149,7 +174,7 @@ class ScoreBlock {
   FLASH_DEVICE T* row_of(const ScoreTensor& tensor, int half) const {
     const int64_t row_stride = kKeysAreRows ? tensor.key_stride : tensor.query_stride;
     return static_cast<T*>(tensor.data) + tile_.batch * tensor.batch_stride +
-           head_ * tensor.head_stride + stored_row(half) * row_stride;
+           head(half) * tensor.head_stride + stored_row(half) * row_stride;
   }
 
   static FLASH_DEVICE int64_t column_stride(const ScoreTensor& tensor) {
@@ -160,7 +185,8 @@ class ScoreBlock {
   FLASH_DEVICE const Side& columns() const {
     return kKeysAreRows ? problem_.queries : problem_.keys;
   }
-  FLASH_DEVICE int row(int half) const { return tile_.row + row_in_tile_ + 8 * half; }
+  FLASH_DEVICE int row(int half) const { return tile_.row + heads_.token(row_in_tile_ + 8 * half); }
+  FLASH_DEVICE int head(int half) const { return heads_.head(row_in_tile_ + 8 * half); }
 
   // Positions past the end are masked anyway, so they may read the last one's value.
   FLASH_DEVICE int stored_row(int half) const { return lesser(row(half), rows().rows - 1); }
@@ -168,7 +194,7 @@ class ScoreBlock {
 
   const Problem& problem_;
   const Tile& tile_;
-  int head_;
+  Heads heads_;
   int row_in_tile_, column_;  // this lane's first
 };
 

@@ -1,4 +1,4 @@
-// A step's score options and masks, for the kernels whose rows are one head's tokens.
+// A step's score options and masks, for the kernels that work on whole blocks of scores.
 #pragma once
 
 #include "cuda/common/score_block.cuh"
@@ -42,25 +42,32 @@ FLASH_DEVICE float remaining_scale(const Problem& problem) {
 }
 
 // Applies what comes before the bias, and returns the scale that adding the bias must apply.
-template <int kColumns, bool kKeysAreRows, class OnTanh>
-FLASH_DEVICE float cap_and_add_alibi(Fragment<kColumns>& scores,
-                                     const ScoreBlock<kColumns, kKeysAreRows>& block,
+template <int kColumns, bool kKeysAreRows, class Block, class OnTanh>
+FLASH_DEVICE float cap_and_add_alibi(Fragment<kColumns>& scores, const Block& block,
                                      const Problem& problem,
                                      const OptionValues<kColumns, kKeysAreRows>& options,
                                      OnTanh on_tanh) {
   const auto add_alibi = [&] {
-    const float distance = block.alibi_distance();
-    subtract_alibi(
-        scores, [&](Slot) { return options.alibi_slope; },
-        [&](Slot at) { return distance + (at.column - 8 * at.half); });
+    if constexpr (Block::kPacksHeads) {
+      const RowValues<float> slopes{{block.alibi_slope(0), block.alibi_slope(1)}};
+      const RowValues<float> distances{{block.alibi_distance(0), block.alibi_distance(1)}};
+      subtract_alibi(
+          scores, [&](Slot at) { return slopes[at]; },
+          [&](Slot at) { return distances[at] + at.column; });
+    } else {
+      const float distance = block.alibi_distance(0);
+      subtract_alibi(
+          scores, [&](Slot) { return options.alibi_slope; },
+          [&](Slot at) { return distance + (at.column - 8 * at.half); });
+    }
   };
   return apply_leading_options<FastTanh>(scores, problem, on_tanh, add_alibi);
 }
 
 template <class Config, class Block>
-FLASH_DEVICE void mask_scores(typename Block::Scores& scores, const Block& block, Step step) {
+FLASH_DEVICE void mask_scores(typename Block::Scores& scores, const Block& block, const Problem& problem, Step step) {
   if (step.has(kCrossesBand | kMixesSegments)) {
-    block.mask(scores, Config::kSegments && step.has(kMixesSegments));
+    block.mask(scores, Config::kSegments && step.has(kMixesSegments), Config::kTrees && problem.tree_mask);
   }
 }
 

@@ -48,6 +48,19 @@ FLASH_DEVICE void subtract_alibi(Fragment<kColumns>& logits, Slope slope, Distan
   logits.each([&](float& logit, Slot at) { logit = fmaf(-slope(at), fabsf(distance(at)), logit); });
 }
 
+// An element of a bias, in two steps so that the load can be started early.
+FLASH_DEVICE uint32_t load_bias_bits(const ScoreTensor& bias, int64_t index) {
+  if (bias.dtype == DType::kBool) return static_cast<const uint8_t*>(bias.data)[index];
+  if (bias.dtype == DType::kFloat32) return static_cast<const uint32_t*>(bias.data)[index];
+  return static_cast<const uint16_t*>(bias.data)[index];
+}
+
+FLASH_DEVICE float bias_from_bits(DType dtype, uint32_t bits) {
+  if (dtype == DType::kBool) return bits ? 0.f : -CUDART_INF_F;
+  if (dtype == DType::kFloat32) return __uint_as_float(bits);
+  return (dtype == DType::kFloat16 ? unpack_pair<Half>(bits) : unpack_pair<BFloat16>(bits)).x;
+}
+
 // A bit for each of a lane's elements in its two rows. Testing them costs less than comparing.
 template <int kColumns>
 class LaneMask {
@@ -61,6 +74,21 @@ class LaneMask {
 
   FLASH_DEVICE void show(int half, Interval columns) {
     bits[half] = bits_before(columns.end) & ~bits_before(columns.begin);
+  }
+
+  // Only if the call has a tree. `queries` are the lane's two.
+  FLASH_DEVICE void hide_by_tree(const Problem& problem, int sequence, const int (&queries)[2],
+                                 int key_length) {
+    const int first = first_draft(problem, key_length);
+    const int end = lesser(bit_of(greater(key_length - column_, 0)), kColumns / 4);
+#pragma unroll 2
+    for (int bit = bit_of(greater(first - column_, 0)); bit < end; ++bit) {
+      const int draft = column_ + bit / 2 * 8 + bit % 2 - first;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        bits[half] &= ~(Bits{!tree_keeps(problem, sequence, queries[half], draft)} << bit);
+      }
+    }
   }
 
   // Sets what is not shown to -inf.

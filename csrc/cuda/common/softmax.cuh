@@ -3,6 +3,7 @@
 // times kLog2e.
 #pragma once
 
+#include "core/splitting.h"
 #include "cuda/common/fragment.cuh"
 #include "cuda/ptx/math.cuh"
 
@@ -19,6 +20,34 @@ struct FinishedRow {
   float normaliser;  // turns the accumulated output into the result
   float lse;
 };
+
+// exp(logit - max), and 0 in a row that has met no key yet.
+FLASH_DEVICE float weight_of(float logit, float max) {
+  return ptx::exp2((logit - (max == -CUDART_INF_F ? 0.f : max)) * kLog2e);
+}
+
+// Two results over disjoint keys as one, with the factor for each one's output.
+struct JoinedRow {
+  RowSums sums;
+  float shares[2];
+};
+
+FLASH_DEVICE JoinedRow join(RowSums first, RowSums second) {
+  const float max = fmaxf(first.max, second.max);
+  const float shares[2] = {weight_of(first.max, max), weight_of(second.max, max)};
+  return {{max, fmaf(first.sum, shares[0], second.sum * shares[1])}, {shares[0], shares[1]}};
+}
+
+// `sink` is one more logit in the denominator, or -inf.
+FLASH_DEVICE FinishedRow finish_row(RowSums keys, float sink) {
+  const auto [all, shares] = join(keys, {sink, 1.f});
+  return {all.sum == 0.f ? 0.f : shares[0] * ptx::reciprocal(all.sum),
+          fmaf(ptx::log2(all.sum), kLn2, all.max)};
+}
+
+FLASH_DEVICE float sink_of(const Problem& problem, int head) {
+  return problem.sink ? problem.sink[head] : -CUDART_INF_F;
+}
 
 // Weights are relative to a pivot, which follows the row's maximum only when that has outgrown it
 // by a wide margin, as in FlashAttention-4 (Zadouri et al., 2026). Most blocks then need no
@@ -77,16 +106,8 @@ class OnlineSoftmax {
   // Keeps the compiler from putting off the row sums, and holding every weight until then.
   FLASH_DEVICE void pin_sums() { ptx::pin(row_sum_); }
 
-  // `sink` is one more logit in the denominator, or -inf.
-  FLASH_DEVICE FinishedRow finish(int half, float scale, float sink) const {
-    const float sum = quad_sum(row_sum_[half]);
-    const float pivot = rounded_logit(pivot_[half], scale);
-    const float top = fmaxf(pivot, sink);
-    const float base = top == -CUDART_INF_F ? 0.f : top;
-    const float share = ptx::exp2((pivot - base) * kLog2e);
-    const float total = fmaf(sum, share, ptx::exp2((sink - base) * kLog2e));
-    return {total == 0.f ? 0.f : share * ptx::reciprocal(total),
-            fmaf(ptx::log2(total), kLn2, base)};
+  FLASH_DEVICE RowSums sums(int half, float scale) const {
+    return {rounded_logit(pivot_[half], scale), quad_sum(row_sum_[half])};
   }
 
   // Of a lane's weights in a block, and so also of one weight. It leaves room for a pivot that came
@@ -165,8 +186,9 @@ FLASH_DEVICE bool is_extreme(float lse) { return fabsf(lse) > kLargeLogit; }
 FLASH_DEVICE float exponent_offset(float lse) { return lse * -kLog2e; }
 
 // The logarithm of a probability whose LSE may be extreme, times `unit`: kLog2e gives base 2.
-FLASH_DEVICE float exact_exponent(float score, float scale, float lse, float unit) {
-  const float excess = rounded_logit(score, scale) - lse;
+// `residue` is what rounding took from that LSE.
+FLASH_DEVICE float exact_exponent(float score, float scale, float lse, float residue, float unit) {
+  const float excess = rounded_logit(score, scale) - lse - residue;
   return lse == -CUDART_INF_F ? -CUDART_INF_F : (excess > 0.f ? 0.f : excess) * unit;
 }
 
@@ -176,11 +198,11 @@ template <int kColumns>
 class SoftmaxRecomputation {
  public:
   template <class Lse>
-  FLASH_DEVICE void prepare(Fragment<kColumns>& scores, float scale, const Lse& lse, bool extreme) {
+  FLASH_DEVICE void prepare(Fragment<kColumns>& scores, float scale, const Lse& lse, const Lse& residue, bool extreme) {
     scale_log2_ = scale * kLog2e;
     offsets_.each([&](float& offset, Slot at) { offset = exponent_offset(lse[at]); });
     if (!extreme) return;
-    scores.each([&](float& score, Slot at) { score = exact_exponent(score, scale, lse[at], 1.f); });
+    scores.each([&](float& score, Slot at) { score = exact_exponent(score, scale, lse[at], residue[at], 1.f); });
     scale_log2_ = kLog2e;
     offsets_.clear();
   }

@@ -19,46 +19,55 @@ FLASH_DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
   trade(words[1], words[3], 2);
 }
 
-// Stores the first `rows` of the warp's 16 rows and the first `columns` of each, 16 bytes a lane.
+// Stores the first `columns` of one of the lane's two rows, 16 bytes at a time. By the whole warp.
 template <class Element, int kColumns>
-FLASH_DEVICE void store_rows(const Fragment<kColumns>& fragment, Element* first_row,
-                             int64_t row_stride, int rows, int columns) {
+FLASH_DEVICE void store_row(const Fragment<kColumns>& fragment, int half, Element* row, int columns) {
   static_assert(sizeof(Element) == 2 && kColumns % 32 == 0, "a quad stores 32 columns at a time");
+  Element* const to = row + 4 * lane_column();
+  const int columns_left = columns - 4 * lane_column();
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = lane_row() + 8 * half;
-    Element* const to = first_row + row * row_stride + 4 * lane_column();
-    const int columns_left = row < rows ? columns - 4 * lane_column() : 0;
+  for (int column = 0; column < kColumns; column += 32) {
+    uint32_t words[4];
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 32) {
-      uint32_t words[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* pair = fragment.values + column / 2 + 4 * i + 2 * half;
-        words[i] = pack_pair<Element>(pair[0], pair[1]);
-      }
-      transpose_in_quad(words);
-      if (column < columns_left) {
-        *reinterpret_cast<uint4*>(to + column) = {words[0], words[1], words[2], words[3]};
-      }
+    for (int i = 0; i < 4; ++i) {
+      const float* pair = fragment.values + column / 2 + 4 * i + 2 * half;
+      words[i] = pack_pair<Element>(pair[0], pair[1]);
+    }
+    transpose_in_quad(words);
+    if (column < columns_left) {
+      *reinterpret_cast<uint4*>(to + column) = {words[0], words[1], words[2], words[3]};
     }
   }
 }
 
 // The same, unrounded. A quad's pairs already fill a 32-byte sector.
 template <int kColumns>
-FLASH_DEVICE void store_rows(const Fragment<kColumns>& fragment, float* first_row,
+FLASH_DEVICE void store_row(const Fragment<kColumns>& fragment, int half, float* row, int columns) {
+  float* const to = row + lane_column();
+#pragma unroll
+  for (int column = 0; column < kColumns; column += 8) {
+    const float* pair = fragment.values + column / 2 + 2 * half;
+    if (column < columns) *reinterpret_cast<float2*>(to + column) = {pair[0], pair[1]};
+  }
+}
+
+// The same, an element at a time, for a row of any alignment.
+template <class Element, int kColumns>
+FLASH_DEVICE void store_unaligned_row(Fragment<kColumns>& fragment, int half, Element* row,
+                                      int columns) {
+  fragment.each([&](float value, Slot at) {
+    if (at.half == half && at.column < columns - lane_column()) (row + lane_column())[at.column] = Element(value);
+  });
+}
+
+// Stores the first `rows` of the warp's 16 rows.
+template <class Element, int kColumns>
+FLASH_DEVICE void store_rows(const Fragment<kColumns>& fragment, Element* first_row,
                              int64_t row_stride, int rows, int columns) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = lane_row() + 8 * half;
-    float* const to = first_row + row * row_stride + lane_column();
-    const int columns_left = row < rows ? columns : 0;
-#pragma unroll
-    for (int column = 0; column < kColumns; column += 8) {
-      const float* pair = fragment.values + column / 2 + 2 * half;
-      if (column < columns_left) *reinterpret_cast<float2*>(to + column) = {pair[0], pair[1]};
-    }
+    store_row(fragment, half, first_row + row * row_stride, row < rows ? columns : 0);
   }
 }
 

@@ -1,9 +1,11 @@
 // Rotates the queries and new keys, and writes keys and values to the cache.
 //
-// A thread takes eight channels of one head of q, k or v.
+// A thread takes eight channels of one head of q, k or v, and a block those of one token. One more
+// block for each sequence stores its new end.
 #include <climits>
 #include <stdexcept>
 
+#include "core/slots.h"
 #include "cuda/common/fragment.cuh"
 #include "cuda/decode/launch.h"
 #include "cuda/ptx/grid.cuh"
@@ -18,23 +20,16 @@ struct alignas(16) Chunk {
   uint32_t words[kChunk / 2];
 };
 
-// A sequence that does not fit is left alone.
 struct AppendJob {
-  int heads, kv_heads, head_dim, value_dim;
-  int queries;  // of each sequence, or 0 without rotation
-  Side keys;
-  HeadTensor q, rotated_q, k, v, k_cache, v_cache;
-  CacheLayout cache;
-  Rotary rotary;
+  AppendArgs args;
+  int token_blocks, tokens_per_sequence;  // the latter unless packed
+  HeadTensor rotated_q;                   // null without rotation
+  int32_t* ends;
 };
 
-FLASH_INLINE int tokens_per_sequence(const AppendJob& job) {
-  return greater(job.queries, job.keys.appended);
-}
-
 // A token's heads are numbered keys first, then values, then queries.
-FLASH_INLINE int chunks_per_head(const AppendJob& job) {
-  return greater(job.head_dim, job.value_dim) / kChunk;
+FLASH_INLINE int chunks_per_head(const Problem& problem) {
+  return greater(problem.head_dim, problem.value_dim) / kChunk;
 }
 
 template <class Element>
@@ -81,45 +76,100 @@ FLASH_DEVICE Chunk rotated(const Rotary& rotary, const Chunk* head, int chunk, i
   return result;
 }
 
-FLASH_DEVICE bool fits(const AppendJob& job, int sequence, int old_end) {
-  const int first_slot = job.cache.first_slots ? job.cache.first_slots[sequence] : 0;
-  return 0 <= first_slot && first_slot <= old_end && old_end <= job.keys.most_before;
+// A sequence's new keys, and its queries if they turn.
+struct NewTokens {
+  int first_row, keys, queries;
+  int64_t first_position;  // index into Rotary::token_positions
+
+  static FLASH_DEVICE NewTokens of(const AppendArgs& args, int sequence) {
+    const Problem& problem = args.forward.problem;
+    const Span rows = span_of(problem.queries, sequence);
+    const int keys = problem.packed() ? rows.capacity : args.new_keys;
+    return {rows.start, keys, args.rotary.dim > 0 ? rows.capacity : 0,
+            problem.packed() ? rows.start : int64_t{sequence} * keys};
+  }
+};
+
+// The sequence that has this row of a packed call. None has if any offset is bad. By the whole block.
+FLASH_DEVICE int owner_of(const Problem& problem, int row) {
+  __shared__ int owner;
+  if (threadIdx.x == 0) owner = -1;
+  if (!__syncthreads_and(starts_seem_valid(problem, problem.queries, threadIdx.x, kAppendThreads))) return -1;
+  const int32_t* starts = problem.queries.starts;
+  for (int sequence = threadIdx.x; sequence < problem.batch; sequence += kAppendThreads) {
+    if (starts[sequence] <= row && row < starts[sequence + 1]) owner = sequence;
+  }
+  __syncthreads();
+  return owner;
+}
+
+// Whether the sequence's slots and positions all exist. By the whole block.
+FLASH_DEVICE bool fits(const AppendArgs& args, int sequence, NewTokens tokens, int old_end) {
+  const CacheLayout& cache = args.forward.cache;
+  const Rotary& rotary = args.rotary;
+  const int first_slot = cache.first_slots ? cache.first_slots[sequence] : 0;
+  bool valid = 0 <= first_slot && first_slot <= old_end && old_end <= cache.capacity() - tokens.keys;
+  if (rotary.token_positions) {
+    for (int token = threadIdx.x; token < tokens.keys; token += kAppendThreads) {
+      valid &= unsigned(rotary.token_positions[tokens.first_position + token]) < rotary.positions;
+    }
+    return __syncthreads_and(valid);
+  }
+  const int span = greater(tokens.keys, rotary.queries_advance ? tokens.queries : lesser(tokens.queries, 1));
+  return valid && (rotary.dim == 0 || span == 0 || old_end <= rotary.positions - span);
+}
+
+// -1 for a sequence that does not fit, which is left alone. One that would end at 0 pads the batch.
+FLASH_DEVICE void store_end(const AppendJob& job, int sequence) {
+  const NewTokens tokens = NewTokens::of(job.args, sequence);
+  const int old_end = job.args.forward.problem.keys.used[sequence];
+  const bool valid = fits(job.args, sequence, tokens, old_end) || (tokens.keys > 0 && old_end == -tokens.keys);
+  if (threadIdx.x == 0) job.ends[sequence] = valid ? old_end + tokens.keys : -1;
 }
 
 template <class Element>
 __global__ void __launch_bounds__(kAppendThreads)
     append_kernel(const __grid_constant__ AppendJob job) {
-  const int sequence = blockIdx.x / tokens_per_sequence(job);
-  const int token = blockIdx.x % tokens_per_sequence(job);
+  const AppendArgs& args = job.args;
+  const ForwardArgs& forward = args.forward;
+  const Problem& problem = forward.problem;
   const int index = blockIdx.y * kAppendThreads + threadIdx.x;
-  const int chunk = index % chunks_per_head(job);
-  const int head = index / chunks_per_head(job);
+  const int chunk = index % chunks_per_head(problem), head = index / chunks_per_head(problem);
+  const int block = blockIdx.x;
   ptx::follow_previous_kernel();
+  if (block >= job.token_blocks) {
+    if (blockIdx.y == 0) store_end(job, block - job.token_blocks);
+    return;
+  }
 
-  const int old_end = job.keys.used[sequence];
-  const bool valid = fits(job, sequence, old_end);
-  const bool is_value = job.kv_heads <= head && head < 2 * job.kv_heads;
-  if (!valid || chunk * kChunk >= (is_value ? job.value_dim : job.head_dim)) return;
+  const int sequence = problem.packed() ? owner_of(problem, block) : block / job.tokens_per_sequence;
+  if (sequence < 0) return;
+  const NewTokens tokens = NewTokens::of(args, sequence);
+  const int row = problem.packed() ? block : block % job.tokens_per_sequence;
+  const int token = row - tokens.first_row, old_end = problem.keys.used[sequence];
+  const bool is_value = problem.kv_heads <= head && head < 2 * problem.kv_heads;
+  if (!fits(args, sequence, tokens, old_end)) return;
+  if (chunk * kChunk >= (is_value ? problem.value_dim : problem.head_dim)) return;
 
   const Chunk* source;
   Chunk* destination;
   int position = old_end + token;
-  if (const int query_head = head - 2 * job.kv_heads; query_head >= 0) {
-    if (query_head >= job.heads || token >= job.queries) return;
-    source = chunks_of<Element>(job.q, sequence, token, query_head);
-    destination = chunks_of<Element>(job.rotated_q, sequence, token, query_head);
-    if (!job.rotary.queries_advance) position = old_end;
+  if (const int query_head = head - 2 * problem.kv_heads; query_head >= 0) {
+    if (query_head >= problem.heads || token >= tokens.queries) return;
+    source = chunks_of<Element>(forward.q, sequence, row, query_head);
+    destination = chunks_of<Element>(job.rotated_q, sequence, row, query_head);
+    if (!args.rotary.queries_advance) position = old_end;
   } else {
-    if (token >= job.keys.appended) return;
-    const int page = job.cache.page_of(sequence, position / job.cache.page_size);
-    if (!job.cache.has_page(page)) return;  // attention meets the same page, and gives NaN
-    const int kv_head = head % job.kv_heads;
-    source = chunks_of<Element>(is_value ? job.v : job.k, sequence, token, kv_head);
-    destination = chunks_of<Element>(is_value ? job.v_cache : job.k_cache, page,
-                                     position % job.cache.page_size, kv_head);
+    if (token >= tokens.keys) return;
+    const CacheLayout& cache = forward.cache;
+    const int page = cache.page_of(sequence, position / cache.page_size);
+    if (!cache.has_page(page)) return;  // attention meets the same page, and gives NaN
+    const int kv_head = head % problem.kv_heads;
+    source = chunks_of<Element>(is_value ? args.v : args.k, sequence, row, kv_head);
+    destination = chunks_of<Element>(is_value ? forward.v : forward.k, page, position % cache.page_size, kv_head);
   }
-  destination[chunk] =
-      is_value ? source[chunk] : rotated<Element>(job.rotary, source, chunk, position);
+  if (args.rotary.token_positions) position = args.rotary.token_positions[tokens.first_position + token];
+  destination[chunk] = is_value ? source[chunk] : rotated<Element>(args.rotary, source, chunk, position);
 }
 
 }  // namespace
@@ -131,40 +181,24 @@ ForwardArgs enqueue_append(const AppendArgs& args, const Call& call) {
   if (problem.types.q != problem.types.kv) {
     throw std::invalid_argument("the append kernel needs queries of the cache's type");
   }
-  Side& keys = forward.problem.keys;
-  keys.appended = args.new_keys;
-  keys.most_before = forward.cache.capacity() - args.new_keys;
-  if (args.rotary.dim > 0) {
-    const int span = greater(args.new_keys, args.rotary.queries_advance ? problem.queries.rows : 1);
-    keys.most_before = lesser(keys.most_before, args.rotary.positions - span);
-  }
-  AppendJob job{.heads = problem.heads,
-                .kv_heads = problem.kv_heads,
-                .head_dim = problem.head_dim,
-                .value_dim = problem.value_dim,
-                .queries = args.rotary.dim > 0 ? problem.queries.rows : 0,
-                .keys = keys,
-                .q = forward.q,
-                .k = args.k,
-                .v = args.v,
-                .k_cache = forward.k,
-                .v_cache = forward.v,
-                .cache = forward.cache,
-                .rotary = args.rotary};
-  if (job.queries > 0) {
-    const int64_t row = int64_t{job.heads} * job.head_dim, sequence = job.queries * row;
-    void* const rotated =
-        call.workspace.take<char>(problem.batch * sequence * bytes_of(problem.types.q));
-    forward.q = job.rotated_q = {rotated, sequence, row, job.head_dim};
+  const bool rotates = args.rotary.dim > 0;
+  const int rows = problem.queries.rows;
+  const int tokens_per_sequence = greater(rotates ? rows : 0, args.new_keys);
+  const int64_t tokens = problem.packed() ? rows : int64_t{problem.batch} * tokens_per_sequence;
+  if (tokens + problem.batch > INT_MAX) throw std::invalid_argument("too many tokens for one append");
+
+  AppendJob job{args, int(tokens), tokens_per_sequence, {}, call.workspace.take<int32_t>(problem.batch)};
+  forward.problem.keys.used = job.ends;
+  if (rotates) {
+    const int64_t row = int64_t{problem.heads} * problem.head_dim, entry = rows * row;
+    void* const rotated = call.workspace.take<char>(problem.stored_batch() * entry * bytes_of(problem.types.q));
+    forward.q = job.rotated_q = {rotated, problem.packed() ? 0 : entry, row, problem.head_dim};
   }
 
-  const int64_t tokens = int64_t{problem.batch} * tokens_per_sequence(job);
-  if (tokens > INT_MAX) throw std::invalid_argument("too many tokens for one append");
-  const int heads = 2 * job.kv_heads + (job.queries > 0 ? job.heads : 0);
-  const dim3 blocks(tokens, ceil_div(heads * chunks_per_head(job), kAppendThreads));
-  const auto kernel =
-      with_element(problem.types.kv, [](auto x) { return append_kernel<decltype(x)>; });
-  if (call.queue && tokens > 0) launch(kernel, {blocks, kAppendThreads}, job, *call.queue);
+  const int heads = 2 * problem.kv_heads + (rotates ? problem.heads : 0);
+  const dim3 blocks(tokens + problem.batch, ceil_div(heads * chunks_per_head(problem), kAppendThreads));
+  const auto kernel = with_element(problem.types.kv, [](auto x) { return append_kernel<decltype(x)>; });
+  if (call.queue) launch(kernel, {blocks, kAppendThreads}, job, *call.queue);
   return forward;
 }
 

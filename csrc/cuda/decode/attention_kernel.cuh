@@ -7,41 +7,49 @@
 // rows, each block's keys. A whole tile is written out, and a piece of one left for merge_kernel.
 #pragma once
 
-#include "core/sequence.h"
+#include "core/slots.h"
 #include "cuda/decode/start.cuh"
 #include "cuda/decode/warp_attention.cuh"
 #include "cuda/host/kernel.h"
 
 namespace flash::cuda::decode {
 
+// By the whole block, for every head.
+template <class Config>
+FLASH_DEVICE void fill_row(const ForwardArgs& forward, int sequence, int row, bool poisoned) {
+  for (int head = warp(); head < forward.problem.heads; head += kWarps) {
+    for (int channel = 4 * lane(); channel < forward.problem.value_dim; channel += 4 * 32) {
+      store_padding<typename Config::Output, Config::kUnaligned>(forward, {sequence, row, head}, channel, poisoned);
+    }
+  }
+}
+
 // Writes the rows of a packed q that belong to no sequence. If an offset is out of order or range
 // that is all of them, as NaN, and the result is false.
-template <class Element>
+template <class Config>
 FLASH_DEVICE bool fill_unowned_rows(const ForwardArgs& forward) {
   const Problem& problem = forward.problem;
-  bool valid = true;
-  for (int sequence = threadIdx.x; sequence < problem.batch; sequence += kThreads) {
-    valid &= has_valid_bounds(problem.queries, sequence);
-  }
-  valid = __syncthreads_and(valid);
+  const bool valid = __syncthreads_and(starts_seem_valid(problem, problem.queries, threadIdx.x, kThreads));
   const int first_owned = valid ? problem.queries.starts[0] : 0;
   const int owned = valid ? problem.queries.starts[problem.batch] - first_owned : 0;
-  const float fill = valid ? 0.f : CUDART_NAN_F;
   for (int index = blockIdx.x; index < problem.queries.rows - owned; index += gridDim.x) {
-    const int row = index < first_owned ? index : index + owned;
-    for (int head = warp(); head < problem.heads; head += kWarps) {
-      for (int channel = 4 * lane(); channel < problem.value_dim; channel += 4 * 32) {
-        store_result<Element>(forward, 0, row, head, channel, {fill, fill, fill, fill},
-                              fill - CUDART_INF_F);
-      }
-    }
+    fill_row<Config>(forward, 0, index < first_owned ? index : index + owned, !valid);
   }
   return valid;
 }
 
-// How many warps share each 16 rows, and so divide the keys.
-FLASH_DEVICE int key_ways(const QueryTile& tile) {
-  return tile.rows <= kWarpRows ? 4 : tile.rows <= 2 * kWarpRows ? 2 : 1;
+// Writes the rows past each sequence's used queries.
+template <class Config>
+FLASH_DEVICE void fill_unused_rows(const Params& params) {
+  const ForwardArgs& forward = params.args;
+  for (int sequence = blockIdx.x; sequence < forward.problem.batch; sequence += gridDim.x) {
+    const Span queries = span_of(forward.problem.queries, sequence);
+    const Span keys = span_of(forward.problem.keys, sequence, forward.cache.first_slots);
+    if (!params.plan.share.has(queries.capacity, keys.length)) continue;
+    for (int row = queries.length; row < queries.capacity; ++row) {
+      fill_row<Config>(forward, sequence, queries.start + row, !(queries.valid && keys.valid));
+    }
+  }
 }
 
 template <class Config>
@@ -63,15 +71,16 @@ FLASH_DEVICE void write_piece(const Params& params, const Piece& piece, int kv_h
       if (way < ways) parts[way] = results.read(first_warp + way, row % kWarpRows, channel);
     }
     Partial partial = combine(parts);
-    if (poisoned) partial.statistics.sum = CUDART_NAN_F;
-    if (piece.partial_slot < 0) {
-      finish<typename Config::Output>(params, piece.tile, kv_head, row, channel, partial);
-      continue;
+    if (poisoned) partial.sums.sum = CUDART_NAN_F;
+    const StoredPartials stored = partials_of(plan);
+    const int index = (piece.first_partial + row) * plan.kv_heads.value() + kv_head;
+    if (piece.resumes) partial = combine({partial, {results.carried_sums[row], stored.output(index, channel)}});
+    if (piece.is_whole && !piece.pauses()) {
+      finish<typename Config::Output, Config::kUnaligned>(forward, result_row(plan, piece.tile, kv_head, row), channel, partial);
+    } else {
+      if (channel == 0) stored.sums[index] = partial.sums;
+      stored.output(index, channel) = partial.output;
     }
-    const int64_t index = plan.partial_row(piece.partial_slot, kv_head, row);
-    if (channel == 0) plan.statistics[index] = partial.statistics;
-    *reinterpret_cast<float4*>(plan.outputs + index * forward.problem.value_dim + channel) =
-        partial.output;
   }
 }
 
@@ -85,9 +94,10 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
 
   // The queries arrive with the first block, ahead of the others.
   const int ways = key_ways(piece.tile);
-  const int first_row = (ways == 4 ? 0 : ways == 2 ? warp() / 2 : warp()) * kWarpRows;
+  const int first_row = first_row_of_warp(piece.tile);
   const int first_step = first_row < piece.tile.rows ? (warp() & (ways - 1)) * kStepKeys : kMaxRows;
   WarpAttention<Config> attention(params, piece, kv_head, first_row);
+  if (first_step < Config::kBlockKeys) attention.expect(piece.keys.begin + first_step);
 #pragma unroll
   for (int stage = 1; stage < kStages - 1; ++stage) loader.load_next(stages + stage * kStageBytes);
   while_waiting();
@@ -101,6 +111,7 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
 #pragma unroll 1
     for (int key = first_step; key < keys; key += ways * kStepKeys) {
       attention.step(stages + stage * kStageBytes, block, key);
+      attention.expect(block + key + lesser(ways * kStepKeys, Config::kBlockKeys));
     }
     free_stage = stage;
     stage = stage + 1 == kStages ? 0 : stage + 1;
@@ -109,6 +120,10 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
   auto& results = *reinterpret_cast<WarpResults<Config>*>(shared);
   const bool poisoned = __syncthreads_or(piece.poisoned || loader.met_bad_page());
   attention.publish(results, piece.tile.rows - first_row);
+  if (piece.resumes && threadIdx.x < piece.tile.rows) {
+    const int row = piece.first_partial + threadIdx.x;
+    results.carried_sums[threadIdx.x] = params.plan.sums[row * params.plan.kv_heads.value() + kv_head];
+  }
   __syncthreads();
   write_piece(params, piece, kv_head, results, poisoned);
   __syncthreads();  // before the piece and the results are overwritten
@@ -147,16 +162,20 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Schedule<Config> schedule(params, worker, kv_head == 0);
   const auto start = [&] {
     await_inputs(params);
-    if (threadIdx.x == 0) schedule.clear_job();
+    if (threadIdx.x == 0) schedule.prepare_job();
   };
 
   // A schedule that reads no device memory is worked out under the stream's previous kernel.
   const bool plans_early = schedule.needs_only_sizes();
   if (!plans_early) start();
-  if (forward.problem.packed() && !fill_unowned_rows<typename Config::Output>(forward)) return;
+  if (forward.problem.packed() && !fill_unowned_rows<Config>(forward)) {
+    if (threadIdx.x == 0) schedule.cancel_job();
+    return;
+  }
+  if (forward.problem.queries.used) fill_unused_rows<Config>(params);
   if (warp() == 0) {
     const Run whole_run = schedule.find_run();
-    if (lane() == 0) run = whole_run;
+    if (lane() == 0) run = whole_run, piece.keys.end = piece.last_end = 0;
   }
   for (bool early = plans_early;; early = false) {
     const bool has_piece = __syncthreads_or(threadIdx.x == 0 && schedule.take_piece(run, piece));

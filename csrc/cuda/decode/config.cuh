@@ -15,6 +15,9 @@ struct KernelConfig : RowConfig<Row> {
   static constexpr int kValueBytes = Row::kRow.value_dim * bytes_of(Row::kRow.types.kv);
   static_assert(kKeyBytes % kLineBytes == 0 && kValueBytes % kLineBytes == 0);
 
+  // Whether it takes a bias, segment IDs and a tree.
+  static constexpr bool kMasked = Row::kRow.features.has(Feature::kBias);
+
   // A stage holds a block's keys, and then its values.
   static constexpr int kBlockKeys =
       std::bit_floor<unsigned>(kStageBytes / (kKeyBytes + kValueBytes));

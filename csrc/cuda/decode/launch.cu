@@ -7,13 +7,6 @@
 namespace flash::cuda::decode {
 namespace {
 
-bool outgrows_l2(const ForwardArgs& args, const DeviceInfo& device) {
-  const Problem& problem = args.problem;
-  const double bytes = double(bytes_of(problem.types.kv)) * problem.batch * args.cache.capacity() *
-                       problem.kv_heads * (problem.head_dim + problem.value_dim);
-  return bytes > device.l2_bytes;
-}
-
 // A second thread block on a multiprocessor hides page lookups, arithmetic and the starts of short
 // pieces. Without those it only competes for bandwidth, unevenly, and the loser finishes late.
 bool only_streams(const ForwardArgs& args, const DeviceInfo& device) {
@@ -54,52 +47,65 @@ int prefetched_blocks(int64_t thread_blocks, const DeviceInfo& device) {
   return device.l2_bytes / 3 * 2 / (thread_blocks * kStageBytes);
 }
 
-Plan make_plan(const Kernel& kernel, const ForwardArgs& args, const DeviceInfo& device,
+Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const DeviceInfo& device,
                Workspace& workspace) {
   const Problem& problem = args.problem;
-  const int64_t rows = int64_t{problem.queries.rows} * problem.group();
-  const int64_t tiles = most_tiles(problem);
-  const bool balanced = args.num_splits == 0;
-  const int64_t workers = greater<int64_t>(
-      balanced ? balanced_workers(kernel, args, tiles, device) : tiles * args.num_splits, 1);
-
+  const int group = problem.group();
+  const int64_t rows = int64_t{problem.queries.rows} * group, tiles = most_tiles(problem);
   const int tile_rows = lesser<int64_t>(rows, kTileRows);
-  if (greater(greater(rows, tiles), workers * problem.kv_heads * tile_rows) > kMaxRows) {
+  const bool has_legs = args.cache.capacity() > longest_leg(problem.types.out);
+
+  int64_t workers, partial_rows;
+  int fixed_pieces = 0, job_count;
+  JobsBy jobs_by = JobsBy::kSequence;
+  if (args.num_splits > 0) {
+    const auto [pieces, partial_tokens] =
+        FixedSplitBound::of(problem, args.num_splits, ceil_div(args.cache.capacity(), kernel.block_columns));
+    const int64_t extra_pieces = partial_tokens * group / kTileRows + int64_t{problem.batch} * pieces;
+    workers = greater<int64_t>(lesser(tiles * pieces, tiles + extra_pieces), 1);
+    partial_rows = partial_tokens * group + (has_legs ? problem.stored_batch() * rows : 0);
+    fixed_pieces = pieces > 1 ? pieces : 0;
+    job_count = pieces > 1 ? problem.batch : 0;
+  } else {
+    workers = greater<int64_t>(balanced_workers(kernel, args, tiles, device), 1);
+    partial_rows = workers > 1 || has_legs ? 2 * workers * tile_rows : 0;
+    const bool tiles_are_known = !problem.packed() && !problem.queries.used;
+    jobs_by = tiles_are_known && tiles <= workers ? JobsBy::kTile : JobsBy::kWorker;
+    job_count = workers == 1 ? 0 : jobs_by == JobsBy::kTile ? tiles : workers;
+  }
+  const int64_t largest = greater(workers * tile_rows, partial_rows) * problem.kv_heads;
+  if (greater(greater(rows, tiles), largest) > kMaxRows) {
     throw std::invalid_argument("too many queries for one decode call; divide the batch");
   }
 
-  Plan plan{.workers = Divisor(workers),
-            .kv_heads = Divisor(problem.kv_heads),
-            .group = Divisor(problem.group()),
-            .page_size = Divisor(greater(args.cache.page_size, 1)),
-            .tile_rows = Divisor(tile_rows),
-            .most_units = int(kMaxRows / greater<int64_t>(tiles, 1)),
-            .outgrows_l2 = outgrows_l2(args, device),
-            .prefetched_blocks = prefetched_blocks(workers * problem.kv_heads, device),
-            .opening_slot_offset = balanced ? int(workers) : 0,
-            .jobs_by_tile = !problem.packed() && tiles <= workers};
-  if (args.num_splits == 1 || workers == 1) return plan;
-  plan.job_count = plan.jobs_by_tile ? tiles : workers;
-  const size_t partial_rows = plan.partial_row(workers + plan.opening_slot_offset, 0, 0);
-  plan.jobs = workspace.take<MergeJob>(plan.job_count);
-  plan.statistics = workspace.take<RowStatistics>(partial_rows);
-  plan.outputs = workspace.take<float>(partial_rows * problem.value_dim);
-  return plan;
+  return {.workers = Divisor(workers),
+          .kv_heads = Divisor(problem.kv_heads),
+          .group = Divisor(group),
+          .page_size = Divisor(greater(args.cache.page_size, 1)),
+          .tile_rows = Divisor(tile_rows),
+          .most_units = int(kMaxRows / greater<int64_t>(tiles, 1)),
+          .share = share,
+          .outgrows_l2 = outgrows_l2(args, device),
+          .has_legs = has_legs,
+          .prefetched_blocks = prefetched_blocks(workers * problem.kv_heads, device),
+          .jobs_by = jobs_by,
+          .job_count = job_count,
+          .fixed_pieces = fixed_pieces,
+          .jobs = workspace.take<MergeJob>(job_count),
+          .sums = workspace.take<RowSums>(partial_rows * problem.kv_heads),
+          .outputs = workspace.take<float>(partial_rows * problem.kv_heads * kernel.value_dim),
+          .output_stride = kernel.value_dim};
 }
 
 }  // namespace
 
-void enqueue(const Kernel& kernel, const ForwardArgs& args, const Call& call) {
-  const Problem& problem = args.problem;
-  ForwardArgs forward = args;
-  if (!args.cache.has_table()) {  // each sequence owns one page
-    forward.cache.pages = problem.batch;
-    forward.cache.page_size = problem.keys.rows;
-  }
+void enqueue(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
+  ForwardArgs forward = with_pages(args);
+  const Problem& problem = forward.problem = as_tiles_see_it(args.problem, args.cache);
   if (args.num_splits == 0 && is_too_short_to_split(kernel, forward, call.device)) {
     forward.num_splits = 1;
   }
-  const Params params{forward, make_plan(kernel, forward, call.device, call.workspace)};
+  const Params params{forward, make_plan(kernel, forward, share, call.device, call.workspace)};
   const Plan& plan = params.plan;
   if (!call.queue) return;
 

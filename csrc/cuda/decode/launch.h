@@ -6,7 +6,7 @@
 
 namespace flash::cuda::decode {
 
-void enqueue(const Kernel& kernel, const ForwardArgs& args, const Call& call);
+void enqueue(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call);
 
 // Gives the forward that is to follow. Its new ends and rotated queries lie in the workspace.
 ForwardArgs enqueue_append(const AppendArgs& args, const Call& call);

@@ -1,6 +1,7 @@
 // Copies blocks of K and V from a dense or paged cache into shared memory.
 #pragma once
 
+#include "cuda/common/unaligned.cuh"
 #include "cuda/decode/config.cuh"
 #include "cuda/decode/schedule.cuh"
 #include "cuda/ptx/cp_async.cuh"
@@ -79,19 +80,32 @@ class BlockLoader {
     const uint64_t policy = ptx::l2_policy(piece_.read_once);
     const int chunk = threadIdx.x % 8;
     const Element* base = static_cast<const Element*>(tensor.data) + kChunkElements * chunk;
-#pragma unroll
-    for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
+    const auto copy_pass = [&](int pass, auto copy_chunk) {
       const int owner = 4 * pass + threadIdx.x / 8 % 4;
       const Element* source = base + __shfl_sync(kAllLanes, own_offset, owner);
       const uint32_t destination =
           chunk_address<kRowBytes>(block, warp() * kWarpKeys + owner, chunk);
 #pragma unroll
       for (int line = 0; line < kRowBytes / kLineBytes; ++line) {
-        const bool wanted =
-            (existing >> owner & 1) && kChunkElements * chunk + kLineElements * line < dim;
-        ptx::copy_16_or_zero(destination + kLineBytes * line, source + kLineElements * line, wanted,
-                             policy);
+        copy_chunk(destination + kLineBytes * line, source + kLineElements * line, existing >> owner & 1,
+                   dim - kChunkElements * chunk - kLineElements * line);
       }
+    };
+    const int alignment = params_.args.alignment;
+    if (Config::kUnaligned && alignment < kChunkBytes) {
+#pragma unroll 1
+      for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
+        copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int elements) {
+          copy_unaligned_chunk(to, reinterpret_cast<const char*>(from), exists ? elements * int{sizeof(Element)} : 0, alignment);
+        });
+      }
+      return;
+    }
+#pragma unroll
+    for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
+      copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int elements) {
+        ptx::copy_16_or_zero(to, from, exists && elements > 0, policy);
+      });
     }
   }
 

@@ -1,7 +1,8 @@
 // The decode kernel's tile sizes, and what the host decides about a call.
 #pragma once
 
-#include "core/problem.h"
+#include "core/schedule.h"
+#include "core/splitting.h"
 #include "cuda/common/divisor.h"
 
 namespace flash::cuda::decode {
@@ -30,15 +31,14 @@ struct QueryTile {
   int first_row, rows;
 };
 
-// A tile that `worker` began and left to the next `pieces - 1` workers.
+// Rows whose pieces are to be merged. Their partial results begin at row `opening` for the first
+// piece, and for each other at `first` plus its number times `stride`.
 struct alignas(16) MergeJob {
   QueryTile tile;
-  int worker, pieces;
+  int pieces, opening, first, stride;
 };
 
-struct alignas(8) RowStatistics {
-  float max, sum;
-};
+enum class JobsBy { kWorker, kTile, kSequence };
 
 // A worker is one thread block per KV head. They walk the same keys at the same time, and so read
 // the cache in whole tokens.
@@ -46,22 +46,20 @@ struct Plan {
   Divisor workers, kv_heads, group, page_size;
   Divisor tile_rows;   // the most that any tile has
   int most_units = 0;  // of one tile, so that the batch's total fits an int
+  Share share;
   bool outgrows_l2 = false;
+  bool has_legs = false;      // whether a piece may be longer than longest_leg()
   int prefetched_blocks = 0;  // by each thread block, while the previous kernel ends
-  // A balanced worker may finish one shared tile and begin another, so it has a second slot, this
-  // far from its first.
-  int opening_slot_offset = 0;
-  // There is a merge job for each tile, or else for the last tile that each worker begins.
-  bool jobs_by_tile = false;
+  // With `num_splits`, each sequence has a job. Otherwise each tile has, or if there are more tiles
+  // than workers, the last one that each worker begins.
+  JobsBy jobs_by = JobsBy::kWorker;
   int job_count = 0;  // none if no tile can be shared
+  int fixed_pieces = 0;  // the most that `num_splits` gives a sequence, or 0 if that is 1
 
-  MergeJob* jobs = nullptr;             // (job_count)
-  RowStatistics* statistics = nullptr;  // (slots, kv_heads, tile_rows)
-  float* outputs = nullptr;             // (slots, kv_heads, tile_rows, value_dim), unnormalised
-
-  FLASH_INLINE int64_t partial_row(int slot, int kv_head, int row) const {
-    return (int64_t{slot} * kv_heads.value() + kv_head) * tile_rows.value() + row;
-  }
+  MergeJob* jobs = nullptr;
+  RowSums* sums = nullptr;   // (partial row, KV head)
+  float* outputs = nullptr;  // (partial row, KV head, output_stride)
+  int output_stride = 0;
 };
 
 struct Params {

@@ -2,11 +2,11 @@
 //
 // Every tile of every sequence is laid on one line, taking as many units as it costs, and each
 // worker takes an equal run of that line (Stream-K: Osama et al., 2023). With `num_splits`, a
-// tile takes that many units and a run is one unit, so its pieces depend on no other sequence.
+// tile takes fixed_pieces() units and a run is one unit, so its pieces depend on no other sequence.
 // Each thread block works this out for itself, which is cheaper than another launch.
 #pragma once
 
-#include "core/mask.h"
+#include "core/sequence.h"
 #include "cuda/common/fragment.cuh"
 #include "cuda/decode/plan.h"
 
@@ -14,17 +14,22 @@ namespace flash::cuda::decode {
 
 FLASH_DEVICE int warp() { return threadIdx.x / 32; }
 
-// The part of one tile's keys that falls to one worker.
+// The part of one tile's keys that falls to one worker, or a leg of that.
 struct Piece {
   QueryTile tile;
   Band band;
   Interval keys;
-  int first_slot;    // of the sequence in the cache
-  bool poisoned;     // the sequence's bounds are out of range
-  bool read_once;    // its keys will not be wanted again while they could still be in L2
-  int partial_slot;  // or -1 if the piece is the whole tile
-  int job;           // the merge job that it files, or -1
-  int later_units;   // of the tile, left to the next workers
+  int last_end;       // of the last leg's keys
+  int first_slot;     // of the sequence in the cache
+  bool poisoned;      // the sequence's bounds are out of range
+  bool read_once;     // its keys will not be wanted again while they could still be in L2
+  bool is_whole;      // no other worker has a part of the tile
+  bool resumes;       // an earlier leg has left its partial results
+  int first_partial;  // the row of those, and of the piece's own unless it is whole
+  int job;            // the merge job that it files, or -1
+  int later_units;    // of the tile, left to the next workers
+
+  FLASH_DEVICE bool pauses() const { return keys.end < last_end; }
 };
 
 // What is left of a worker's run.
@@ -47,16 +52,17 @@ class Schedule {
 
   FLASH_DEVICE bool needs_only_sizes() const {
     const ForwardArgs& forward = args_;
-    return !(forward.problem.packed() || forward.problem.keys.used || forward.cache.first_slots ||
-             forward.cache.table);
+    const Problem& problem = forward.problem;
+    return !(problem.packed() || problem.queries.used || problem.keys.used ||
+             forward.cache.first_slots || forward.cache.table);
   }
 
   // Called by a whole warp.
   FLASH_DEVICE Run find_run() const {
     const Problem& problem = args_.problem;
-    if (args_.num_splits > 0 && !problem.packed()) {
-      const int cost = describe(0).cost();
-      return {worker_, worker_ + 1, 1, worker_ / cost, worker_ / cost * cost};
+    if (args_.num_splits == 1 && !problem.packed() && !problem.queries.used) {
+      const int tiles = ceil_div<unsigned>(problem.queries.rows * plan_.group.value(), kTileRows);
+      return {worker_, worker_ + 1, 1, worker_ / tiles, worker_ / tiles * tiles};
     }
     // A 32-way search over running totals.
     Run run{};
@@ -74,8 +80,15 @@ class Schedule {
     return run;
   }
 
-  // This and the next two are called by one thread. False once the run is used up.
+  // This and the next three are called by one thread. False once the run is used up. At first, `piece`
+  // must not pause.
   FLASH_DEVICE bool take_piece(Run& run, Piece& piece) const {
+    constexpr int kLegKeys = longest_leg(Config::kRow.types.out);
+    piece.resumes = piece.pauses();
+    if (piece.resumes) {
+      piece.keys = {piece.keys.end, lesser(piece.keys.end + kLegKeys, piece.last_end)};
+      return true;
+    }
     if (run.position >= run.end) return false;
     Sequence sequence;
     while (true) {
@@ -103,29 +116,45 @@ class Schedule {
 
     piece.tile = {run.sequence, sequence.query_start, first_row, rows};
     piece.band = sequence.band;
-    piece.keys = {lesser(seen.begin + first_unit * unit_keys, seen.end),
-                  lesser(seen.begin + end_unit * unit_keys, seen.end)};
+    piece.last_end = lesser(seen.begin + end_unit * unit_keys, seen.end);
+    piece.keys.begin = lesser(seen.begin + first_unit * unit_keys, seen.end);
+    piece.keys.end = lesser(piece.keys.begin + kLegKeys, piece.last_end);
     piece.first_slot = sequence.first_slot;
     piece.poisoned = sequence.poisoned;
     piece.read_once = plan_.outgrows_l2 && sequence.tiles == 1;
     piece.later_units = units - end_unit;
-    piece.partial_slot = worker_;
+    piece.is_whole = first_unit == 0 && end_unit == units;
     piece.job = -1;
-    if (first_unit == 0) {
-      piece.partial_slot = end_unit < units ? worker_ + plan_.opening_slot_offset : -1;
-      piece.job = plan_.jobs_by_tile ? run.sequence * sequence.tiles + tile : worker_;
+    if (args_.num_splits > 0) {
+      const MergeJob job = fixed_job(run.sequence, sequence);
+      piece.first_partial = job.first + first_unit * job.stride + first_row;
+    } else if (first_unit > 0) {
+      piece.first_partial = worker_ * plan_.tile_rows.value();
+    } else {
+      // A worker may finish one shared tile and begin another, so it has room for two.
+      piece.first_partial = (plan_.workers.value() + worker_) * plan_.tile_rows.value();
+      piece.job = plan_.jobs_by == JobsBy::kTile ? run.sequence * sequence.tiles + tile : worker_;
     }
     return true;
   }
 
   // The workspace is uninitialised, and a worker may begin no tile.
-  FLASH_DEVICE void clear_job() const {
-    if (files_jobs_ && !plan_.jobs_by_tile) plan_.jobs[worker_].pieces = 0;
+  FLASH_DEVICE void prepare_job() const {
+    if (!files_jobs_ || worker_ >= plan_.job_count) return;
+    if (plan_.jobs_by == JobsBy::kWorker) plan_.jobs[worker_].pieces = 0;
+    if (plan_.jobs_by == JobsBy::kSequence) plan_.jobs[worker_] = fixed_job(worker_, describe(worker_));
+  }
+
+  // For a call that has NaN for all its results.
+  FLASH_DEVICE void cancel_job() const {
+    if (files_jobs_ && worker_ < plan_.job_count) plan_.jobs[worker_].pieces = 0;
   }
 
   FLASH_DEVICE void file_job(const Run& run, const Piece& piece) const {
     if (!files_jobs_ || piece.job < 0) return;
-    plan_.jobs[piece.job] = {piece.tile, worker_, 1 + ceil_div(piece.later_units, run.length)};
+    const int rows = plan_.tile_rows.value();
+    plan_.jobs[piece.job] = {piece.tile, 1 + ceil_div(piece.later_units, run.length),
+                             piece.first_partial, worker_ * rows, rows};
   }
 
  private:
@@ -148,27 +177,30 @@ class Schedule {
     return {begin, lesser(begin + size, sequences.end)};
   }
 
-  // Query offsets have been checked by now.
   FLASH_DEVICE Sequence describe(int index) const {
     const Problem& problem = args_.problem;
-    const CacheLayout& cache = args_.cache;
-    const int query_start = problem.packed() ? problem.queries.starts[index] : 0;
-    const int query_end =
-        problem.packed() ? problem.queries.starts[index + 1] : problem.queries.rows;
-    const int first_slot = cache.first_slots ? cache.first_slots[index] : 0;
-    const int end_slot = problem.keys.used ? problem.keys.used_rows(index) : cache.capacity();
-    const bool poisoned = first_slot < 0 || end_slot < 0 || end_slot > cache.capacity() ||
-                          first_slot > greater(end_slot - problem.keys.appended, 0);
-    const Band band =
-        make_band(problem, query_end - query_start, poisoned ? 0 : end_slot - first_slot);
-    const int balanced_units =
-        lesser(blocks_in(band.seen_by_any(0, band.rows)) + kTileOverheadUnits, plan_.most_units);
+    const Span queries = span_of(problem.queries, index);
+    const Span keys = span_of(problem.keys, index, args_.cache.first_slots);
+    const bool is_taken = plan_.share.has(queries.capacity, keys.length);
+    const Band band = make_band(problem, is_taken ? queries.length : 0, keys.length);
+    const int blocks = blocks_in(band.seen_by_any(0, band.rows));
     return {.band = band,
-            .query_start = query_start,
-            .first_slot = poisoned ? 0 : first_slot,
-            .poisoned = poisoned,
+            .query_start = queries.start,
+            .first_slot = keys.start,
+            .poisoned = !keys.valid,
             .tiles = int(ceil_div<unsigned>(band.rows * plan_.group.value(), kTileRows)),
-            .tile_units = args_.num_splits > 0 ? args_.num_splits : balanced_units};
+            .tile_units = args_.num_splits > 0 ? clamp(blocks, 1, fixed_pieces(args_.num_splits, band.rows))
+                                               : lesser(blocks + kTileOverheadUnits, plan_.most_units)};
+  }
+
+  // Each bound of FixedSplitBound leaves a sequence enough room, and so does the lesser.
+  FLASH_DEVICE MergeJob fixed_job(int index, const Sequence& sequence) const {
+    const Problem& problem = args_.problem;
+    const int64_t earlier = problem.packed() ? sequence.query_start : int64_t{index} * problem.queries.rows;
+    const int64_t split = lesser(earlier * plan_.fixed_pieces, int64_t{index} * kMostSplitQueries);
+    const int first = (split + (plan_.has_legs ? earlier : 0)) * plan_.group.value();
+    const int rows = sequence.band.rows * plan_.group.value();
+    return {{index, sequence.query_start, 0, rows}, sequence.tile_units, first, first, rows};
   }
 
   // The stretch of the line that this lane's part of the sequences takes, from their start.
@@ -177,12 +209,7 @@ class Schedule {
     int cost = 0;
 #pragma unroll 1
     for (int index = own.begin; index < own.end; ++index) cost += describe(index).cost();
-    int end = cost;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, end, distance);
-      if (lane() >= distance) end += earlier;
-    }
+    const int end = running_sum(cost);
     return {end - cost, end};
   }
 

@@ -5,20 +5,31 @@
 #include "cuda/common/score_rules.cuh"
 #include "cuda/common/softmax.cuh"
 #include "cuda/decode/loader.cuh"
-#include "cuda/decode/partial.cuh"
+#include "cuda/decode/masks.cuh"
 #include "cuda/ptx/matrix_copy.cuh"
 #include "cuda/ptx/mma_sync.cuh"
 
 namespace flash::cuda::decode {
 
+// How many warps share each 16 rows, and so divide the keys.
+FLASH_DEVICE int key_ways(const QueryTile& tile) {
+  return tile.rows <= kWarpRows ? 4 : tile.rows <= 2 * kWarpRows ? 2 : 1;
+}
+
+FLASH_DEVICE int first_row_of_warp(const QueryTile& tile) {
+  const int ways = key_ways(tile);
+  return (ways == 4 ? 0 : ways == 2 ? warp() / 2 : warp()) * kWarpRows;
+}
+
 // Where the warps of a thread block pool their results. It reuses the stages' memory.
 template <class Config>
 struct WarpResults {
   float outputs[kWarps][kWarpRows][Config::kValueDim + 8];  // padded against bank conflicts
-  RowStatistics statistics[kWarps][kWarpRows];
+  RowSums sums[kWarps][kWarpRows];
+  RowSums carried_sums[kTileRows];  // of the piece's earlier legs
 
   FLASH_DEVICE Partial read(int writer, int row, int channel) const {
-    return {statistics[writer][row],
+    return {sums[writer][row],
             *reinterpret_cast<const float4*>(&outputs[writer][row][channel])};
   }
 };
@@ -28,7 +39,7 @@ class WarpAttention {
  public:
   // Takes the tile's rows from `first_row` on. Those that do not exist see no key.
   FLASH_DEVICE WarpAttention(const Params& params, const Piece& piece, int kv_head, int first_row)
-      : problem_(params.args.problem) {
+      : problem_(params.args.problem), plan_(params.plan), piece_(piece) {
     const ForwardArgs& forward = params.args;
     const QueryTile& tile = piece.tile;
 #pragma unroll
@@ -39,17 +50,18 @@ class WarpAttention {
       const auto* query = static_cast<const typename Config::Query*>(forward.q.data) +
                           lane_column() +
                           forward.q.offset(tile.sequence, tile.query_start + token, head);
-#pragma unroll
-      for (int chunk = 0; chunk < Config::kHeadDim / 8; ++chunk) {
-        const bool wanted = exists && 8 * chunk < problem_.head_dim;
-        queries_.words[2 * chunk + half] =
-            wanted ? *reinterpret_cast<const uint32_t*>(query + 8 * chunk) : 0;
-      }
+      load_query(half, query, exists ? problem_.head_dim - lane_column() : 0, forward.alignment);
       visible_[half] = exists ? piece.band.seen_by(token) : Interval{0, 0};
       diagonal_[half] = token - alibi_origin(problem_, piece.band.rows, piece.band.columns);
       if (exists && problem_.alibi_slopes)
         slope_[half] = alibi_slope(problem_, tile.sequence, head);
     }
+    if constexpr (kFetchesEarly) begin_masks();
+  }
+
+  // Names the first key of the next step, which need not come.
+  FLASH_DEVICE void expect(int key) {
+    if constexpr (kFetchesEarly) masks_.fetch(problem_, key + lane_column());
   }
 
   // Takes the 16 keys from `key` on, of the block that begins at `block_key` and lies in `stage`.
@@ -67,7 +79,7 @@ class WarpAttention {
       const int row = lane_row() + 8 * half;
       const float sum = quad_sum(row_sum_[half]);
       if (row >= rows) continue;
-      if (lane_column() == 0) results.statistics[warp()][row] = {row_max_[half], sum};
+      if (lane_column() == 0) results.sums[warp()][row] = {row_max_[half], sum};
 #pragma unroll
       for (int chunk = 0; chunk < Config::kValueDim / 8; ++chunk) {
         const float* pair = output_.values + 4 * chunk + 2 * half;
@@ -80,6 +92,33 @@ class WarpAttention {
  private:
   using Operand = typename Config::Operand;
   using Scores = Fragment<kStepKeys>;
+
+  // The widest heads leave no registers to keep anything of the masks between steps.
+  static constexpr bool kFetchesEarly = Config::kMasked && Config::kValueDim <= 128;
+
+  FLASH_DEVICE void begin_masks() {
+    const auto row = [&](int half) {
+      const int row = lesser(first_row_of_warp(piece_.tile) + lane_row() + 8 * half, piece_.tile.rows - 1);
+      return QueryRow::of(plan_, piece_.tile, plan_.kv_heads.divide(blockIdx.x).remainder, row);
+    };
+    masks_.begin(problem_, piece_.tile.sequence, {row(0), row(1)});
+  }
+
+  // `channels` count from the lane's first.
+  FLASH_DEVICE void load_query(int half, const typename Config::Query* query, int channels, int alignment) {
+    const auto load = [&](auto read_pair) {
+#pragma unroll
+      for (int chunk = 0; chunk < Config::kHeadDim / 8; ++chunk) {
+        queries_.words[2 * chunk + half] = 8 * chunk < channels ? read_pair(8 * chunk) : 0;
+      }
+    };
+    if (Config::kUnaligned && alignment < 4) {
+      const auto* bits = reinterpret_cast<const uint16_t*>(query);
+      load([&](int at) { return bits[at] | (at + 1 < channels ? uint32_t{bits[at + 1]} << 16 : 0); });
+    } else {
+      load([&](int at) { return *reinterpret_cast<const uint32_t*>(query + at); });
+    }
+  }
 
   FLASH_DEVICE Scores multiply_by_keys(uint32_t keys) const {
     Scores scores{};
@@ -95,17 +134,25 @@ class WarpAttention {
     return scores;
   }
 
-  FLASH_DEVICE void make_logits(Scores& scores, int lane_key) const {
+  FLASH_DEVICE void make_logits(Scores& scores, int lane_key) {
     const auto add_alibi = [&] {
       subtract_alibi(
           scores, [&](Slot at) { return slope_[at.half]; },
           [&](Slot at) { return float(lane_key + at.column - diagonal_[at.half]); });
     };
-    const float scale =
-        apply_leading_options<PreciseTanh>(scores, problem_, [](Slot, float) {}, add_alibi);
+    float scale = apply_leading_options<PreciseTanh>(scores, problem_, [](Slot, float) {}, add_alibi);
+    if constexpr (Config::kMasked) {
+      if constexpr (!kFetchesEarly) {
+        masks_ = {};
+        begin_masks();
+        masks_.fetch(problem_, lane_key);
+      }
+      scale = masks_.add_bias(problem_, scores, scale);
+    }
     scores.each([&](float& score, Slot) { score = rounded_logit(score, scale); });
     LaneMask<kStepKeys> mask(lane_key);
     for (int half = 0; half < 2; ++half) mask.show(half, visible_[half]);
+    if constexpr (Config::kMasked) masks_.hide(problem_, scores, mask, piece_.band.columns);
     mask.apply(scores);
   }
 
@@ -142,6 +189,9 @@ class WarpAttention {
   }
 
   const Problem& problem_;
+  const Plan& plan_;
+  const Piece& piece_;
+  StepMasks masks_;
   PackedFragment<Config::kHeadDim> queries_;
   Fragment<Config::kValueDim> output_{};
   Interval visible_[2];

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant
   if (threadIdx.x < kCostClasses) cursors[threadIdx.x] = 0;
   ptx::follow_previous_kernel();
 
-  const bool valid = starts_seem_valid(problem, schedule, threadIdx.x, kListThreads);
+  const bool valid = starts_seem_valid(problem, schedule.rows_of(problem), threadIdx.x, kListThreads);
   const SlotReader tile_in(problem, schedule, __syncthreads_and(valid));
 
   const auto for_each_tile = [&](auto visit) {
@@ -48,12 +48,7 @@ __global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant
   for_each_tile([&](const Tile&, int cost_class) { atomicAdd(&cursors[cost_class], 1); });
   __syncthreads();
   if (threadIdx.x < kCostClasses) {
-    const int count = cursors[lane()];
-    int end = count;
-    for (int distance = 1; distance < kCostClasses; distance *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, end, distance);
-      if (lane() >= distance) end += before;
-    }
+    const int count = cursors[lane()], end = running_sum(count);
     cursors[lane()] = end - count;
     if (lane() == kCostClasses - 1) *schedule.list_size = end;
     if (lane() == 0 && schedule.ticket_counter) *schedule.ticket_counter = 0;

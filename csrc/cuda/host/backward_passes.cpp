@@ -1,6 +1,7 @@
 #include "cuda/host/backward_passes.h"
 
 #include "cuda/helpers/gradient_helpers.h"
+#include "cuda/helpers/residues.h"
 
 namespace flash::cuda {
 namespace {
@@ -83,9 +84,12 @@ class BackwardPasses {
 }  // namespace
 
 void enqueue_backward(const Route& route, const BackwardLauncher& launcher,
-                      const BackwardArgs& args, const Call& call) {
+                      BackwardArgs args, const Call& call) {
+  float* const residues = call.workspace.take<float>(args.problem.statistic_count());
+  args.residues = residues;
+  if (call.queue) find_residues(args, residues, call.device.multiprocessors, *call.queue);
   const BackwardPasses passes(launcher, args, call);
-  for (const Kernel* kernel : route) {
+  for (const auto& [kernel, _] : route) {
     if (kernel->pass == Pass::kQueryGradient) {
       passes.over_queries(*kernel);
     } else if (route.size() == 1) {

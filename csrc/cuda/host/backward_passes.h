@@ -17,6 +17,6 @@ struct BackwardLauncher {
 };
 
 void enqueue_backward(const Route& route, const BackwardLauncher& launcher,
-                      const BackwardArgs& args, const Call& call);
+                      BackwardArgs args, const Call& call);
 
 }  // namespace flash::cuda

@@ -4,12 +4,27 @@ namespace flash::cuda {
 
 Problem as_tiles_see_it(const Problem& problem, const CacheLayout& cache) {
   Problem seen = problem;
-  if (cache.table) seen.keys.rows = cache.capacity();
-  if (problem.queries.rows == 0 || problem.keys.rows == 0) {
+  if (cache.has_table()) seen.keys.rows = cache.capacity();
+  if (seen.queries.rows == 0 || seen.keys.rows == 0) {
     seen.bias = {};
     seen.queries.segment_ids = seen.keys.segment_ids = nullptr;
   }
   return seen;
+}
+
+ForwardArgs with_pages(const ForwardArgs& args) {
+  ForwardArgs paged = args;
+  if (!args.cache.has_table()) {
+    paged.cache.pages = args.problem.batch;
+    paged.cache.page_size = args.problem.keys.rows;
+  }
+  return paged;
+}
+
+bool outgrows_l2(const ForwardArgs& args, const DeviceInfo& device) {
+  const Problem& problem = args.problem;
+  const double keys = double(problem.keys.starts ? 1 : problem.batch) * args.cache.capacity();
+  return keys * problem.kv_heads * (problem.head_dim + problem.value_dim) * bytes_of(problem.types.kv) > device.l2_bytes;
 }
 
 Schedule Call::plan(const Kernel& kernel, const Problem& problem, Part part,
@@ -32,8 +47,8 @@ Schedule Call::plan(const Kernel& kernel, const Problem& problem, Part part,
                        part.heads.end / part.heads_per_unit};
   // Passes run one after another, so they can all use the same scratch.
   Workspace scratch = workspace.borrow();
-  const Schedule schedule =
-      plan_pass(problem, shape, part.batches, units, machine(kernel), scratch);
+  Schedule schedule = plan_pass(problem, shape, part.batches, units, machine(kernel), scratch);
+  schedule.share = part.share;
   workspace.make_room_for(scratch);
   return schedule;
 }

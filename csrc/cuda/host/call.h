@@ -14,8 +14,9 @@ namespace flash::cuda {
 struct Part {
   Interval batches, heads;
   int heads_per_unit = 1;
+  Share share;
 
-  static Part whole(const Problem& problem) { return {{0, problem.batch}, {0, problem.heads}}; }
+  static Part of(const Problem& problem, Share share) { return {{0, problem.batch}, {0, problem.heads}, 1, share}; }
 };
 
 // How a family's kernels take their tiles. Both are PassShape's.
@@ -26,6 +27,12 @@ struct TileOrder {
 
 // A paged call has as many keys as its table has slots. One without scores has no bias or segments.
 Problem as_tiles_see_it(const Problem& problem, const CacheLayout& cache = {});
+
+// For kernels that know only pages: without a table, each sequence owns one.
+ForwardArgs with_pages(const ForwardArgs& args);
+
+// Whether the keys and values may be more than L2 holds. `args` are with_pages().
+bool outgrows_l2(const ForwardArgs& args, const DeviceInfo& device);
 
 // Without a queue, a call launches nothing and only takes what it would need from `workspace`.
 struct Call {

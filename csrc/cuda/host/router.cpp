@@ -1,7 +1,9 @@
 #include "cuda/host/router.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "core/piece_planning.h"
 #include "core/refusal.h"
 
 namespace flash::cuda {
@@ -14,10 +16,10 @@ std::span<const Kernel> rows_of(std::span<const Kernel> table, std::string_view 
 }
 
 const Kernel* find(const Family& family, Pass pass, const Problem& problem, Features needed,
-                   bool needs_loader = false) {
+                   bool unaligned = false) {
   for (const Kernel& kernel : pass == Pass::kDecode ? family.decode : family.own) {
     if (kernel.pass == pass && kernel.takes(problem, needed) &&
-        (!needs_loader || kernel.page_multiple > 0) &&
+        (!unaligned || kernel.unaligned) &&
         fit_together(kernel.blocks_per_multiprocessor, kernel.shared_bytes, family.shared_bytes)) {
       return &kernel;
     }
@@ -29,45 +31,90 @@ bool is_empty(const Problem& problem) { return problem.stored_batch() == 0 || pr
 
 // ---- Forward ----
 
-// Few queries over many keys would leave the forward's tiles empty and most multiprocessors idle.
-// Packed queries may be many in any one sequence.
-const Kernel* decode_for_few_queries(const Family& family, const Problem& problem,
-                                     Features needed) {
-  // Below this there is nothing to split, but the forward would still sort tiles by their lengths.
-  constexpr int kFewestKeys = 256;
-  if (problem.packed() || (problem.keys.rows < kFewestKeys && !problem.keys.used)) return nullptr;
-  const Kernel* kernel = find(family, Pass::kDecode, problem, needed);
-  const int64_t rows = int64_t{problem.queries.rows} * problem.group();
-  return kernel && rows <= kernel->tile_rows ? kernel : nullptr;
+// The first kernel of each kind that takes a call, or null.
+struct Forwards {
+  const Kernel *whole, *split, *decode;
+};
+
+int64_t mean_rows(const Problem& problem, const Side& side) {
+  return side.starts ? side.rows / greater(problem.batch, 1) : side.rows;
 }
 
-// A forward whose loader can read the cache, if the queries fill enough of its tiles to pay. The
-// host sees only their mean.
-const Kernel* forward_for_long_prefill(const Family& family, const ForwardArgs& args,
-                                       Features needed) {
+// Whether one of the decode kernel's tiles holds any sequence's queries, and has enough to do.
+bool has_few_queries(const Problem& problem, const Kernel& decode) {
+  // Short self-attention is better off where tiles overlap.
+  constexpr int kFewestKeys = 64, kKeysPerQuery = 8;
+  const int64_t keys = mean_rows(problem, problem.keys), queries = mean_rows(problem, problem.queries);
+  const bool has_keys = problem.keys.used || keys >= greater<int64_t>(kFewestKeys, kKeysPerQuery * queries);
+  return has_keys && int64_t{problem.queries.rows} * problem.group() <= decode.tile_rows;
+}
+
+// Whether it looks like a serving engine's batch, in which any one sequence may have most keys.
+bool has_uneven_keys(const Problem& problem) {
+  constexpr int kFewestKeys = 1024;
+  const int64_t queries = problem.keys.starts ? problem.queries.rows : mean_rows(problem, problem.queries);
+  return is_ragged(problem) && problem.keys.rows >= greater<int64_t>(kFewestKeys, queries * 3 / 2);
+}
+
+// An estimate for sequences of the mean length, in steps of a tile of 128 rows and columns.
+double forward_time(const Problem& problem, const Kernel& kernel, int multiprocessors) {
+  const bool splits = kernel.pass == Pass::kSplitForward;
+  const int heads = splits ? packed_heads(problem, kernel.tile_rows, false) : 1;
+  const int tokens = kernel.tile_rows / heads;
+  const int64_t queries = greater<int64_t>(mean_rows(problem, problem.queries), 1);
+  const int64_t keys = mean_rows(problem, problem.keys);
+  const double tiles = double(problem.batch) * (problem.heads / heads) * ceil_div<int64_t>(queries, tokens);
+
+  const auto steps = [&](int64_t seen) {
+    return double(ceil_div<int64_t>(clamp<int64_t>(seen, 1, greater(visible_keys(problem, tokens), 1)), kernel.block_columns));
+  };
+  const double longest = steps(keys);
+  const double shortest = problem.upper < kMaxRows ? steps(keys - queries + lesser<int64_t>(tokens, queries)) : longest;
+  const double overhead = splits ? 1 : 0.4, waves = tiles / multiprocessors;
+  const double even = waves * ((longest + shortest) / 2 + overhead);
+  double time = greater(greater(even, longest + overhead), std::ceil(waves) * (shortest + overhead));
+  if (splits) time = (waves < 4 ? lesser(time, 1.06 * even + 3) : time) + (waves < 1 ? 1 : 3);
+
+  // The split forward has no room to stage a bias, unless its rows share one.
+  const bool reads_bias = splits && problem.bias.data && problem.bias.query_stride != 0;
+  return time * kernel.tile_rows * kernel.block_columns * (kernel.head_dim + kernel.value_dim) * (reads_bias ? 2 : 1);
+}
+
+Route route_with_split(const Family& family, const ForwardArgs& args, const Problem& problem, Forwards can) {
+  // Whatever its neighbours, a sequence must meet the same kernel.
+  if (args.num_splits > 0) return Route().add(*can.split);
+  if (can.decode && has_few_queries(problem, *can.decode)) return Route().add(*can.decode);
+  if (!can.whole || has_uneven_keys(problem)) return Route().add(*can.split);
+  constexpr double kClearGain = 0.92;
+  if (forward_time(problem, *can.split, family.multiprocessors) <
+      kClearGain * forward_time(problem, *can.whole, family.multiprocessors)) {
+    return Route().add(*can.split);
+  }
+  // Only the split forward sums a long row in legs.
+  const int longest = longest_leg(problem.types.out);
+  if (visible_keys(problem, 1) <= longest) return Route().add(*can.whole);
+  if (!is_ragged(problem)) return Route().add(*can.split);
+  return Route().add(*can.whole, {.keys = {0, longest + 1}}).add(*can.split, {.keys = {longest + 1, kMaxRows + 1}});
+}
+
+// Prompts go to the forward and the rest to the decode kernel, each by its own length.
+Route route_without_split(const Problem& problem, Features needed, Forwards can) {
+  if (!can.whole || !can.decode) return Route().add(can.whole ? *can.whole : *can.decode);
+  if (!needed.has_any(kCacheFeatures) && !(problem.packed() && has_uneven_keys(problem))) {
+    return Route().add(has_few_queries(problem, *can.decode) ? *can.decode : *can.whole);
+  }
+  // From here on, a sequence fills enough of the forward's tiles to pay.
   constexpr int kFewestTokens = 32, kFewestRows = 4096;
-  const Problem& problem = args.problem;
-  const CacheLayout& cache = args.cache;
-  const int64_t tokens = problem.stored_batch() * problem.queries.rows;
-  if (!cache.table || problem.batch == 0 || cache.pages == 0 || cache.capacity() == 0 ||
-      tokens < int64_t{kFewestTokens} * problem.batch || tokens * problem.heads < kFewestRows) {
-    return nullptr;
-  }
-  const Kernel* kernel =
-      find(family, Pass::kForward, problem, needed.without(kTableLookups), /*needs_loader=*/true);
-  const bool reads =
-      kernel && (cache.table_width == 1 || cache.page_size % kernel->page_multiple == 0);
-  return reads ? kernel : nullptr;
+  const int prompt = greater(kFewestTokens, ceil_div(kFewestRows, problem.heads));
+  if (problem.queries.rows < prompt) return Route().add(*can.decode);
+  if (!problem.packed()) return Route().add(*can.whole);
+  return Route().add(*can.whole, {.queries = {prompt, kMaxRows + 1}}).add(*can.decode, {.queries = {0, prompt}});
 }
 
-const Kernel* choose_forward(const Family& family, const ForwardArgs& args, Features needed) {
-  const Problem& problem = args.problem;
-  if (needed.has_any(kCacheFeatures) || family.name == "decode") {
-    const Kernel* forward = forward_for_long_prefill(family, args, needed);
-    return forward ? forward : find(family, Pass::kDecode, problem, needed);
-  }
-  const Kernel* decode = decode_for_few_queries(family, problem, needed);
-  return decode ? decode : find(family, Pass::kForward, problem, needed);
+// Unaligned rows are slow to read, but a cache may be far larger than what a call reads of it.
+bool reads_unaligned(const Problem& problem, Features needed, Forwards can) {
+  const bool is_cache = needed.has_any(kCacheFeatures) || (problem.keys.used && !problem.keys.starts);
+  return is_cache ? can.split || can.decode : can.decode && has_few_queries(problem, *can.decode);
 }
 
 // ---- Backward ----
@@ -90,13 +137,23 @@ Family family_in(std::span<const Kernel> table, std::string_view name, int share
 }
 
 Route route(const Family& family, const ForwardArgs& args) {
-  Route route;
-  if (is_empty(args.problem) || args.problem.queries.rows == 0) return route;
+  if (is_empty(args.problem) || args.problem.queries.rows == 0) return {};
   const Features needed = features_of(args);
-  const Kernel* kernel = choose_forward(family, args, needed);
-  if (!kernel) throw no_kernel(family.name, args.problem, needed);
-  route.add(*kernel);
-  return route;
+  Problem problem = args.problem;
+  if (args.cache.has_table()) problem.keys.rows = args.cache.capacity();
+  const bool unaligned = args.alignment < kChunkBytes;
+  const auto first = [&](Pass pass) { return find(family, pass, problem, needed, unaligned); };
+  const Forwards can{first(Pass::kForward), first(Pass::kSplitForward), first(Pass::kDecode)};
+  if (const char* dev = getenv("FLASH_ROUTE")) {  // DEV
+    const Kernel* forced = *dev == 's' ? can.split : *dev == 'd' ? can.decode : *dev == 'w' ? can.whole : nullptr;  // DEV
+    if (forced) return Route().add(*forced);  // DEV
+  }  // DEV
+  if (unaligned && !reads_unaligned(problem, needed, can)) {
+    throw LayoutError("heads must lie on multiples of 16 bytes");
+  }
+  if (can.split) return route_with_split(family, args, problem, can);
+  if (!can.whole && !can.decode) throw no_kernel(family.name, problem, needed);
+  return route_without_split(problem, needed, can);
 }
 
 Route route(const Family& family, const BackwardArgs& args) {

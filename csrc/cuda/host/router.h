@@ -3,6 +3,7 @@
 
 #include <string_view>
 
+#include "core/schedule.h"
 #include "cuda/host/kernel.h"
 
 namespace flash::cuda {
@@ -12,6 +13,7 @@ struct Family {
   std::string_view name;
   std::span<const Kernel> own, decode;
   int shared_bytes;  // the most that a block may have
+  int multiprocessors = 0;
 };
 
 // Every family has the decode kernels. The one called "decode" has no others.
@@ -20,19 +22,28 @@ Family family_in(std::span<const Kernel> table, std::string_view name, int share
 // Attention kernels in the order of their launches. An empty call has none.
 class Route {
  public:
-  void add(const Kernel& kernel) { kernels_[size_++] = &kernel; }
+  struct Launch {
+    const Kernel* kernel;
+    Share share;
+  };
 
-  const Kernel* const* begin() const { return kernels_; }
-  const Kernel* const* end() const { return kernels_ + size_; }
+  Route& add(const Kernel& kernel, Share share = {}) {
+    launches_[size_++] = {&kernel, share};
+    return *this;
+  }
+
+  const Launch* begin() const { return launches_; }
+  const Launch* end() const { return launches_ + size_; }
   int size() const { return size_; }
 
  private:
   static constexpr int kMostLaunches = 2;
-  const Kernel* kernels_[kMostLaunches];
+  Launch launches_[kMostLaunches];
   int size_ = 0;
 };
 
-// These throw std::invalid_argument, naming what the call needs, if no kernel takes it.
+// These throw std::invalid_argument, naming what the call needs, if no kernel takes it. A
+// forward throws LayoutError for unaligned tensors that are better copied.
 Route route(const Family& family, const ForwardArgs& args);
 Route route(const Family& family, const BackwardArgs& args);
 

@@ -22,6 +22,11 @@ class Barrier {
                  : "memory");
   }
 
+  // Holds the phase open until this thread's earlier cp.async copies have landed.
+  FLASH_DEVICE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Returns once the latest phase of this parity is complete.
   FLASH_DEVICE void wait(uint32_t parity) {
 #ifdef FLASH_TRAP_ON_DEADLOCK

@@ -41,10 +41,17 @@ FLASH_DEVICE void copy_16_or_zero(uint32_t destination, const void* source, bool
       : "memory");
 }
 
-// One float, for arrays too loosely aligned for wider copies. Writes 0 unless `exists`.
-FLASH_DEVICE void copy_float(float* to, const float* from, bool exists) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(exists ? 4 : 0)
+// The same for 4 or 8 bytes, which must pass through L1.
+template <int kBytes>
+FLASH_DEVICE void copy_or_zero(uint32_t destination, const void* source, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(destination), "l"(source),
+               "n"(kBytes), "r"(wanted ? kBytes : 0)
+               : "memory");
+}
+
+FLASH_DEVICE void store_chunk(uint32_t destination, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(destination), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
 

@@ -24,6 +24,16 @@ FLASH_DEVICE void load_box(uint32_t to, const CUtensorMap& map, Corner at, Barri
       : "memory");
 }
 
+// The same, under an l2_policy().
+FLASH_DEVICE void load_box(uint32_t to, const CUtensorMap& map, Corner at, Barrier& landed,
+                           uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.x0), "r"(at.x1), "r"(at.x2), "r"(at.x3), "r"(landed.address()), "l"(policy)
+      : "memory");
+}
+
 FLASH_DEVICE void store_box(const CUtensorMap& map, Corner at, uint32_t from) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.tile.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::

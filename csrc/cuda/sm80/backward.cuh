@@ -31,7 +31,7 @@ struct BackwardStorage {
   static constexpr int kQueries = Config::kKeysResident ? Config::kColumns : Config::kRows;
 
   struct alignas(8) Statistics {
-    float lse[kQueries], delta[kQueries];
+    float lse[kQueries], residue[kQueries], delta[kQueries];
   };
 
   // All by Role.
@@ -127,8 +127,12 @@ class Backward {
     if (query >= Storage::kQueries) return;
     const bool exists = query < rows;
     const int64_t index = exists ? first + query : 0;
-    ptx::copy_float(&shared_.statistics[stage].lse[query], params_.lse + index, exists);
-    ptx::copy_float(&shared_.statistics[stage].delta[query], params_.delta + index, exists);
+    const auto copy = [&](float* to, const float* from) {
+      ptx::copy_or_zero<4>(ptx::shared_address(to + query), from + index, exists);
+    };
+    copy(shared_.statistics[stage].lse, params_.lse);
+    copy(shared_.statistics[stage].residue, params_.residues);
+    copy(shared_.statistics[stage].delta, params_.delta);
   }
 
   FLASH_DEVICE void differentiate(Step step, int stage) {
@@ -172,7 +176,7 @@ class Backward {
     }
 #pragma unroll
     for (int i = 0; i < Scores::kFragments; ++i) {
-      softmax[i].prepare(weights[i], options.scale(), of_queries(statistics.lse, i), extreme);
+      softmax[i].prepare(weights[i], options.scale(), of_queries(statistics.lse, i), of_queries(statistics.residue, i), extreme);
     }
     if constexpr (!Config::kGeneral) start_gradients();
 

@@ -13,7 +13,7 @@ void launch_backward(const Kernel& kernel, const BackwardArgs& args, const PassO
   PassParams pass{
       problem, call.plan(kernel, problem, part, kOrder), {args.q, args.dout}, {args.k, args.v}};
   if (pass.schedule.keys_resident) std::swap(pass.resident, pass.streamed);
-  if (call.queue) call.launch(kernel, BackwardParams{pass, args.lse, args.delta, outputs}, kOrder);
+  if (call.queue) call.launch(kernel, BackwardParams{pass, args.lse, args.residues, args.delta, outputs}, kOrder);
 }
 
 QuerySums sums_for(const Kernel&) {
@@ -22,9 +22,9 @@ QuerySums sums_for(const Kernel&) {
 
 }  // namespace
 
-void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, const Call& call) {
+void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
   const Problem problem = as_tiles_see_it(args.problem, args.cache);
-  const Schedule schedule = call.plan(kernel, problem, Part::whole(problem), kOrder);
+  const Schedule schedule = call.plan(kernel, problem, Part::of(problem, share), kOrder);
   if (!call.queue) return;
   const PassParams pass{problem, schedule, {args.q}, {args.k, args.v}};
   const Divisor page_size(greater(args.cache.page_size, 1));

@@ -29,7 +29,7 @@ struct ForwardParams : PassParams {
 };
 
 struct BackwardParams : PassParams {
-  const float *lse, *delta;
+  const float *lse, *residues, *delta;
   PassOutputs outputs;
 };
 

@@ -46,7 +46,7 @@ class PatchOptions {
       const float scale = cap_and_add_alibi(scores, block(fragment), problem_, values_, on_tanh);
       if (problem_.bias.data) block(fragment).add_bias(scores, scale);
     }
-    mask_scores<Config>(scores, block(fragment), step_);
+    mask_scores<Config>(scores, block(fragment), problem_, step_);
   }
 
   FLASH_DEVICE void drop(Scores& values, int fragment) const {

@@ -107,9 +107,7 @@ FLASH_DEVICE void load_options(const ForwardParams& params, ForwardStorage<Confi
   });
 }
 
-// The loader alone knows about pages. It is compiled with and without them, as it has no registers
-// to spare.
-template <class Config, bool kPaged>
+template <class Config>
 class ForwardLoader {
   using Storage = ForwardStorage<Config>;
   using KeyValue = typename Config::KeyValue;
@@ -161,10 +159,10 @@ class ForwardLoader {
   }
 
   // `first` is where the tile's column 0 lies.
-  FLASH_DEVICE Blocks blocks_of(Step step, Blocks first) {
+  static FLASH_DEVICE Blocks blocks_of(Step step, Blocks first) {
     first.keys.x1 += step.column;
     first.values.x1 += step.column;
-    return kPaged ? blocks_at(paged_rows(step)) : first;
+    return first;
   }
 
   FLASH_DEVICE void post(Step step) {
@@ -176,33 +174,9 @@ class ForwardLoader {
                          PipelineState<Config::kStages> at, const HeadMap& source,
                          ptx::Corner block) {
     pipeline.fill(at, Buffer::kBytes, [&](ptx::Barrier& landed) {
-      if (!kPaged) buffers[at.stage].load(source.map, block, landed);
+      buffers[at.stage].load(source.map, block, landed);
     });
-    if (kPaged && lane() * source.rows < Config::kColumns) {
-      buffers[at.stage].load(source.map, block, pipeline.full(at), lane() * source.rows);
-    }
     __syncwarp();
-  }
-
-  // A paged block comes in boxes that each lie within a page, one for each lane. A box that the
-  // tile cannot see is read as zeros, since its page may have been freed.
-  FLASH_DEVICE HeadRows paged_rows(Step step) {
-    const CacheLayout& cache = params_.cache;
-    Tile& tile = walker_.work().tile;
-    const int box_rows = params_.streamed[0].rows, slot = step.column + lane() * box_rows;
-    const Interval seen =
-        band_of(params_.problem, tile, false).seen_by_any(tile.row, Config::kRows);
-    const HeadRows nothing{0, 0, box_rows, 0};
-    if (lane() * box_rows >= Config::kColumns || seen.within({slot, slot + box_rows}).empty())
-      return nothing;
-
-    const int entry = unsigned(slot) / cache.page_size, page = cache.page_of(tile.batch, entry);
-    if (!cache.has_page(page)) {
-      tile.poisoned = true;
-      return nothing;
-    }
-    const int count = lesser(tile.column_length - slot, box_rows);
-    return {page, walker_.streamed_rows(step).head, slot - entry * cache.page_size + count, count};
   }
 
   FLASH_DEVICE void load_owed_values() {
@@ -240,8 +214,12 @@ class ForwardLoader {
 // of S(j) under the other consumers' GEMMs. The loop runs straight across tile boundaries: a new
 // tile's first scores overlap the old tile's last values, and the epilogue takes the place of
 // rescaling O.
-template <class Config>
+//
+// `Tiles` says what a tile's rows are, and has the epilogue: WholeTiles below, or the split forward's.
+template <class Config, class Tiles>
 class ForwardConsumer {
+  using Params = typename Tiles::Params;
+  using Storage = typename Tiles::Storage;
   using Operand = typename Config::Operand;
   static_assert(OnlineSoftmax::kFitsIn<Operand>);
   using Scores = Fragment<Config::kColumns>;
@@ -249,8 +227,7 @@ class ForwardConsumer {
   using Output = Fragment<Config::kValueDim>;
 
  public:
-  FLASH_DEVICE ForwardConsumer(const ForwardParams& params, ForwardStorage<Config>& shared,
-                               int warp)
+  FLASH_DEVICE ForwardConsumer(const Params& params, Storage& shared, int warp)
       : params_(params), shared_(shared), consumer_(warp / 4), warp_row_(16 * warp) {}
 
   FLASH_DEVICE void run() {
@@ -277,8 +254,12 @@ class ForwardConsumer {
     bool out_is_fresh = true;
     while (true) {
       if constexpr (Config::kFastLoop) {
+        int left = step.fast_steps_after;
+        if (Tiles::kMayBeIdle && step.has(Step::kFirstWarpIdle << 4 * consumer_)) {
+          for (; left > 0; --left) sit_out_fast_step(ping_pong);
+        }
 #pragma unroll 1
-        for (int left = step.fast_steps_after; left > 0; --left) {
+        for (; left > 0; --left) {
           take_fast_step(scores, weights, out, out_is_fresh, ping_pong);
           out_is_fresh = false;
         }
@@ -293,8 +274,8 @@ class ForwardConsumer {
       ping_pong.pass();
       step = step.read();
 
-      float normalisers[2];
-      if (new_tile) close_softmax(shared_.work[serial_ - 1], normalisers);
+      typename Tiles::Closed closed;
+      if (new_tile) closed = close_softmax(serial_ - 1);
       finish_gemms<1>(scores);
       release_keys(step);
       const bool rescale = weigh(weights, scores, step, row_factors, [&] {
@@ -305,7 +286,7 @@ class ForwardConsumer {
       shared_.key_pipeline.await_full(at_);
 
       if (new_tile) {
-        store_out(out, shared_.work[serial_ - 1], normalisers);
+        store_out(out, serial_ - 1, closed);
       } else if (rescale) {
         out.scale_rows(row_factors);
       }
@@ -313,9 +294,9 @@ class ForwardConsumer {
     }
 
     start_values(out, weights, out_is_fresh);
-    close_softmax(shared_.work[serial_], row_factors);
+    const auto closed = close_softmax(serial_);
     finish_gemms<0>(out);
-    store_out(out, shared_.work[serial_], row_factors);
+    store_out(out, serial_, closed);
     ptx::wait_for_bulk_reads();
     ping_pong.end();
   }
@@ -342,6 +323,17 @@ class ForwardConsumer {
     float correction[2];
     if (speculate(weights, scores, /*followed=*/false, correction)) out.scale_rows(correction);
     if (!has_keys) shared_.key_pipeline.await_full(at_);
+  }
+
+  // A consumer without rows leaves the tensor cores to the others.
+  FLASH_DEVICE void sit_out_fast_step(const PingPong<Config>& ping_pong) {
+    ping_pong.take();
+    ping_pong.pass();
+    shared_.key_pipeline.release(at_);
+    shared_.value_pipeline.await_full(at_.previous());
+    shared_.value_pipeline.release(at_.previous());
+    at_.advance();
+    shared_.key_pipeline.await_full(at_);
   }
 
   // False if the step at hand says to stop instead.
@@ -384,7 +376,9 @@ class ForwardConsumer {
   template <class AwaitWeights>
   FLASH_DEVICE bool weigh(Weights& weights, Scores& scores, Step step, float (&correction)[2],
                           AwaitWeights await_free_weights) {
+    if constexpr (Config::kGeneral) shared_.option_pipeline.await_full(at_);
     if (is_idle(step)) {
+      if constexpr (Config::kGeneral) shared_.option_pipeline.release(at_);
       await_free_weights();
       // Zeros that the compiler cannot see, or it would set them before the branch.
 #pragma unroll
@@ -392,9 +386,7 @@ class ForwardConsumer {
       return false;
     }
     const float scale = scale_log2<Config>(params_);
-    if constexpr (Config::kGeneral) shared_.option_pipeline.await_full(at_);
-    prepare_scores<Config>(scores, block_of(step), params_, shared_, at_.stage, step, warp_row_,
-                           [](Slot, float) {});
+    Tiles::prepare(scores, block_of(step), params_, shared_, at_.stage, step, warp_row_);
     constexpr bool kSpeculates = Config::kTiling.speculates && !Config::kFastLoop;
     const bool drops = Config::kGeneral && params_.problem.rng_state;
     const bool follows = !kSpeculates || drops || !softmax_.is_settled();
@@ -417,8 +409,8 @@ class ForwardConsumer {
     return moved;
   }
 
-  FLASH_DEVICE BlockOf<Config> block_of(Step step) const {
-    return {params_.problem, shared_.work[serial_].tile, step.head, warp_row_, step.column};
+  FLASH_DEVICE auto block_of(Step step) const {
+    return Tiles::block(params_, shared_.work[serial_].tile, step, warp_row_);
   }
 
   FLASH_DEVICE void start_values(Output& out, Weights& weights, bool out_is_fresh) {
@@ -427,12 +419,21 @@ class ForwardConsumer {
     start_accumulating(out, weights, shared_.v[at.stage].columns(), out_is_fresh);
   }
 
-  // The epilogue, below.
-  FLASH_DEVICE void close_softmax(const Work& work, float (&normalisers)[2]);
-  FLASH_DEVICE void store_out(Output& out, const Work& work, const float (&normalisers)[2]);
+  // The first half of the epilogue, which readies the softmax for the next tile.
+  FLASH_DEVICE auto close_softmax(int serial) {
+    const auto closed = Tiles::close(softmax_, params_, shared_.work[serial], warp_row_);
+    softmax_.reset();
+    __syncwarp();
+    return closed;
+  }
 
-  const ForwardParams& params_;
-  ForwardStorage<Config>& shared_;
+  FLASH_DEVICE void store_out(Output& out, int serial, const typename Tiles::Closed& closed) {
+    Tiles::store(out, closed, params_, shared_, shared_.work[serial], warp_row_);
+    __syncwarp();
+  }
+
+  const Params& params_;
+  Storage& shared_;
   const int consumer_, warp_row_;
   PipelineState<Config::kStages> at_;
   PipelineState<Config::kResidentStages> query_at_;
@@ -440,37 +441,58 @@ class ForwardConsumer {
   OnlineSoftmax softmax_;
 };
 
-// ---- Epilogue ----
+// ---- Rows and epilogue ----
 
-// Stores the tile's LSE and readies the softmax for the next tile.
+// A tile is some tokens of one head, and sees all its keys.
 template <class Config>
-FLASH_DEVICE void ForwardConsumer<Config>::close_softmax(const Work& work,
-                                                         float (&normalisers)[2]) {
-  finish_rows<Config>(softmax_, params_, work, warp_row_, normalisers);
-  softmax_.reset();
-  __syncwarp();
-}
+struct WholeTiles {
+  using Params = ForwardParams;
+  using Storage = ForwardStorage<Config>;
+  static constexpr bool kMayBeIdle = false;  // a consumer, in the fast loop
 
-template <class Config>
-FLASH_DEVICE void ForwardConsumer<Config>::store_out(Output& out, const Work& work,
-                                                     const float (&normalisers)[2]) {
-  const auto [tile, head] = work;
-  const int row = tile.row + warp_row_;
-  if (row < 0) return;
-  out.scale_rows(normalisers);
-  if constexpr (Config::kTiling.staged_output) {
-    ptx::wait_for_bulk_reads();
-    __syncwarp();
-    send_rows(out, shared_.out[warp_row_ / 16], params_.out, stored_rows(tile, head, warp_row_));
-  } else {
-    const HeadTensor& to = params_.out.tensor;
-    store_rows(out,
-               static_cast<typename Config::Output*>(to.data) +
-                   to.offset(tile.batch, tile.row_start + row, head),
-               to.row_stride, tile.row_capacity - row, params_.problem.value_dim);
+  struct Closed {
+    float normalisers[2];
+  };
+
+  static FLASH_DEVICE BlockOf<Config> block(const Params& params, const Tile& tile, Step step,
+                                            int warp_row) {
+    return {params.problem, tile, step.head, warp_row, step.column};
   }
-  __syncwarp();
-}
+
+  static FLASH_DEVICE void prepare(Fragment<Config::kColumns>& scores, const BlockOf<Config>& block,
+                                   const Params& params, const Storage& shared, int stage,
+                                   Step step, int warp_row) {
+    prepare_scores<Config>(scores, block, params, shared, stage, step, warp_row, [](Slot, float) {});
+  }
+
+  // Stores the LSE.
+  static FLASH_DEVICE Closed close(const OnlineSoftmax& softmax, const Params& params,
+                                   const Work& work, const int& warp_row) {
+    Closed closed;
+    finish_rows<Config>(softmax, params, work, warp_row, closed.normalisers);
+    return closed;
+  }
+
+  static FLASH_DEVICE void store(Fragment<Config::kValueDim>& out, const Closed& closed,
+                                 const Params& params, Storage& shared, const Work& work,
+                                 int warp_row) {
+    const auto [tile, head] = work;
+    const int row = tile.row + warp_row;
+    if (row < 0) return;
+    out.scale_rows(closed.normalisers);
+    if constexpr (Config::kTiling.staged_output) {
+      ptx::wait_for_bulk_reads();
+      __syncwarp();
+      send_rows(out, shared.out[warp_row / 16], params.out, stored_rows(tile, head, warp_row));
+    } else {
+      const HeadTensor& to = params.out.tensor;
+      store_rows(out,
+                 static_cast<typename Config::Output*>(to.data) +
+                     to.offset(tile.batch, tile.row_start + row, head),
+                 to.row_stride, tile.row_capacity - row, params.problem.value_dim);
+    }
+  }
+};
 
 // ---- Kernel ----
 
@@ -495,17 +517,13 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
   if (warp < kProducerWarps) {
     ptx::shrink_registers<Config::kTiling.producer_registers()>();
     if (warp == 0) {
-      if (Config::kPaged && params.cache.table) {
-        ForwardLoader<Config, true>(params, shared).run();
-      } else {
-        ForwardLoader<Config, false>(params, shared).run();
-      }
+      ForwardLoader<Config>(params, shared).run();
     } else {
       help_loader<Config>(params, shared, warp - 1);
     }
   } else {
     ptx::grow_registers<Config::kTiling.consumer_registers()>();
-    ForwardConsumer<Config>(params, shared, warp - kProducerWarps).run();
+    ForwardConsumer<Config, WholeTiles<Config>>(params, shared, warp - kProducerWarps).run();
   }
 }
 

@@ -1,7 +1,5 @@
 #include "cuda/sm90/launch.h"
 
-#include <numeric>
-
 #include "cuda/sm90/params.h"
 #include "cuda/sm90/tensor_maps.h"
 
@@ -27,8 +25,7 @@ HeadMap output_map(const Kernel& kernel, const HeadTensor& tensor, DType dtype, 
                 : HeadMap{.tensor = tensor};
 }
 
-void describe_inputs(const Kernel& kernel, Operands query_side, Operands key_side,
-                     const CacheLayout& cache, PassParams& params) {
+void describe_inputs(const Kernel& kernel, Operands query_side, Operands key_side, PassParams& params) {
   const Problem& problem = params.problem;
   const ElementTypes types = problem.types;
   const bool forward = kernel.pass == Pass::kForward;
@@ -50,12 +47,8 @@ void describe_inputs(const Kernel& kernel, Operands query_side, Operands key_sid
                       forward ? kWarpgroupRows : queries);
   if (!forward)
     query_maps[1] = map(query_side.value, types.out, query_rows, problem.value_dim, queries);
-  // A box lies within one page, and is bounded by itself.
-  const int box_keys =
-      cache.table && cache.table_width > 1 ? std::gcd(keys, cache.page_size) : keys;
-  const int key_rows = cache.table ? box_keys : problem.keys.rows;
-  key_maps[0] = map(key_side.score, types.kv, key_rows, problem.head_dim, box_keys);
-  key_maps[1] = map(key_side.value, types.kv, key_rows, problem.value_dim, box_keys);
+  key_maps[0] = map(key_side.score, types.kv, problem.keys.rows, problem.head_dim, keys);
+  key_maps[1] = map(key_side.value, types.kv, problem.keys.rows, problem.value_dim, keys);
   params.scale_log2 = problem.scale * kLog2e;
   params.bias_by_tma = tiling_of(kernel).staged_bias && bias_suits_tma(problem);
   if (params.bias_by_tma) params.bias = bias_map(problem, queries);
@@ -69,8 +62,9 @@ void launch_backward(const Kernel& kernel, const BackwardArgs& args, const PassO
   BackwardParams params{};
   params.problem = problem;
   params.schedule = schedule;
-  describe_inputs(kernel, {args.q, args.dout}, {args.k, args.v}, {}, params);
+  describe_inputs(kernel, {args.q, args.dout}, {args.k, args.v}, params);
   params.lse = args.lse;
+  params.residues = args.residues;
   params.dlse = args.dlse;
   params.delta = args.delta;
   params.query_sums = outputs.query_sums;
@@ -99,17 +93,16 @@ QuerySums sums_for(const Kernel& kernel) {
 
 }  // namespace
 
-void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, const Call& call) {
-  const Problem problem = as_tiles_see_it(args.problem, args.cache);
-  const Schedule schedule = call.plan(kernel, problem, Part::whole(problem), order_of(kernel));
+void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
+  const Problem problem = as_tiles_see_it(args.problem);
+  const Schedule schedule = call.plan(kernel, problem, Part::of(problem, share), order_of(kernel));
   if (!call.queue) return;
   ForwardParams params;
   params.problem = problem;
   params.schedule = schedule;
-  describe_inputs(kernel, {args.q}, {args.k, args.v}, args.cache, params);
+  describe_inputs(kernel, {args.q}, {args.k, args.v}, params);
   params.out = output_map(kernel, args.out, problem.types.out, problem.queries, problem.value_dim);
   params.lse = args.lse;
-  params.cache = args.cache;
   call.launch(kernel, params, order_of(kernel));
 }
 

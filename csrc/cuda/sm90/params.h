@@ -28,7 +28,6 @@ struct PassParams {
 struct ForwardParams : PassParams {
   HeadMap out;
   float* lse;
-  CacheLayout cache;
 };
 
 // A GradientOutput, ready for TMA.
@@ -38,7 +37,7 @@ struct GradientMap {
 };
 
 struct BackwardParams : PassParams {
-  const float* lse;
+  const float *lse, *residues;
   // A pass over queries reads `out` and `dlse` and writes `delta`. The others read `delta`.
   HeadMap out;
   const float* dlse;

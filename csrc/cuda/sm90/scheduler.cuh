@@ -10,14 +10,16 @@ namespace flash::sm90 {
 
 // The tiles in flight, by serial number. It needs no barrier: to run further ahead than this, the
 // loader would need a resident buffer that the consumers have not released.
-class WorkBoard {
+template <class Entry, int kSlots>
+class Board {
  public:
-  FLASH_DEVICE Work& operator[](unsigned serial) { return slots_[serial % kSlots]; }
+  FLASH_DEVICE Entry& operator[](unsigned serial) { return slots_[serial % kSlots]; }
 
  private:
-  static constexpr int kSlots = 8;
-  Work slots_[kSlots];
+  Entry slots_[kSlots];
 };
+
+using WorkBoard = Board<Work, 8>;
 
 // This thread block's share of the schedule: a ticket is the number of a tile. All lanes of a warp
 // use it together.
@@ -28,7 +30,9 @@ class TileScheduler {
         schedule_(params.schedule),
         tiles_(schedule_.list ? *schedule_.list_size
                               : schedule_.batches.size() * schedule_.tiles_per_sequence),
-        ticket_(blockIdx.x) {}
+        ticket_(int(blockIdx.x) - int(gridDim.x)) {
+    advance();
+  }
 
   // False if the ticket at hand lies beyond the last tile.
   FLASH_DEVICE bool current(Work& work) {
@@ -44,7 +48,7 @@ class TileScheduler {
     if (!schedule_.ticket_counter) {
       ticket_ += gridDim.x;
     } else if (lane() == 0) {
-      ticket_ = gridDim.x + atomicAdd(schedule_.ticket_counter, 1);
+      ticket_ = atomicAdd(schedule_.ticket_counter, 1);
     }
   }
 

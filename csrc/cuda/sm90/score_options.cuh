@@ -56,8 +56,8 @@ using OptionalValues =
 
 // The remaining_scale(), for an exponential to base 2. Multiplying here would put a load of the
 // scale among the wgmma instructions.
-template <class Config>
-FLASH_DEVICE float scale_log2(const PassParams& params) {
+template <class Config, class Params>
+FLASH_DEVICE float scale_log2(const Params& params) {
   return Config::kGeneral && is_scaled_by_options(params.problem) ? kLog2e : params.scale_log2;
 }
 
@@ -90,12 +90,12 @@ FLASH_DEVICE void prepare_scores(Fragment<Config::kColumns>& scores, const Block
       block.add_bias(scores, scale);
     }
   }
-  mask_scores<Config>(scores, block, step);
+  mask_scores<Config>(scores, block, problem, step);
 }
 
-template <class Config, class Storage>
-FLASH_DEVICE void apply_dropout(Fragment<Config::kColumns>& values, const BlockOf<Config>& block,
-                                const PassParams& params, const Storage& shared, int stage) {
+template <class Config, class Block, class Params, class Storage>
+FLASH_DEVICE void apply_dropout(Fragment<Config::kColumns>& values, const Block& block,
+                                const Params& params, const Storage& shared, int stage) {
   if constexpr (Config::kGeneral) {
     const auto& options = shared.options[stage];
     if (params.problem.rng_state) block.drop(values, options.row_stream, options.column_keys);

@@ -88,11 +88,10 @@ struct alignas(1024) SharedTile {
   }
 
   // One thread calls this. Whatever lies outside the tensor map arrives as zeros.
-  FLASH_DEVICE void load(const CUtensorMap& map, ptx::Corner at, ptx::Barrier& landed,
-                         int first_row = 0) {
+  FLASH_DEVICE void load(const CUtensorMap& map, ptx::Corner at, ptx::Barrier& landed) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel, at.x0 += kPanelColumns) {
-      ptx::load_box(address(panel) + first_row * 128, map, at, landed);
+      ptx::load_box(address(panel), map, at, landed);
     }
   }
 

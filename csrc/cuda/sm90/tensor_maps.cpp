@@ -4,7 +4,6 @@
 #include <array>
 #include <stdexcept>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "cuda/common/device.h"
@@ -19,18 +18,26 @@ CUtensorMapDataType map_type(int element_bytes) {
   throw std::invalid_argument("no sm90 kernel loads elements of this size");
 }
 
-// `strides` count bytes and leave out the first dimension, which is contiguous.
-CUtensorMap encode(void* base, int element_bytes, std::array<int, 4> sizes,
-                   std::array<int64_t, 3> strides, int box_rows) {
+struct Layout {
+  void* base;
+  int element_bytes;
+  std::array<int, 4> sizes;
+  std::array<int64_t, 3> strides;  // in bytes, without the first dimension, which is contiguous
+  int box_rows;
+
+  bool operator==(const Layout&) const = default;
+};
+
+CUtensorMap encode(const Layout& layout) {
   cuuint64_t extents[4], byte_strides[3];
-  std::copy(sizes.begin(), sizes.end(), extents);
-  std::copy(strides.begin(), strides.end(), byte_strides);
-  const cuuint32_t box[] = {cuuint32_t(kSwizzleBytes / element_bytes), cuuint32_t(box_rows), 1, 1},
+  std::ranges::copy(layout.sizes, extents);
+  std::ranges::copy(layout.strides, byte_strides);
+  const cuuint32_t box[] = {cuuint32_t(kSwizzleBytes / layout.element_bytes), cuuint32_t(layout.box_rows), 1, 1},
                    steps[] = {1, 1, 1, 1};
   static const auto encoder = FLASH_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   CUtensorMap map;
   const CUresult status =
-      encoder(&map, map_type(element_bytes), 4, base, extents, byte_strides, box, steps,
+      encoder(&map, map_type(layout.element_bytes), 4, layout.base, extents, byte_strides, box, steps,
               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
@@ -40,29 +47,34 @@ CUtensorMap encode(void* base, int element_bytes, std::array<int, 4> sizes,
   return map;
 }
 
-}  // namespace
-
-// A map depends on nothing but these, and frameworks reuse addresses, so recent ones are kept.
-HeadMap head_map(const HeadTensor& tensor, DType dtype, int rows, int channels, int box_rows) {
-  using Key = std::tuple<void*, int64_t, int, int, int, int>;
+// Frameworks reuse addresses, so recent maps are kept.
+CUtensorMap map_of(const Layout& layout) {
   struct Entry {
-    Key key;
+    Layout layout;
     CUtensorMap map;
   };
-  thread_local std::vector<Entry> recent(61);
+  thread_local std::vector<Entry> recent(251);
+  Entry& entry = recent[(reinterpret_cast<uintptr_t>(layout.base) / 16 + layout.box_rows) % recent.size()];
+  if (entry.layout != layout) entry = {layout, encode(layout)};
+  return entry.map;
+}
 
+}  // namespace
+
+HeadMap head_map(const HeadTensor& tensor, DType dtype, int rows, int channels, int box_rows) {
+  constexpr int kFineOffsets = 1 << (kCoarseOffsetShift - kFineOffsetShift);
+  constexpr int kCoarseOffsets = 1 << (64 - kCoarseOffsetShift);
   const int bytes = bytes_of(dtype);
-  const Key key{tensor.data, tensor.row_stride, bytes, rows, channels, box_rows};
-  Entry& entry = recent[(reinterpret_cast<uintptr_t>(tensor.data) / 16 + box_rows) % recent.size()];
-  if (entry.key != key) {
-    constexpr int kFineOffsets = 1 << (kCoarseOffsetShift - kFineOffsetShift);
-    constexpr int kCoarseOffsets = 1 << (64 - kCoarseOffsetShift);
-    entry = {key, encode(tensor.data, bytes, {channels, rows, kFineOffsets, kCoarseOffsets},
-                         {tensor.row_stride * bytes, 1 << kFineOffsetShift,
-                          int64_t{1} << kCoarseOffsetShift},
-                         box_rows)};
-  }
-  return {entry.map, tensor, rows};
+  return {map_of({tensor.data, bytes, {channels, rows, kFineOffsets, kCoarseOffsets},
+                  {tensor.row_stride * bytes, 1 << kFineOffsetShift, int64_t{1} << kCoarseOffsetShift},
+                  box_rows}),
+          tensor, rows};
+}
+
+CUtensorMap page_map(const HeadTensor& pages, DType dtype, std::array<int, 4> sizes, int box_rows) {
+  const int bytes = bytes_of(dtype);
+  return map_of({pages.data, bytes, sizes,
+                 {pages.row_stride * bytes, pages.head_stride * bytes, pages.batch_stride * bytes}, box_rows});
 }
 
 bool bias_suits_tma(const Problem& problem) {
@@ -76,10 +88,10 @@ bool bias_suits_tma(const Problem& problem) {
 CUtensorMap bias_map(const Problem& problem, int box_queries) {
   const ScoreTensor& bias = problem.bias;
   const int bytes = bytes_of(bias.dtype);
-  return encode(bias.data, bytes,
+  return map_of({bias.data, bytes,
                 {problem.keys.rows, problem.queries.rows, problem.heads, problem.batch},
                 {bias.query_stride * bytes, bias.head_stride * bytes, bias.batch_stride * bytes},
-                box_queries);
+                box_queries});
 }
 
 }  // namespace flash::sm90

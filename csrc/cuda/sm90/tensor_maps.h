@@ -10,6 +10,8 @@
 
 #include <cuda.h>
 
+#include <array>
+
 #include "core/problem.h"
 
 namespace flash::sm90 {
@@ -24,6 +26,9 @@ struct HeadMap {
 
 // Boxes are `box_rows` by one panel. The tensor must not be empty.
 HeadMap head_map(const HeadTensor& tensor, DType dtype, int rows, int channels, int box_rows);
+
+// `sizes` and corners are (channel, slot, head, page). Only the channels may run out of bounds.
+CUtensorMap page_map(const HeadTensor& pages, DType dtype, std::array<int, 4> sizes, int box_rows);
 
 // Whether bias_map() can describe the bias, and the kernels take it as it is.
 bool bias_suits_tma(const Problem& problem);

@@ -23,6 +23,7 @@ struct Tiling {
   bool paired = false;  // whether two consumers hold the same keys, one for dK and one for dV
   bool folds_statistics = false;   // whether the GEMMs subtract the LSE and delta
   bool stages_under_sums = false;  // whether a single pass stages dQ under dK, rather than under S
+  bool gathers = false;            // whether the producer copies rows itself, and needs registers
 
   constexpr int tile_rows() const { return (paired ? 1 : consumers) * kWarpgroupRows; }
   constexpr int threads() const { return (consumers + 1) * 128; }
@@ -31,8 +32,8 @@ struct Tiling {
     return block_columns * head_dim / tile_rows();
   }
   // Together, what the launch grants: 168 or 128 for each thread.
-  constexpr int producer_registers() const { return consumers == 2 ? 24 : 32; }
-  constexpr int consumer_registers() const { return consumers == 2 ? 240 : 160; }
+  constexpr int producer_registers() const { return consumers == 3 ? 32 : gathers ? 40 : 24; }
+  constexpr int consumer_registers() const { return consumers == 3 ? 160 : gathers ? 232 : 240; }
 };
 
 // Speculation pays for as long as the softmax, not the GEMMs, sets the pace.
@@ -55,6 +56,16 @@ constexpr Tiling forward_tiling(int head_dim, int value_dim, bool general) {
   if (head_dim <= 128) return {.block_columns = 128, .staged_output = true, .speculates = true};
   if (value_dim <= 128) return {.block_columns = 128};
   return {.block_columns = head_dim <= 192 ? 112 : 80};
+}
+
+// The forward's blocks. The room that it stages a bias or the output in goes to more stages, since
+// these tiles often wait for memory.
+constexpr Tiling split_tiling(int head_dim, int value_dim, bool general) {
+  Tiling tiling = forward_tiling(head_dim, value_dim, general);
+  tiling.staged_bias = tiling.staged_output = false;
+  tiling.skips_idle_warps = tiling.gathers = true;
+  tiling.stages = head_dim <= 64 ? 5 : head_dim <= 128 && !general ? 3 : 2;
+  return tiling;
 }
 
 constexpr Tiling backward_tiling(Pass pass, int head_dim, int value_dim, bool general) {
@@ -94,8 +105,9 @@ constexpr Tiling backward_tiling(Pass pass, int head_dim, int value_dim, bool ge
 }
 
 constexpr Tiling tiling_for(Pass pass, int head_dim, int value_dim, bool general) {
-  return pass == Pass::kForward ? forward_tiling(head_dim, value_dim, general)
-                                : backward_tiling(pass, head_dim, value_dim, general);
+  if (pass == Pass::kForward) return forward_tiling(head_dim, value_dim, general);
+  if (pass == Pass::kSplitForward) return split_tiling(head_dim, value_dim, general);
+  return backward_tiling(pass, head_dim, value_dim, general);
 }
 
 }  // namespace flash::sm90

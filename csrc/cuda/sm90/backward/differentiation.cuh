@@ -7,7 +7,7 @@ namespace flash::sm90 {
 
 // The queries' statistics in a pass over queries, under the names that ColumnStatistics has.
 struct RowStatistics {
-  RowValues<float> offset, delta, row_lse;
+  RowValues<float> offset, delta, row_lse, residue;
 
   FLASH_DEVICE const RowValues<float>& lse() const { return row_lse; }
 };
@@ -64,7 +64,7 @@ class Differentiation {
     if (step_.has(Step::kExtreme)) {
       const float scale = remaining_scale<Config>(params_.problem);
       scores.each(
-          [&](float& x, Slot at) { x = exact_exponent(x, scale, statistics.lse()[at], kLog2e); });
+          [&](float& x, Slot at) { x = exact_exponent(x, scale, statistics.lse()[at], statistics.residue[at], kLog2e); });
       exponentiate<0, kCount>(scores);
     } else {
       scores.each([&](float& x, Slot at) {

@@ -16,13 +16,13 @@
 namespace flash::sm90 {
 
 template <class Config>
-struct Piece {
+struct QueryPiece {
   static constexpr int kChannels = Config::kTiling.dq_piece_channels(Config::kHeadDim);
   static constexpr bool kSplitsQueries = Config::kColumns == 2 * kWarpgroupRows;
 
   int first_query, panel;
 
-  FLASH_DEVICE explicit Piece(int consumer)
+  FLASH_DEVICE explicit QueryPiece(int consumer)
       : first_query(kSplitsQueries ? consumer * kWarpgroupRows : 0),
         panel(kSplitsQueries ? 0 : consumer) {}
 };
@@ -30,10 +30,10 @@ struct Piece {
 template <class Config>
 struct QueryGradientBuffers {
   static_assert(Config::kConsumers == 2 &&
-                (Piece<Config>::kChannels == 32 || Piece<Config>::kChannels == 64));
+                (QueryPiece<Config>::kChannels == 32 || QueryPiece<Config>::kChannels == 64));
 
   SharedTile<typename Config::Operand, Config::kRows, Config::kColumns> score_gradients[2];
-  float staging[Config::kConsumers][kWarpgroupRows][Piece<Config>::kChannels];
+  float staging[Config::kConsumers][kWarpgroupRows][QueryPiece<Config>::kChannels];
 };
 
 // A consumer warp's part. `Storage` holds the buffers as `dq`, and a `staged` pipeline for each
@@ -41,7 +41,7 @@ struct QueryGradientBuffers {
 template <class Config, class Storage>
 class QueryGradient {
  public:
-  using Sum = Fragment<Piece<Config>::kChannels>;
+  using Sum = Fragment<QueryPiece<Config>::kChannels>;
 
   FLASH_DEVICE QueryGradient(Storage& shared, int warp) : shared_(shared), warp_(warp) {}
 
@@ -60,7 +60,7 @@ class QueryGradient {
   // Of the earliest step that has not been staged.
   template <class KeyTile>
   FLASH_DEVICE void start(Sum& sum, const KeyTile& keys) {
-    const Piece<Config> piece(warp_ / 4);
+    const QueryPiece<Config> piece(warp_ / 4);
     start_gemm<Config::kRows>(sum,
                               shared_.dq.score_gradients[read_buffer_].columns(piece.first_query),
                               keys.columns(piece.panel * piece.kChannels));
@@ -84,7 +84,7 @@ class QueryGradient {
   }
 
   // Between tiles, a warp may send other results through its own rows of the staging buffer.
-  static constexpr int kLendablePanels = sizeof(float) * Piece<Config>::kChannels / kSwizzleBytes;
+  static constexpr int kLendablePanels = sizeof(float) * QueryPiece<Config>::kChannels / kSwizzleBytes;
 
   FLASH_DEVICE auto& lend_staging() {
     await_writer();
@@ -93,7 +93,7 @@ class QueryGradient {
   }
 
  private:
-  using Row = float[Piece<Config>::kChannels];
+  using Row = float[QueryPiece<Config>::kChannels];
 
   FLASH_DEVICE Row* warp_staging() { return shared_.dq.staging[warp_ / 4] + warp_ % 4 * 16; }
 
@@ -109,7 +109,7 @@ class QueryGradient {
 template <class Config, class Storage>
 FLASH_DEVICE void write_query_gradients(const BackwardParams& params, Storage& shared,
                                         int consumer) {
-  const Piece<Config> piece(consumer);
+  const QueryPiece<Config> piece(consumer);
   const QuerySums& sums = params.query_sums;
   const auto& staging = shared.dq.staging[consumer];
   Pipeline<1>& staged = shared.staged[consumer];

@@ -118,6 +118,7 @@ class SeparateConsumer {
         sum += dot<Element>(chunks[i], dout.chunk(row_in_tile, 32 * i + 4 * lane_column()));
       }
       rows_.row_lse.values[half] = lse;
+      rows_.residue.values[half] = exists ? params_.residues[index] : 0.f;
       rows_.offset.values[half] = exponent_offset(lse);
       rows_.delta.values[half] = delta_of(quad_sum(sum), lse, dlse);
       if (lane_column() == 0 && row < tile.row_capacity) {

@@ -59,6 +59,7 @@ struct ColumnStatistics {
 
   // In an extreme step, a folded offset is 0, and any other gives its place to the LSE.
   Optional<kFolded, Values> lse_beside_offset;
+  Values residue;  // only in an extreme step
   FLASH_DEVICE const Values& lse() const {
     if constexpr (kFolded) {
       return lse_beside_offset;
@@ -90,6 +91,7 @@ struct ColumnStatistics {
       const int column = 32 * i + lane();
       offset.set(column, !extreme ? lses[i] * factor : kFolded ? 0.f : lses[i]);
       delta.set(column, deltas[i]);
+      if (extreme) residue.set(column, column < columns ? params.residues[first + column] : 0.f);
       if constexpr (kFolded) {
         if (extreme) lse_beside_offset.set(column, lses[i]);
       }

@@ -1,0 +1,11 @@
+// Finds what rounding took from the LSEs that are too large to hold the logarithm of their sums.
+#pragma once
+
+#include "core/api.h"
+
+namespace flash::cuda {
+
+// Fills `residues`, which are laid out like the LSE. They are 0 but in extreme rows.
+void find_residues(const BackwardArgs& args, float* residues, int multiprocessors, Queue queue);
+
+}  // namespace flash::cuda

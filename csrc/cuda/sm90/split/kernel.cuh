@@ -1,0 +1,63 @@
+// The split forward: the forward's mainloop on pieces of tiles, for calls whose tiles would not fill
+// the GPU, and for every cache. It splits keys as Flash-Decoding does (Dao et al., 2023), and runs
+// prompts beside decoding as POD-Attention does (Kamath et al., 2025).
+//
+//   cutting.cuh    how many pieces each tile gets
+//   list.cu        the order of the pieces, by a kernel before this one
+//   unlisted.cuh   the same for few tiles, at the start of this kernel
+//   walker.cuh     from pieces to steps and pages
+//   copiers.cuh    the loads
+//   tiles.cuh      packed heads, and the epilogue
+//   merge.cu       the kernel after this one
+#pragma once
+
+#include "cuda/sm90/split/copiers.cuh"
+#include "cuda/sm90/split/tiles.cuh"
+#include "cuda/sm90/split/walker.cuh"
+
+namespace flash::sm90 {
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kTiling.threads(), 1)
+    split_kernel(const __grid_constant__ SplitParams params) {
+  auto& shared = shared_storage<SplitStorage<Config>>();
+  const int warp = uniform(threadIdx.x / 32);
+  if (threadIdx.x == 0) {
+    if (params.box_rows) {
+      ptx::prefetch_map(params.maps[0]);
+      ptx::prefetch_map(params.maps[1]);
+    }
+    shared.init_barriers();
+  }
+  ptx::follow_previous_kernel();
+  if (!params.plan.list) {
+    // In the room of the last values to arrive.
+    using Planner = UnlistedPlanner<Config::kTiling.threads() / 32>;
+    reinterpret_cast<Planner&>(shared.v[Config::kStages - 1]).plan(params, shared.own);
+  }
+  ptx::publish_to_async_proxy();
+  __syncthreads();
+
+  if (warp < kProducerWarps) {
+    ptx::shrink_registers<Config::kTiling.producer_registers()>();
+    if (warp == 0) {
+      Walker<Config>(params, shared).run();
+    } else if (warp == 1) {
+      copy_blocks<Config, true>(params, shared, shared.k, shared.key_pipeline);
+    } else if (warp == 2) {
+      copy_blocks<Config, false>(params, shared, shared.v, shared.value_pipeline);
+    } else {
+      QueryCopier<Config>(params, shared).run();
+    }
+  } else {
+    ptx::grow_registers<Config::kTiling.consumer_registers()>();
+    ForwardConsumer<Config, SplitTiles<Config>>(params, shared, warp - kProducerWarps).run();
+  }
+}
+
+template <class Config>
+Kernel describe_split() {
+  return Config::template describe<SplitStorage<Config>>(split_kernel<Config>);
+}
+
+}  // namespace flash::sm90

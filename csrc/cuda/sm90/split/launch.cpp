@@ -1,0 +1,61 @@
+#include "cuda/sm90/split/launch.h"
+
+#include <numeric>
+
+#include "core/piece_planning.h"
+#include "cuda/sm90/tensor_maps.h"
+
+namespace flash::sm90 {
+namespace {
+
+using namespace cuda;
+
+// A box lies within one page. Below this size, copying the rows one by one is faster.
+int box_rows_for(const ForwardArgs& args, int block_columns) {
+  constexpr int kSmallestBox = 16;
+  const CacheLayout& cache = args.cache;
+  if (args.alignment < kChunkBytes || cache.pages == 0 || cache.capacity() < block_columns) return 0;
+  const int rows = cache.table_width == 1 ? block_columns : std::gcd(block_columns, cache.page_size);
+  return rows >= kSmallestBox ? rows : 0;
+}
+
+}  // namespace
+
+void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
+  SplitParams params{{with_pages(args)}};
+  const Problem& problem = params.problem = as_tiles_see_it(args.problem, args.cache);
+  const auto [schedule, plan] =
+      plan_pieces(problem, args.num_splits, share, {kernel.tile_rows, kernel.block_columns, kernel.value_dim},
+                  call.machine(kernel), call.workspace);
+  if (!call.queue) return;
+
+  params.schedule = schedule;
+  params.plan = plan;
+  params.packed_heads = Divisor(schedule.heads_per_unit);
+  params.units = Divisor(schedule.units.size());
+  params.units_per_stream = Divisor(schedule.units_per_stream);
+  params.page_size = Divisor(greater(params.cache.page_size, 1));
+  params.scale_log2 = problem.scale * kLog2e;
+  params.outgrows_l2 = outgrows_l2(params, call.device);
+  params.has_key_bias = problem.bias.data && problem.bias.query_stride == 0 &&
+                        (problem.bias.head_stride == 0 || schedule.heads_per_unit == 1);
+  params.box_rows = box_rows_for(params, kernel.block_columns);
+  if (getenv("FLASH_GATHER")) params.box_rows = 0;  // DEV
+  if (getenv("FLASH_KEEP")) params.outgrows_l2 = false;  // DEV
+  if (params.box_rows) {
+    const auto map = [&](const HeadTensor& pages, int channels) {
+      return page_map(pages, problem.types.kv, {channels, params.cache.page_size, problem.kv_heads, params.cache.pages},
+                      params.box_rows);
+    };
+    params.maps[0] = map(args.k, problem.head_dim);
+    params.maps[1] = map(args.v, problem.value_dim);
+  }
+
+  set_up_schedule(problem, schedule, *call.queue);
+  if (plan.list) list_pieces(params, *call.queue);
+  launch(reinterpret_cast<void (*)(SplitParams)>(kernel.function),
+         {dim3(plan.workers), kernel.threads, kernel.shared_bytes}, params, *call.queue);
+  if (plan.extra_piece_capacity) merge_pieces(params, call.device.multiprocessors, *call.queue);
+}
+
+}  // namespace flash::sm90

@@ -1,0 +1,105 @@
+// Lists the pieces of a call with many tiles, in two queues and roughly longest first.
+#include "cuda/common/device.h"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/sm90/split/cutting.cuh"
+#include "cuda/sm90/split/launch.h"
+
+namespace flash::sm90 {
+namespace {
+
+constexpr int kListWarps = 16, kListThreads = 32 * kListWarps;
+
+// A counting sort, with two classes to each power of two. That is fine enough to balance the load,
+// and coarse enough to leave a sequence's tiles together.
+constexpr int kQueueClasses = 32;
+
+FLASH_DEVICE int class_of(const Schedule& schedule, const CutTile& cut) {
+  const float blocks = pieces_under(cut.pieces, cut.blocks.size());
+  const int size_class = (__float_as_int(blocks) - __float_as_int(1.f)) >> 22;
+  const int queue = streams_alone(schedule, cut.tile) ? kStreamQueue : kComputeQueue;
+  return queue * kQueueClasses + greater(kQueueClasses - 1 - size_class, 0);
+}
+
+// Such that both queues would end together if DRAM kept up. If it does not, it is never idle.
+FLASH_DEVICE int streaming_workers(int workers, float steps, float streamed_steps) {
+  constexpr float kStreamedStep = 0.75f;  // few rows take less time
+  const float streamed = kStreamedStep * streamed_steps;
+  return ceilf(workers * streamed * ptx::reciprocal(fmaxf(steps - streamed_steps + streamed, 1.f)));
+}
+
+__global__ void __launch_bounds__(kListThreads) list_kernel(const __grid_constant__ PieceParams params) {
+  const Schedule& schedule = params.schedule;
+  const PiecePlan& plan = params.plan;
+  __shared__ PieceSearch<kListWarps> search;
+  __shared__ PieceCounts counts;
+  __shared__ int cursors[kPieceQueues * kQueueClasses], partial_rows;
+  if (threadIdx.x < kPieceQueues * kQueueClasses) cursors[threadIdx.x] = 0;
+  if (threadIdx.x == 0) counts = {}, partial_rows = 0;
+  ptx::follow_previous_kernel();
+
+  const bool valid = starts_seem_valid(params.problem, params.problem.queries, threadIdx.x, kListThreads);
+  const SlotReader slots(params.problem, schedule, __syncthreads_and(valid), params.cache.first_slots);
+  const CutTile first = tile_in(params, slots, threadIdx.x);
+  const auto each_tile = [&](auto visit) {
+    for (int slot = threadIdx.x; slot - lane() < schedule.list_capacity; slot += kListThreads) {
+      visit(slot < kListThreads ? first : tile_in(params, slots, slot));
+    }
+  };
+  const auto load = search.weigh(params, each_tile);
+  const int limit = plan.num_splits ? kMaxRows : search.choose(params, load, each_tile);
+  const auto each_cut_tile = [&](auto visit) {
+    each_tile([&](CutTile cut) {
+      if (cut.pieces == 0) return;
+      const int blocks = cut.blocks.size();
+      cut.pieces = plan.num_splits ? lesser(fixed_pieces(plan.num_splits, cut.tile.row_length), blocks)
+                                   : pieces_under(limit, blocks);
+      visit(cut);
+    });
+  };
+
+  each_cut_tile([&](CutTile cut) {
+    atomicAdd(&cursors[class_of(schedule, cut)], cut.pieces);
+    if (cut.pieces == 1) return;
+    cut.first_partial = atomicAdd(&partial_rows, cut.pieces * rows_in_use(schedule, cut.tile));
+    plan.split_tiles[atomicAdd(&counts.split_tiles, 1)] = cut;
+    atomicMax(&counts.most_rows, rows_stored(schedule, cut.tile));
+    atomicMax(&counts.most_pieces, cut.pieces);
+  });
+  __syncthreads();
+
+  if (threadIdx.x < 32) {
+    int start = 0;
+    for (int queue = 0; queue < kPieceQueues; ++queue) {
+      int& cursor = cursors[queue * kQueueClasses + lane()];
+      const int end = running_sum(cursor), listed = __shfl_sync(kAllLanes, end, 31);
+      cursor = start + end - cursor;
+      start += listed;
+      if (lane() == 0) counts.listed[queue] = listed;
+    }
+    if (lane() == 0) {
+      counts.streaming_workers = streaming_workers(plan.workers, load.steps, load.streamed_steps);
+      *plan.counts = counts;
+    }
+  }
+  __syncthreads();
+
+  const auto list = [&](const CutTile& cut, int index) {
+    plan.list[atomicAdd(&cursors[class_of(schedule, cut)], 1)] = cut.piece(schedule, index);
+  };
+  each_cut_tile([&](const CutTile& cut) {
+    if (cut.pieces == 1) list(cut, 0);
+  });
+  // Neighbouring tiles' pieces of one index stream the same keys, and so are listed together.
+  for (int tile = lane(); tile - lane() < counts.split_tiles; tile += 32) {
+    const CutTile cut = tile < counts.split_tiles ? plan.split_tiles[tile] : CutTile{};
+    for (int index = threadIdx.x / 32; index < cut.pieces; index += kListWarps) list(cut, index);
+  }
+}
+
+}  // namespace
+
+void list_pieces(const PieceParams& params, Queue queue) {
+  launch(list_kernel, {1, kListThreads}, params, queue);
+}
+
+}  // namespace flash::sm90

@@ -1,0 +1,27 @@
+// What the host hands the split forward and the kernels before and after it.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/pieces.h"
+#include "cuda/common/divisor.h"
+
+namespace flash::sm90 {
+
+// K and V count as paged: without a table, sequence b has page b.
+struct PieceParams : ForwardArgs {
+  Schedule schedule;
+  PiecePlan plan;
+  cuda::Divisor packed_heads, units;
+};
+
+struct SplitParams : PieceParams {
+  CUtensorMap maps[2];  // of K and V, as (channel, slot, head, page)
+  int box_rows;         // of those maps, or 0 if there are none
+  cuda::Divisor page_size, units_per_stream;
+  float scale_log2;
+  bool outgrows_l2;
+  bool has_key_bias;  // one that all the rows of a tile share
+};
+
+}  // namespace flash::sm90
