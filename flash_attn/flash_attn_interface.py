@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from flash_attn._core import checks
-from flash_attn._torch import arguments, tools
+from flash_attn._torch import arguments, in_place, tools
+from flash_attn._torch.autograd import attention
 from flash_attn._torch.calls import attend, dense_fields, varlen_fields
 from flash_attn._torch.compat import extension as flash_attn_gpu
 from flash_attn._torch.compat.passes import (
@@ -115,7 +117,7 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int | Tensor | None,
     max_seqlen_k: int | Tensor | None,
     dropout_p: float = 0.0,
@@ -128,6 +130,10 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
     *,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    num_splits: int = 0,
+    out: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -140,11 +146,17 @@ def flash_attn_varlen_func(
         v: Like k, with head size Dv.
         cu_seqlens_q: int32 or int64 (B + 1). Sequence b owns the queries from entry b up to entry
             b + 1. Tokens that no sequence owns give zeros and get zero gradients.
-        cu_seqlens_k: The same for keys. With `block_table` only its differences matter.
+        cu_seqlens_k: The same for keys. With `block_table` only its differences matter, and
+            with `seqused_k` too it may be None.
         max_seqlen_q: Never read: the work is planned from the offsets, on the device.
         max_seqlen_k: Never read.
         block_table: (B, pages per sequence). Key t of sequence b lies in slot t % page size of
             page block_table[b, t // page size]. Forward only.
+        seqused_q: (B): how many of its queries each sequence uses, from its first on. They set the
+            diagonal. The others give zeros and get zero gradients.
+        seqused_k: The same for keys.
+        num_splits: As in `flash_attn_with_kvcache`.
+        out: Is overwritten with the result and returned. Not with gradients.
 
     The other arguments are those of `flash_attn_func`.
 
@@ -154,9 +166,23 @@ def flash_attn_varlen_func(
     q, k, v = arguments.qkv(q, k, v)
     shape = q.shape
     checks.check_packed_shapes(shape, k.shape, v.shape, block_table is not None)
-    fields = varlen_fields(q, cu_seqlens_q, cu_seqlens_k, alibi_slopes, block_table, learnable_sink)
+    fields = varlen_fields(
+        q,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        alibi_slopes,
+        block_table,
+        learnable_sink,
+        seqused_q,
+        seqused_k,
+    )
+    if type(num_splits) is not int or num_splits != 0:
+        fields["num_splits"] = checks.num_splits(num_splits)
+    if out is not None:
+        in_place.check(out, q, v.shape[-1], (k, v, learnable_sink))
     scale = checks.softmax_scale(softmax_scale, shape[2])
     return attend(
         q, k, v, fields, dropout_p, scale, causal, window_size, softcap, deterministic,
         return_attn_probs, return_lse, backend,
+        attention if out is None else partial(in_place.attention, out),
     )  # fmt: skip

@@ -11,6 +11,9 @@ Shape = Sequence[int]
 
 # `kMaxRows` of csrc/core/problem.h. No sequence is longer, so a wider window is unbounded.
 MAX_ROWS = 1 << 29
+MAX_SPLITS = 128
+# A row of a tree is one 64-bit word in the kernels.
+MAX_TREE = 64
 # Kernels take the scale, the cap, their ratio and their reciprocals in fp32.
 _LEAST_FACTOR, _GREATEST_FACTOR, _FACTORS = 1e-15, 1e15, "from 1e-15 to 1e15"
 
@@ -148,6 +151,13 @@ def softcap(value: Any) -> float:
     if cap != 0.0 and not _LEAST_FACTOR <= cap <= _GREATEST_FACTOR:
         raise ValueError(f"softcap must be {_FACTORS}, or 0 for none, not {cap}")
     return cap
+
+
+def num_splits(value: Any) -> int:
+    splits = integer("num_splits", value)
+    if not 0 <= splits <= MAX_SPLITS:
+        raise ValueError(f"num_splits must be from 1 to {MAX_SPLITS}, or 0 to choose, not {splits}")
+    return splits
 
 
 def dropout_rate(value: Any) -> float:

@@ -42,6 +42,7 @@ _SLOPES_AND_SINK = {"alibi_slopes": ("float32", [0.05, 0.2]), "sink": ("float32"
 _IDS = ("int64", [[token // 33 for token in range(70)]])
 _DOCUMENTS = ("int64", [[token // 64 for token in range(170)]])
 _BIAS = [[[[sin(h + i * j) for j in range(70)] for i in range(70)] for h in range(2)]]
+_TREE = [[j in path for j in range(5)] for path in ([0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4])]
 
 # Between them, these have every option. A backend gets those that it takes.
 COMMON = (
@@ -107,6 +108,13 @@ TORCH_ONLY = (
         {"upper": 3, "bottom_right": False, "row_offset": 20, "col_offset": 5},
         {"seqused_q": ("int32", [61]), **_SLOPES_AND_SINK},
         scale_sign=-1,
+    ),
+    Trial(
+        "draft tree",
+        (2, 5, 2),
+        (2, 70, 1),
+        arrays={"seqused_k": ("int32", [66, 4]), "tree_mask": ("bool", [_TREE])},
+        has_backward=False,
     ),
     Trial(
         "paged prefill",

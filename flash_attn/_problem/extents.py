@@ -40,6 +40,17 @@ def outside(values: Tensor, limit: Tensor | int) -> Tensor:
     return (values < 0) | (values > limit)
 
 
+def has_bad_offset(starts: Tensor, tokens: int) -> Tensor:
+    """One wrong offset puts every token's owner in doubt."""
+    return outside(starts, tokens).any() | (starts[1:] < starts[:-1]).any()
+
+
+def owners(starts: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each packed token's sequence, or else the nearest, and whether it lies in one."""
+    nearest = torch.searchsorted(starts[1:].long(), tokens, right=True)
+    return nearest.clamp_(max=len(starts) - 2), (tokens >= starts[0]) & (tokens < starts[-1])
+
+
 def _extents(
     sequences: Tensor, rows: int, starts: Tensor | None, used: Tensor | None, leftpad: Tensor | None
 ) -> Extents:
@@ -48,8 +59,7 @@ def _extents(
         invalid = torch.zeros_like(sequences, dtype=torch.bool)
     else:
         start, length = starts[:-1].long(), starts.long().diff()
-        # One wrong offset puts every token's owner in doubt.
-        invalid = (outside(starts, rows).any() | (length < 0).any()).expand(sequences.shape)
+        invalid = has_bad_offset(starts, rows).expand(sequences.shape)
     if used is not None:
         invalid, length = invalid | outside(used, length), used.long()
     if leftpad is not None:

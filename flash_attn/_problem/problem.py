@@ -33,7 +33,8 @@ class Problem(NamedTuple):
     upper: int | None = None
     bottom_right: bool = True
 
-    # Contiguous int32 on the device: starts (B + 1), both or neither, and used lengths (B).
+    # Contiguous int32 on the device: starts (B + 1) and used lengths (B). Keys are packed only if
+    # the queries are.
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
     seqused_q: Tensor | None = None
@@ -69,10 +70,14 @@ class Problem(NamedTuple):
     # K and V as a cache, forward only, with contiguous int32 indices. Sequence b owns the slots
     # from `leftpad_k[b]` up to `seqused_k[b]`, in row `cache_batch_idx[b]` of a dense cache or
     # through row b of `block_table` (B, pages) in a cache of (pages, page size, Hk, D). Queries
-    # may be packed while keys are paged: `cu_seqlens_k` is then None.
+    # may be packed while keys lie in a cache: `cu_seqlens_k` is then None, and without either
+    # table sequence b has row b.
     block_table: Tensor | None = None
     cache_batch_idx: Tensor | None = None
     leftpad_k: Tensor | None = None
+
+    # Unless 0, a sequence's `out` and LSE depend on no other sequence, bit for bit, and its keys
+    # are cut into at most max(1, min(num_splits, 256 // Lq)) pieces. A backward ignores it.
     num_splits: int = 0
 
     # Contiguous bool (B or 1, Sq, Sq), Sq <= 64, forward only and for dense queries. Query i sees
@@ -102,6 +107,11 @@ def tensor_fields(problem: Problem) -> tuple[int, ...]:
 def compact(bias: Tensor) -> Tensor:
     """Size 1 where the stride is 0, lest a copy or arithmetic write it out."""
     return bias[tuple(slice(None if stride else 1) for stride in bias.stride())]
+
+
+def batched(tensor: Tensor) -> Tensor:
+    """Packed tokens as a batch of one."""
+    return tensor[None] if tensor.dim() == 3 else tensor
 
 
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:

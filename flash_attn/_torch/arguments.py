@@ -72,6 +72,14 @@ def indices(name: str, value: Tensor, q: Tensor) -> Tensor:
     return value.contiguous()
 
 
+def per_sequence(name: str, value: Tensor, q: Tensor, batch: int) -> Tensor:
+    """`indices`, one for each sequence."""
+    value = indices(name, value, q)
+    if value.shape != (batch,):
+        checks.check_shape(name, value.shape, (batch,), "(batch,)")
+    return value
+
+
 def alibi_slopes(value: Tensor, q: Tensor, batch: int, stacklevel: int = 3) -> Tensor:
     check_float("alibi_slopes", value, q)
     checks.check_alibi_shape(value.shape, batch, q.shape[-2])

@@ -20,7 +20,7 @@ def empty_results(
     lse = None
     if gpu is None or gpu != private.current_gpu():
         if with_lse:
-            lse = q.new_empty((*shape[:-3], shape[-2], shape[-3]), dtype=lse_dtype(q.dtype))
+            lse = empty_lse(q)
         return q.new_empty((*shape[:-1], value_dim)), lse  # type: ignore[return-value]
 
     allocate, dtype = private.empty_strided, q.dtype
@@ -36,6 +36,11 @@ def empty_results(
         if with_lse:
             lse = allocate((batch, heads, rows), (heads * rows, rows, 1), lse_dtype(dtype))
     return out, lse  # type: ignore[return-value]
+
+
+def empty_lse(q: Tensor) -> Tensor:
+    *batch, rows, heads, _ = q.shape
+    return q.new_empty((*batch, heads, rows), dtype=lse_dtype(q.dtype))
 
 
 def empty_gradients(

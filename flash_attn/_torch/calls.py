@@ -40,14 +40,19 @@ def dense_fields(
 def varlen_fields(
     q: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     alibi_slopes: Tensor | None,
     block_table: Tensor | None = None,
     sink: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
 ) -> dict[str, Any]:
     """The tensor fields of a problem whose sequences lie end to end."""
     q_starts = k_starts = arguments.indices("cu_seqlens_q", cu_seqlens_q, q)
-    if cu_seqlens_k is not cu_seqlens_q:
+    if cu_seqlens_k is None:
+        if block_table is None or seqused_k is None:
+            raise TypeError("cu_seqlens_k may be None only with both block_table and seqused_k")
+    elif cu_seqlens_k is not cu_seqlens_q:
         k_starts = arguments.indices("cu_seqlens_k", cu_seqlens_k, q)
         arguments.match_sizes(q_starts, k_starts, 1)
     shape = q_starts.shape
@@ -58,7 +63,12 @@ def varlen_fields(
     else:
         fields["block_table"] = arguments.indices("block_table", block_table, q)
         checks.check_block_table_shape(block_table.shape, batch)
-        fields["seqused_k"] = arguments.indices("cu_seqlens_k", cu_seqlens_k.long().diff(), q)
+        if seqused_k is None and cu_seqlens_k is not None:
+            fields["seqused_k"] = arguments.indices("cu_seqlens_k", cu_seqlens_k.long().diff(), q)
+    if seqused_q is not None:
+        fields["seqused_q"] = arguments.per_sequence("seqused_q", seqused_q, q, batch)
+    if seqused_k is not None:
+        fields["seqused_k"] = arguments.per_sequence("seqused_k", seqused_k, q, batch)
     if alibi_slopes is not None:
         fields["alibi_slopes"] = arguments.alibi_slopes(alibi_slopes, q, batch, stacklevel=4)
     if sink is not None:

@@ -25,10 +25,11 @@ _DIMS: dict[str, tuple[int | None, int | None]] = {
     **dict.fromkeys(("q", "k", "v", "k_cache", "v_cache", "out", "dout"), (-4, -2)),
     **dict.fromkeys(("lse", "dlse", "delta"), (-3, -2)),
     **dict.fromkeys(("bias", "probabilities"), (-4, -3)),
-    **dict.fromkeys(("segment_ids_q", "segment_ids_k", "block_table"), (-2, None)),
+    **dict.fromkeys(("segment_ids_q", "segment_ids_k", "block_table", "positions"), (-2, None)),
     **dict.fromkeys(("seqused_q", "seqused_k", "leftpad_k", "cache_batch_idx"), (-1, None)),
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "rng_state", "cos", "sin"), (None, None)),
     "alibi_slopes": (-2, -1),
+    "tree_mask": (-3, None),
     "sink": (None, -1),
 }
 _GRADIENTS = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias"}
@@ -41,6 +42,8 @@ _RESULTS = {
     "attention_backward": ("dq", "dk", "dv", "dbias", "delta"),
     "attention_probabilities": ("probabilities",),
     "append_and_attend": ("out", "lse"),
+    "attention_forward_into": ("lse",),
+    "append_and_attend_into": ("lse",),
 }
 
 
@@ -56,9 +59,10 @@ def _run(_: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> An
         operands["rng_state"] = DTensor.from_local(operands["rng_state"].to_local(), mesh, drawn)
         given["batch_offset"] += _first(q, _BATCH, division)
         given["head_offset"] += _first(q, _HEADS, division)
+    written = _CACHES if "dout" in operands else (*_CACHES, "out")
     for name, x in operands.items():
         wanted = _placements(name, x, division)
-        if name in _CACHES:
+        if name in written:
             _check_in_place(name, x, wanted)
         elif x.placements != wanted:
             # Detached first, as torch 2.10 cannot detach the result.
@@ -72,14 +76,17 @@ def _run(_: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> An
     return tuple(_result(*pair, operands, division) for pair in zip(names, results, strict=True))
 
 
-def _check_in_place(name: str, cache: DTensor, wanted: tuple[Placement, ...]) -> None:
-    dimensions = zip(cache.placements, wanted, cache.device_mesh.shape, strict=True)
-    if any(has != needs and ranks > 1 for has, needs, ranks in dimensions):
-        raise ValueError(
-            f"{name} has placements {cache.placements}, so it cannot be appended to in place. "
-            "Replicate both caches, or shard both by heads, or by rows if there is exactly one for "
-            "each sequence and no cache_batch_idx"
-        )
+def _check_in_place(name: str, tensor: DTensor, wanted: tuple[Placement, ...]) -> None:
+    dimensions = zip(tensor.placements, wanted, tensor.device_mesh.shape, strict=True)
+    if all(has == needs or ranks == 1 for has, needs, ranks in dimensions):
+        return
+    if name == "out":
+        raise ValueError(f"out has placements {tensor.placements}, but the result has {wanted}")
+    raise ValueError(
+        f"{name} has placements {tensor.placements}, so it cannot be appended to in place. "
+        "Replicate both caches, or shard both by heads, or by rows if there is exactly one for "
+        "each sequence and no cache_batch_idx"
+    )
 
 
 def _distributed(tensors: Mapping[str, Tensor]) -> dict[str, DTensor]:
@@ -92,7 +99,7 @@ def _distributed(tensors: Mapping[str, Tensor]) -> dict[str, DTensor]:
         if name not in _DIMS:
             raise NotImplementedError(f"{name} cannot be given with DTensors; use local_map")
         if not isinstance(x, DTensor):
-            if name in ("q", "k", "v", "dout", "dlse", *_CACHES) or x.requires_grad:
+            if name in ("q", "k", "v", "out", "dout", "dlse", *_CACHES) or x.requires_grad:
                 raise TypeError(f"{name} is a plain tensor, but must be a DTensor like the others")
             if name.startswith("cu_seqlens") and Shard(0) in operands["q"].placements:
                 raise TypeError(

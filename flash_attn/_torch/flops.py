@@ -21,7 +21,7 @@ from flash_attn._torch import schema
 def register() -> None:
     from torch.utils.flop_counter import register_flop_formula
 
-    for name in ("attention_forward", "attention_backward", "append_and_attend"):
+    for name in schema.ARGUMENTS.keys() - {"attention_probabilities"}:
         operator = getattr(torch.ops.flash_attn, name)
         register_flop_formula(operator, get_raw=True)(functools.partial(_count, operator.default))
 
@@ -30,14 +30,14 @@ def _count(operator: Any, *arguments: Any, out_val: Any = None, **keywords: Any)
     given = schema.by_name(operator, arguments, keywords)
     problem = Problem(**{name: given[name] for name in Problem._fields if name in given})
     q, k, v = given["q"], given.get("k_cache", given["k"]), given["v"]
-    appended = given["k"].shape[1] if "k_cache" in given else 0
+    new_keys = given["k"] if "k_cache" in given else None
     # The backward repeats q.k, and has two products for each of the forward's.
     with_keys, with_values = (3, 2) if "dout" in given else (1, 1)
     channels = with_keys * q.shape[-1] + with_values * v.shape[-1]
-    return 2 * _pairs(q, k, problem, appended) * q.shape[-2] * channels
+    return 2 * _pairs(q, k, problem, new_keys) * q.shape[-2] * channels
 
 
-def _pairs(q: Tensor, k: Tensor, problem: Problem, appended: int) -> int:
+def _pairs(q: Tensor, k: Tensor, problem: Problem, new_keys: Tensor | None) -> int:
     """An upper bound, if the lengths cannot be read."""
     q_starts, k_starts = problem.cu_seqlens_q, problem.cu_seqlens_k
     room = k.shape[0] if k.dim() == 3 else capacity(k, problem.block_table)
@@ -49,8 +49,11 @@ def _pairs(q: Tensor, k: Tensor, problem: Problem, appended: int) -> int:
     queries = _lengths(problem.seqused_q, q_starts, [q.shape[1]] * batch)
     ends = _lengths(problem.seqused_k, k_starts, [room] * batch)
     pads = _lengths(problem.leftpad_k, None, [0] * batch)
-    sequences = zip(queries, ends, pads, strict=True)
-    return sum(rows * max(end + appended - pad, 0) for rows, end, pad in sequences)
+    added = (
+        [0] * batch if new_keys is None else _lengths(None, q_starts, [new_keys.shape[1]] * batch)
+    )
+    sequences = zip(queries, ends, added, pads, strict=True)
+    return sum(rows * max(end + new - pad, 0) for rows, end, new, pad in sequences)
 
 
 def _lengths(used: Tensor | None, starts: Tensor | None, default: Sequence[int]) -> Sequence[int]:

@@ -20,9 +20,14 @@ from flash_attn._torch import operators, schema
 from flash_attn._torch.kvcache import operator as cache_operator
 from flash_attn.backends.portable_append import Update
 
-_FIELDS = typing.get_type_hints(Problem)
-_NAMES = schema.flatten(Problem(*_FIELDS), "backend")  # type: ignore[arg-type]
-_PROBLEM_AND_BACKEND = {name: _FIELDS.get(name, str | None) for name in _NAMES}
+_HINTS = {
+    **dict.fromkeys(("q", "k", "v", "k_cache", "v_cache", "out", "lse", "dout"), Tensor),
+    "dlse": Tensor | None,
+    "needs_dbias": bool,
+    "backend": str | None,
+    **typing.get_type_hints(Problem),
+    **typing.get_type_hints(Update),
+}
 
 
 def _fixed(value: Any) -> Any:
@@ -36,14 +41,13 @@ def _fixed(value: Any) -> Any:
 
 def _define(
     name: str,
-    parameters: dict[str, Any],
     results: int,
     kernel: Callable[..., Any],
     fake: Callable[..., Any],
     mutated: tuple[str, ...] = (),
 ) -> Any:
-    parameters = parameters | _PROBLEM_AND_BACKEND
-    rng_position = list(parameters).index("rng_state")
+    parameters = schema.ARGUMENTS[name].split()
+    rng_position = parameters.index("rng_state")
 
     def body(*given: Any) -> Any:
         arguments = list(map(_fixed, given))
@@ -53,34 +57,31 @@ def _define(
         return kernel(*arguments)
 
     # `nki_op` reads the schema from the signature.
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     body.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [inspect.Parameter(each, kind, annotation=hint) for each, hint in parameters.items()],
+        [_parameter(each) for each in parameters],
         return_annotation=tuple[(Tensor,) * results],  # type: ignore[misc]
     )
-    return nki_op(f"flash_attn::neuron_{name}", body, mutates_args=mutated, fake_fn=fake)
+    own_name = f"flash_attn::neuron_{name.removeprefix('attention_')}"
+    return nki_op(own_name, body, mutates_args=mutated, fake_fn=fake)
 
 
-def _tensors(names: str) -> dict[str, Any]:
-    return dict.fromkeys(names.split(), Tensor)
+def _parameter(name: str) -> inspect.Parameter:
+    default = schema.DEFAULTS.get(name, inspect.Parameter.empty)
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Parameter(name, kind, default=default, annotation=_HINTS[name])
 
 
 attention_forward = _define(
-    "forward", _tensors("q k v"), 2, operators._forward, operators._forward_fake
+    "attention_forward", 2, operators.forward_kernel, operators.forward_fake
 )
 attention_backward = _define(
-    "backward",
-    {"dout": Tensor, "dlse": Tensor | None} | _tensors("q k v out lse") | {"needs_dbias": bool},
-    5,
-    operators._backward,
-    operators._backward_fake,
+    "attention_backward", 5, operators.backward_kernel, operators.backward_fake
 )
 append_and_attend = _define(
     "append_and_attend",
-    _tensors("q k_cache v_cache") | typing.get_type_hints(Update),
     2,
-    cache_operator._kernel,
-    cache_operator._fake,
+    cache_operator.append_kernel,
+    operators.forward_fake,
     mutated=("k_cache", "v_cache"),
 )
 

@@ -23,12 +23,17 @@ _library = torch.library.Library("flash_attn", "FRAGMENT")
 
 def define(signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Registers an operator for all devices, and returns it."""
+    operator = define_mutating(signature, kernel, fake)
+    torch.library.register_vmap(operator, _one_by_one(operator), lib=_library)
+    return operator
+
+
+def define_mutating(signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """The same without a rule for vmap, which would write to copies."""
     name = _library.define(signature, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"flash_attn::{name}", fake, lib=_library)
-    operator = getattr(torch.ops.flash_attn, name).default
-    torch.library.register_vmap(operator, _one_by_one(operator), lib=_library)
-    return operator
+    return getattr(torch.ops.flash_attn, name).default
 
 
 def _one_by_one(operator: Any) -> Callable[..., Any]:
@@ -56,15 +61,15 @@ def _entry(tensor: Tensor, dim: int, index: int) -> Tensor:
     return tensor.select(dim, index).contiguous()
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def forward_kernel(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return passes.forward(q, k, v, *schema.unflatten(rest))[:2]
 
 
-def _forward_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def forward_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return empty_results(q, v.shape[-1])
 
 
-def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+def backward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
     dout, dlse, q, k, v, out, lse, needs_dbias, *rest = arguments
     problem, backend = schema.unflatten(rest)
     gradients = empty_gradients(q, k, v, lse, problem.bias if needs_dbias else None)
@@ -73,7 +78,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     return dq, dk, dv, lse.new_empty(0) if dbias is None else dbias, delta
 
 
-def _backward_fake(*arguments: Any) -> tuple[Tensor, ...]:
+def backward_fake(*arguments: Any) -> tuple[Tensor, ...]:
     _, _, q, k, v, _, lse, needs_dbias, *rest = arguments
     bias = schema.unflatten(rest)[0].bias if needs_dbias else None
     dq, dk, dv, dbias = empty_gradients(q, k, v, lse, bias)
@@ -83,15 +88,15 @@ def _backward_fake(*arguments: Any) -> tuple[Tensor, ...]:
 attention_forward = define(
     f"attention_forward(Tensor q, Tensor k, Tensor v, {schema.PROBLEM_AND_BACKEND})"
     " -> (Tensor out, Tensor lse)",
-    _forward,
-    _forward_fake,
+    forward_kernel,
+    forward_fake,
 )
 attention_backward = define(
     "attention_backward(Tensor dout, Tensor? dlse, Tensor q, Tensor k, Tensor v, Tensor out,"
     f" Tensor lse, bool needs_dbias, {schema.PROBLEM_AND_BACKEND})"
     " -> (Tensor dq, Tensor dk, Tensor dv, Tensor dbias, Tensor delta)",
-    _backward,
-    _backward_fake,
+    backward_kernel,
+    backward_fake,
 )
 
 

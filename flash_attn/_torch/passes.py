@@ -9,12 +9,13 @@ from math import inf
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from flash_attn._core.checks import MAX_ROWS
 from flash_attn._problem import Gradients, Problem, indices, sizes
-from flash_attn._torch import arguments, private
-from flash_attn._torch.buffers import empty_like, empty_results
+from flash_attn._torch import arguments, overlap, private
+from flash_attn._torch.buffers import empty_like, empty_lse, empty_results
 from flash_attn.backends import portable_append, selection
 from flash_attn.backends.portable_append import Update
 
@@ -27,8 +28,9 @@ def forward(
     forced: str | None = None,
     with_lse: bool = True,
     update: Update | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, selection.Plan]:
-    """`out`, the LSE or None, and the plan that made them.
+    """`out`, which is made unless given, the LSE or None, and the plan that made them.
 
     With an `update`, k and v are caches, and whatever can raise does so before they are touched.
     """
@@ -45,7 +47,12 @@ def forward(
     if selection.recorders:
         selection.note("forward", plan.name)
     try:
-        out, lse = empty_results(q, plan.value_dim, with_lse, plan.gpu)
+        if out is None:
+            out, lse = empty_results(q, plan.value_dim, with_lse, plan.gpu)
+        else:
+            overlap.check_out(out, _named_inputs(q, k, v, problem, update, plan))
+            increment_version(out)
+            lse = empty_lse(q) if with_lse else None  # type: ignore[assignment]
         if update is None:
             plan.backend.forward(q, k, v, problem, out, lse)
         else:
@@ -57,6 +64,16 @@ def forward(
         sizes.check(q, k, problem)
         raise
     return out, lse, plan
+
+
+def _named_inputs(
+    q: Tensor, k: Tensor, v: Tensor, problem: Problem, update: Update | None, plan: selection.Plan
+) -> list[tuple[str, object]]:
+    named: list[tuple[str, object]] = [(Problem._fields[i], problem[i]) for i in plan.tensor_fields]
+    if update is None:
+        return [("q", q), ("k", k), ("v", v), *named]
+    named += zip(Update._fields, update, strict=True)
+    return [("q", q), ("k_cache", k), ("v_cache", v), *named]
 
 
 def backward(
@@ -73,10 +90,13 @@ def backward(
     plan: selection.Plan | None = None,
 ) -> Tensor:
     """Fills `gradients` and returns delta. `plan` is the forward's, if that is known."""
-    if not (problem.block_table is problem.cache_batch_idx is problem.leftpad_k is None):
+    if not (
+        problem.block_table is problem.cache_batch_idx is None
+        and problem.leftpad_k is problem.tree_mask is None
+    ):
         raise NotImplementedError(
-            "attention over a KV cache (block_table, cache_batch_idx, leftpad_k) has no backward; "
-            "gather the keys and values into packed tensors to train"
+            "attention over a KV cache (block_table, cache_batch_idx, leftpad_k, tree_mask) has no "
+            "backward; gather the keys and values into packed tensors to train"
         )
     if private.deterministic_algorithms():
         problem = problem._replace(deterministic=True)

@@ -227,6 +227,10 @@ def _attend(q: Tensor, i: Tensor, group: _Group, problem: Problem) -> tuple[Tens
     if problem.segment_ids_q is not None and problem.segment_ids_k is not None:
         q_ids, k_ids = problem.segment_ids_q[group.batch, i], problem.segment_ids_k[group.batch, j]
         visible = visible & (q_ids[:, None, :, None] == k_ids[:, None, None, :])
+    if (tree := problem.tree_mask) is not None:
+        tree = (tree[group.batch] if len(tree) > 1 else tree)[:, None, i]
+        prefix = tree.new_ones(*tree.shape[:3], k_length)
+        visible = visible & torch.cat([prefix, tree], dim=-1)[..., tree.shape[3] :]
     if (bias := problem.bias) is not None:
         bias = bias[group.batch] if bias.shape[0] > 1 else bias
         bias = (bias[:, :, i] if bias.shape[2] > 1 else bias)[..., :k_length]

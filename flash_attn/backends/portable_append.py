@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flash_attn._problem import Problem, indices, sizes
+from flash_attn._core import checks
+from flash_attn._problem import Problem, extents, indices, sizes
 from flash_attn._problem.extents import capacity
 from flash_attn._problem.rotary import rotate
 
@@ -36,34 +37,48 @@ def queries_advance(problem: Problem) -> bool:
     return problem.lower is not None or problem.upper is not None
 
 
-def check_ends(q: Tensor, k_cache: Tensor, problem: Problem, count: int = 0) -> None:
+def check_ends(q: Tensor, k_cache: Tensor, problem: Problem, count: Tensor | int = 0) -> None:
     """Checks that each sequence's slots exist, with `count` more, naming the public arguments."""
     sizes.check(q, k_cache, problem)
     ends, room = problem.seqused_k, capacity(k_cache, problem.block_table)
-    if ends is not None:
-        ends = ends.masked_fill(_pads(ends, count), 0)
     holder = "the cache" if problem.block_table is None else "a row of block_table"
-    meaning = f"for {holder} to hold {count} more" if count else f"what {holder} holds"
-    indices.check_range("cache_seqlens", ends, room - count, meaning)
-    used = room if ends is None else ends
+    if isinstance(count, Tensor):
+        meaning = f"for {holder} to hold its new tokens"
+    else:
+        meaning = f"for {holder} to hold {count} more" if count else f"what {holder} holds"
+    used: Tensor | int = room
+    if ends is not None:
+        pads = _pads(ends, count)
+        indices.check_range("cache_seqlens", ends, room - count, meaning, ~pads)
+        used = ends.masked_fill(pads, 0)
     indices.check_range("cache_leftpad", problem.leftpad_k, used, "its sequence's end")
 
 
 def check(q: Tensor, k_cache: Tensor, update: Update, problem: Problem) -> None:
     """Names the first index that the append, or the attention after it, would find out of range."""
-    old_ends, table, count = _old_ends(problem), problem.block_table, update.k.shape[1]
-    check_ends(q, k_cache, problem, count)
-    real = ~_pads(old_ends, count)
-    if update.cos is not None:
-        room = len(update.cos) - _rotary_span(q, update, problem)
-        indices.check_range("cache_seqlens", old_ends, room, "to stay within rotary_cos", real)
+    sizes.check(q, k_cache, problem)
+    old_ends, table = _old_ends(problem), problem.block_table
+    if problem.cu_seqlens_q is not None:
+        checks.check_offsets("cu_seqlens_q", problem.cu_seqlens_q.tolist(), len(q))
+    if len(old_ends) == 0:
+        return
+    tokens = _Tokens(update, problem)
+    check_ends(q, k_cache, problem, tokens.count)
+    real = ~_pads(old_ends, tokens.count)
+    written = tokens.of(real).expand(update.k.shape[:-2])
+    if update.cos is not None and update.positions is not None:
+        last, meaning = len(update.cos) - 1, "the last row of rotary_cos"
+        indices.check_range("rotary_positions", update.positions, last, meaning, written)
+    elif update.cos is not None:
+        span = _rotary_span(q, tokens, problem)
+        room, meaning = len(update.cos) - span, "to stay within rotary_cos"
+        indices.check_range("cache_seqlens", old_ends, room, meaning, real & (span > 0))
     if table is not None:
-        entries = (old_ends[:, None] + torch.arange(count, device=q.device)) // k_cache.shape[1]
-        written = torch.zeros_like(table, dtype=torch.bool).scatter_(1, entries.clamp(min=0), True)
-        indices.check_range(
-            "block_table", table, len(k_cache) - 1, "the last page", written & real[:, None]
-        )
-    indices.check(q, k_cache, problem._replace(seqused_k=old_ends + count))
+        entries = (old_ends[tokens.owner] + tokens.place) // k_cache.shape[1]
+        wanted = torch.zeros_like(table, dtype=torch.bool)
+        wanted[tokens.owner.expand_as(written)[written], entries[written]] = True
+        indices.check_range("block_table", table, len(k_cache) - 1, "the last page", wanted)
+    indices.check(q, k_cache, problem._replace(seqused_k=old_ends + tokens.count))
 
 
 def of(backend: Any) -> Callable[..., None]:
@@ -93,37 +108,70 @@ def append(
     """The rotated queries and the new ends. A sequence that does not fit is left alone, at -1."""
     sizes.check(q, k_cache, problem)
     old_ends, table = _old_ends(problem).long(), problem.block_table
-    k, count = update.k, update.k.shape[1]
+    if len(old_ends) == 0:
+        return q, old_ends.int()
+    k, tokens, room = update.k, _Tokens(update, problem), capacity(k_cache, table)
     first_slots = 0 if problem.leftpad_k is None else problem.leftpad_k
-    fits = (old_ends >= first_slots) & (old_ends + count <= capacity(k_cache, table))
-    fits &= first_slots >= 0
-    if update.cos is not None:
-        fits &= old_ends + _rotary_span(q, update, problem) <= len(update.cos)
+    new_ends = old_ends + tokens.count
+    fits = (old_ends >= first_slots) & (new_ends <= room) & (first_slots >= 0)
+    if update.cos is not None and update.positions is not None:
+        fits &= ~tokens.any(extents.outside(update.positions, len(update.cos) - 1))
+    elif update.cos is not None:
+        fits &= old_ends + _rotary_span(q, tokens, problem) <= len(update.cos)
+    wanted, first = tokens.of(fits), old_ends[tokens.owner]
+    slots = torch.where(wanted, first + tokens.place, 0)
 
-    def positions(tokens: int) -> Tensor:
-        return torch.where(
-            fits[:, None], old_ends[:, None] + torch.arange(tokens, device=q.device), 0
-        )
-
-    slots = positions(count)
     if update.cos is not None and update.sin is not None:
-        q_positions = positions(q.shape[1] if queries_advance(problem) else 1)
+        q_positions = k_positions = slots
+        if update.positions is not None:
+            q_positions = k_positions = torch.where(wanted, update.positions, 0)
+        elif not queries_advance(problem):
+            q_positions = torch.where(wanted, first, 0)
+        elif q.shape[-3] != k.shape[-3]:
+            q_positions = torch.where(wanted, first + torch.arange(q.shape[1], device=q.device), 0)
         q = rotate(q, update.cos[q_positions], update.sin[q_positions], update.interleaved)
-        k = rotate(k, update.cos[slots], update.sin[slots], update.interleaved)
+        k = rotate(k, update.cos[k_positions], update.sin[k_positions], update.interleaved)
 
-    if slots.numel():
+    if slots.numel() and room:
         if table is not None:
-            pages, slots = table.gather(1, slots // k_cache.shape[1]), slots % k_cache.shape[1]
+            pages, slots = table[tokens.owner, slots // k_cache.shape[1]], slots % k_cache.shape[1]
         elif problem.cache_batch_idx is not None:
-            pages = problem.cache_batch_idx[:, None].expand_as(slots)
+            pages = problem.cache_batch_idx[tokens.owner].expand_as(slots)
         else:
-            pages = torch.arange(len(q), device=q.device)[:, None].expand_as(slots)
-        wanted = fits[:, None] & (pages >= 0) & (pages < len(k_cache))
+            pages = tokens.owner.expand_as(slots)
+        wanted = wanted & (pages >= 0) & (pages < len(k_cache))
         _write((k_cache, v_cache), (k, update.v), pages, slots, wanted)
-    return q, torch.where(fits | _pads(old_ends, count), old_ends + count, -1).int()
+    return q, torch.where(fits | _pads(old_ends, tokens.count), new_ends, -1).int()
 
 
-def _pads(old_ends: Tensor, count: int) -> Tensor:
+class _Tokens:
+    """The new tokens of at least one sequence. Their tensors broadcast to (B, Sn), or are (T)."""
+
+    def __init__(self, update: Update, problem: Problem) -> None:
+        starts, device, rows = problem.cu_seqlens_q, update.k.device, update.k.shape[-3]
+        self.place = torch.arange(rows, device=device)  # among its sequence's new tokens
+        self.count: Tensor | int = rows  # of each sequence
+        self._owned = None
+        if starts is None:
+            self.owner = torch.arange(len(update.k), device=device)[:, None]
+        else:
+            self.owner, owned = extents.owners(starts, self.place)
+            self._owned = owned & ~extents.has_bad_offset(starts, rows)
+            self.place, self.count = self.place - starts[self.owner], starts.diff()
+
+    def of(self, sequences: Tensor) -> Tensor:
+        """Flags the tokens of the flagged sequences."""
+        return sequences[:, None] if self._owned is None else sequences[self.owner] & self._owned
+
+    def any(self, tokens: Tensor) -> Tensor:
+        """Flags the sequences that have a flagged token."""
+        if self._owned is None or isinstance(self.count, int):
+            return tokens.any(1)
+        flagged = (tokens & self._owned).int()
+        return torch.zeros_like(self.count).index_add_(0, self.owner, flagged) > 0
+
+
+def _pads(old_ends: Tensor, count: Tensor | int) -> Tensor:
     """Flags the sequences that only pad a batch, by ending at slot 0 after the append."""
     return (old_ends == -count) & (count > 0)
 
@@ -133,8 +181,11 @@ def _old_ends(problem: Problem) -> Tensor:
     return problem.seqused_k
 
 
-def _rotary_span(q: Tensor, update: Update, problem: Problem) -> int:
-    return max(update.k.shape[1], q.shape[1] if queries_advance(problem) else 1)
+def _rotary_span(q: Tensor, tokens: _Tokens, problem: Problem) -> Tensor | int:
+    """The positions that a sequence takes from its old end on."""
+    if isinstance(tokens.count, Tensor):
+        return tokens.count
+    return max(tokens.count, q.shape[1] if queries_advance(problem) else 1)
 
 
 def _write(
@@ -151,4 +202,4 @@ def _write(
     source = torch.where(wanted, numbers, wanted.int().argmax())
     address = pages.flatten()[source].clamp(0, len(caches[0]) - 1).long(), slots.flatten()[source]
     for cache, new in zip(caches, tokens, strict=True):
-        cache[address] = torch.where(wanted.any(), new.flatten(0, 1)[source], cache[address])
+        cache[address] = torch.where(wanted.any(), new.flatten(0, -3)[source], cache[address])

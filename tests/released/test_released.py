@@ -79,7 +79,7 @@ _problem.Problem = new
 from released import record, test_released
 test_released.check_program(Path(sys.argv[1]))
 test_released.test_operators_gain_only_last_arguments_with_defaults(Path(sys.argv[1]))
-assert sum("made_up=None" in schema for schema in record.schemas()) == 4
+assert sum("made_up=None" in schema for schema in record.schemas()) == 6
 """
 
 

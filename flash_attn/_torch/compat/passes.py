@@ -15,7 +15,6 @@ from flash_attn._core import checks
 from flash_attn._problem import Gradients, Problem, indices
 from flash_attn._torch import arguments, autograd, dispatch
 from flash_attn._torch.calls import attend, dense_fields, varlen_fields
-from flash_attn._torch.kvcache import arguments as cache_arguments
 
 ForwardResults = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -72,14 +71,15 @@ def _flash_attn_varlen_forward(
     """
     arguments.qkv(q, k, v, autocast=False)
     checks.check_packed_shapes(q.shape, k.shape, v.shape, block_table is not None)
-    fields = varlen_fields(q, cu_seqlens_q, cu_seqlens_k, alibi_slopes, block_table)
-    for name, lengths in (("seqused_k", seqused_k), ("leftpad_k", leftpad_k)):
-        if lengths is not None:
-            fields[name] = arguments.indices(name, lengths, q)
-            checks.check_shape(name, lengths.shape, (len(cu_seqlens_q) - 1,), "(batch,)")
-    if leftpad_k is not None and block_table is None:
-        _start_after_padding(q, k, fields)
-    fields["num_splits"] = cache_arguments.num_splits(num_splits)
+    fields = varlen_fields(
+        q, cu_seqlens_q, cu_seqlens_k, alibi_slopes, block_table, seqused_k=seqused_k
+    )
+    if leftpad_k is not None:
+        batch = len(cu_seqlens_q) - 1
+        fields["leftpad_k"] = arguments.per_sequence("leftpad_k", leftpad_k, q, batch)
+        if block_table is None:
+            _start_after_padding(q, k, fields)
+    fields["num_splits"] = checks.num_splits(num_splits)
     window = (window_size_left, window_size_right)
     return _forward(
         q, k, v, fields, dropout_p, softmax_scale, causal, window, softcap, return_softmax

@@ -84,6 +84,8 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     *,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -91,7 +93,9 @@ def flash_attn_varlen_qkvpacked_func(
     """`flash_attn_varlen_func` on `qkv` of shape (T, 3, H, D)."""
     q, k, v = arguments.qkv(*_unstack("qkv", qkv, ("tokens",)))
     checks.check_packed_shapes(q.shape, k.shape, v.shape)
-    fields = varlen_fields(q, cu_seqlens, cu_seqlens, alibi_slopes, sink=learnable_sink)
+    fields = varlen_fields(
+        q, cu_seqlens, cu_seqlens, alibi_slopes, None, learnable_sink, seqused_q, seqused_k
+    )
     return attend(
         q, k, v, fields, dropout_p, checks.softmax_scale(softmax_scale, q.shape[-1]), causal,
         window_size, softcap, deterministic, return_attn_probs, return_lse, backend,
@@ -115,6 +119,8 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     *,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -122,7 +128,9 @@ def flash_attn_varlen_kvpacked_func(
     """`flash_attn_varlen_func` on `kv` of shape (Tk, 2, Hk, D)."""
     q, k, v = arguments.qkv(q, *_unstack("kv", kv, ("tokens",)))
     checks.check_packed_shapes(q.shape, k.shape, v.shape)
-    fields = varlen_fields(q, cu_seqlens_q, cu_seqlens_k, alibi_slopes, sink=learnable_sink)
+    fields = varlen_fields(
+        q, cu_seqlens_q, cu_seqlens_k, alibi_slopes, None, learnable_sink, seqused_q, seqused_k
+    )
     return attend(
         q, k, v, fields, dropout_p, checks.softmax_scale(softmax_scale, q.shape[-1]), causal,
         window_size, softcap, deterministic, return_attn_probs, return_lse, backend,

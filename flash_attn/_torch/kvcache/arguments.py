@@ -12,17 +12,17 @@ from flash_attn._problem.extents import capacity
 from flash_attn._torch import arguments
 from flash_attn.backends.portable_append import Update
 
-MAX_SPLITS = 128
 _CACHE_LAYOUT = "(rows or pages, slots, heads, head size)"
 _NEW_LAYOUT = "(batch, new tokens, heads, head size)"
+_PACKED_LAYOUT = "(q's tokens, heads, head size)"
 
 # Reading a shape takes time, so these are read once: the batch size, and the cache's rows or pages,
 # slots, heads and two head sizes.
 Sizes = tuple[int, int, int, int, int, int]
 
 
-def sizes_of(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Sizes:
-    """Checks the three against each other."""
+def sizes_of(q: Tensor, k_cache: Tensor, v_cache: Tensor, starts: Tensor | None) -> Sizes:
+    """Checks the three against each other. `starts` is `cu_seqlens_q`."""
     if type(q) is not Tensor:
         arguments.check_is_tensor("q", q)
     if not _are_ordinary(k_cache, v_cache, q):
@@ -35,16 +35,21 @@ def sizes_of(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Sizes:
             f"not {dtype} and {v_cache.dtype}"
         )
     q_shape, k_shape, v_shape = q.shape, k_cache.shape, v_cache.shape
-    if len(q_shape) != 4:
+    if starts is None and len(q_shape) == 4:
+        batch, _, heads, head_dim = q_shape
+    elif starts is not None and len(q_shape) == 3:
+        arguments.check_tensor("cu_seqlens_q", starts, q)
+        batch, (_, heads, head_dim) = checks.packed_batch(starts.shape, starts.shape), q_shape
+    else:
         raise ValueError(
-            f"q must have shape (batch, length, heads, head size), not {tuple(q_shape)}"
+            "q must have shape (batch, length, heads, head size), or (tokens, heads, head size) "
+            f"with cu_seqlens_q, not {tuple(q_shape)}"
         )
     if len(k_shape) != 4 or (k_shape != v_shape and k_shape[:3] != v_shape[:-1]):
         raise ValueError(
             f"k_cache and v_cache must have one shape {_CACHE_LAYOUT}, except in head size, "
             f"not {tuple(k_shape)} and {tuple(v_shape)}"
         )
-    batch, _, heads, head_dim = q_shape
     rows, slots, kv_heads, key_dim = k_shape
     value_dim = v_shape[3]
     checks.check_heads(heads, head_dim, kv_heads, key_dim, value_dim)
@@ -71,14 +76,14 @@ def layout(
         if slots == 0:
             raise ValueError("k_cache has pages of 0 slots, but a page needs a slot")
     elif batch_idx is not None:
-        fields["cache_batch_idx"] = _per_sequence("cache_batch_idx", batch_idx, q, batch)
+        fields["cache_batch_idx"] = arguments.per_sequence("cache_batch_idx", batch_idx, q, batch)
     elif rows < batch:
         raise ValueError(
             f"k_cache has {rows} rows, fewer than q's batch of {batch}; "
             "a paged cache needs block_table"
         )
     if leftpad is not None:
-        fields["leftpad_k"] = _per_sequence("cache_leftpad", leftpad, q, batch)
+        fields["leftpad_k"] = arguments.per_sequence("cache_leftpad", leftpad, q, batch)
     return fields
 
 
@@ -93,9 +98,11 @@ def update(
     cos: Tensor | None,
     sin: Tensor | None,
     interleaved: Any,
+    positions: Tensor | None,
 ) -> Update:
     if k is None and v is None:
-        raise ValueError("rotary_cos and rotary_sin need new k and v; rotate q yourself")
+        given = "rotary_cos and rotary_sin need" if positions is None else "rotary_positions needs"
+        raise ValueError(f"{given} new k and v; rotate q yourself")
     if k is None or v is None:
         raise ValueError("k and v must be given together")
     if not _are_ordinary(k, v, q):
@@ -103,11 +110,16 @@ def update(
         arguments.check_tensor("v", v, q)
     batch, rows, _, heads, head_dim, value_dim = sizes
     k_shape, v_shape = k.shape, v.shape
-    count = k_shape[1] if len(k_shape) > 1 else 1
-    k_needed, v_needed = (batch, count, heads, head_dim), (batch, count, heads, value_dim)
-    if k_shape != k_needed or v_shape != v_needed:
-        checks.check_shape("k", k_shape, k_needed, _NEW_LAYOUT)
-        checks.check_shape("v", v_shape, v_needed, _NEW_LAYOUT)
+    if q.dim() == 4:
+        count = k_shape[1] if len(k_shape) > 1 else 1
+        k_needed, v_needed = (batch, count, heads, head_dim), (batch, count, heads, value_dim)
+        if k_shape != k_needed or v_shape != v_needed:
+            checks.check_shape("k", k_shape, k_needed, _NEW_LAYOUT)
+            checks.check_shape("v", v_shape, v_needed, _NEW_LAYOUT)
+    else:
+        count, tokens = 0, q.shape[0]  # each sequence's count lies on the device
+        checks.check_shape("k", k_shape, (tokens, heads, head_dim), _PACKED_LAYOUT)
+        checks.check_shape("v", v_shape, (tokens, heads, value_dim), _PACKED_LAYOUT)
     if not (k_cache.is_contiguous() and v_cache.is_contiguous()):
         _check_not_expanded("k_cache", k_cache)
         _check_not_expanded("v_cache", v_cache)
@@ -118,10 +130,12 @@ def update(
         raise ValueError(f"k has {count} tokens, but {holder} holds only {room}")
     if cos is not None or sin is not None:
         cos, sin = _rotary_tables(q, cos, sin)
+    if positions is not None:
+        positions = _rotary_positions(positions, q, k, cos)
     if not (k.dtype is v.dtype is k_cache.dtype):
         k, v = typed_like_cache("k", k, k_cache), typed_like_cache("v", v, k_cache)
     interleaved = interleaved is True or checks.flag("rotary_interleaved", interleaved)
-    return Update(k, v, cos, sin, interleaved)
+    return Update(k, v, cos, sin, interleaved, positions)
 
 
 def ends(
@@ -134,28 +148,41 @@ def ends(
 ) -> Tensor | None:
     """`cache_seqlens` as `Problem.seqused_k`."""
     if isinstance(cache_seqlens, Tensor):
-        return _per_sequence("cache_seqlens", cache_seqlens, q, batch)
+        return arguments.per_sequence("cache_seqlens", cache_seqlens, q, batch)
     if cache_seqlens is None:
         if new is not None:
             raise ValueError("appending k and v needs cache_seqlens, which says where they go")
         return None
-    slots, count = capacity(k_cache, table), 0 if new is None else new.k.shape[1]
+    slots, count = capacity(k_cache, table), 0 if new is None or q.dim() == 3 else new.k.shape[1]
     end = checks.integer("cache_seqlens", cache_seqlens, "be an integer or a tensor")
     if not (0 <= end <= slots - count or end == -count):
         raise ValueError(
             f"cache_seqlens is {end}, but must be from 0 to {slots - count}: a sequence has "
             f"{slots} slots, and {count} tokens are appended"
         )
-    if new is not None and new.cos is not None and end + count > new.cos.shape[0]:
-        raise ValueError(f"rotary_cos has {new.cos.shape[0]} positions, but needs {end + count}")
+    cos = new.cos if new is not None and new.positions is None else None
+    if cos is not None and end + count > cos.shape[0]:
+        raise ValueError(f"rotary_cos has {cos.shape[0]} positions, but needs {end + count}")
     return torch.full((batch,), end, dtype=torch.int32, device=q.device)
 
 
-def num_splits(value: Any) -> int:
-    splits = checks.integer("num_splits", value)
-    if not 0 <= splits <= MAX_SPLITS:
-        raise ValueError(f"num_splits must be from 1 to {MAX_SPLITS}, or 0 to choose, not {splits}")
-    return splits
+def tree(mask: Tensor, q: Tensor) -> Tensor:
+    """`tree_mask` as `Problem` has it."""
+    if q.dim() == 3:
+        raise ValueError("tree_mask and cu_seqlens_q exclude each other; pad the trees to one size")
+    arguments.check_tensor("tree_mask", mask, q)
+    if mask.dtype is not torch.bool:
+        raise TypeError(f"tree_mask must be bool (True keeps), not {mask.dtype}")
+    batch, size, _, _ = q.shape
+    if size > checks.MAX_TREE:
+        raise ValueError(f"tree_mask takes up to {checks.MAX_TREE} queries, but q has {size}")
+    trees = mask[None] if mask.dim() == 2 else mask
+    if trees.shape[1:] != (size, size) or (trees.shape[0] != 1 and trees.shape[0] != batch):
+        raise ValueError(
+            f"tree_mask must have shape (queries, queries) = ({size}, {size}) or (batch, queries, "
+            f"queries) = ({batch}, {size}, {size}), not {tuple(mask.shape)}"
+        )
+    return trees.contiguous()
 
 
 def typed_like_cache(name: str, tensor: Tensor, cache: Tensor) -> Tensor:
@@ -176,11 +203,18 @@ def _are_ordinary(k: Tensor, v: Tensor, q: Tensor) -> bool:
     )
 
 
-def _per_sequence(name: str, value: Tensor, q: Tensor, batch: int) -> Tensor:
-    value = arguments.indices(name, value, q)
-    if value.shape != (batch,):
-        checks.check_shape(name, value.shape, (batch,), "(batch,)")
-    return value
+def _rotary_positions(positions: Tensor, q: Tensor, k: Tensor, cos: Tensor | None) -> Tensor:
+    if cos is None:
+        raise ValueError("rotary_positions needs rotary_cos and rotary_sin")
+    positions = arguments.indices("rotary_positions", positions, q)
+    if q.shape[-3] != k.shape[-3]:
+        raise ValueError(
+            f"rotary_positions needs as many queries as new keys, but q has {q.shape[-3]} and k "
+            f"{k.shape[-3]}"
+        )
+    meaning = "(batch, new tokens)" if q.dim() == 4 else "(tokens,)"
+    checks.check_shape("rotary_positions", positions.shape, q.shape[:-2], meaning)
+    return positions
 
 
 def _rotary_tables(q: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -193,10 +227,10 @@ def _rotary_tables(q: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[T
             f"rotary_cos and rotary_sin must both be {q.dtype} like the cache, or both float32, "
             f"not {cos.dtype} and {sin.dtype}"
         )
-    if cos.dim() != 2 or cos.shape[0] == 0 or not 0 < 2 * cos.shape[1] <= q.shape[3]:
+    if cos.dim() != 2 or cos.shape[0] == 0 or not 0 < 2 * cos.shape[1] <= q.shape[-1]:
         raise ValueError(
             "rotary_cos must have shape (positions, rotated channels / 2), with 2 to "
-            f"{q.shape[3]} rotated channels, not {tuple(cos.shape)}"
+            f"{q.shape[-1]} rotated channels, not {tuple(cos.shape)}"
         )
     checks.check_shape("rotary_sin", sin.shape, cos.shape, "of rotary_cos")
     return cos.contiguous(), sin.contiguous()

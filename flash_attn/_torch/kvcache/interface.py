@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flash_attn._core import checks
 from flash_attn._problem import Problem
-from flash_attn._torch import arguments
+from flash_attn._torch import arguments, in_place
 from flash_attn._torch.kvcache import arguments as cache_arguments
 from flash_attn._torch.kvcache.operator import attend
 from flash_attn.backends import selection
@@ -36,13 +36,17 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
     *,
+    cu_seqlens_q: Tensor | None = None,
+    rotary_positions: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    out: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     backend: str | None = None,
 ) -> Any:
     """Appends `k` and `v` to a cache in place, and attends to it. There is no backward.
 
     Args:
-        q: (B, Sq, H, D).
+        q: (B, Sq, H, D), or (T, H, D) with `cu_seqlens_q`.
         k_cache: (rows, slots, Hk, D), or (pages, page size, Hk, D) with `block_table`.
         v_cache: Like k_cache, with head size Dv. Unused slots of both may hold anything.
         k: (B, Sn, Hk, D) new keys, written to the slots from `cache_seqlens` on.
@@ -58,22 +62,29 @@ def flash_attn_with_kvcache(
         block_table: (B, pages per sequence). Slot t of sequence b is slot t % page size of page
             block_table[b, t // page size].
         rotary_interleaved: Pairs neighbouring channels if True, else channels c and c + R / 2.
-        num_splits: Into how many pieces the decode kernel cuts each sequence's keys. 0 balances
-            the batch. Any other makes a sequence's result bitwise independent of the others.
+        num_splits: The most pieces into which a sequence's keys are cut. 0 balances the batch.
+            Any other makes a sequence's result bitwise independent of the others.
         return_softmax_lse: Returns (out, lse), with the log-sum-exp of shape (B, H, Sq).
+        cu_seqlens_q: (B + 1). q, k, v and `out` are packed, and the LSE is (H, T). Sequence b owns
+            the rows from entry b up to entry b + 1. Rows that no sequence owns give zeros.
+        rotary_positions: (B, Sn), or (T) if packed: the position of each new key and of its query.
+        tree_mask: Bool (Sq, Sq) or (B, Sq, Sq), for Sq up to 64. Of the last Sq keys, a query sees
+            only those that its row keeps. Not with `cu_seqlens_q`.
+        out: Is overwritten with the result and returned. Not with gradients.
 
     The other arguments are those of `flash_attn_func`.
 
     Returns:
-        `out` of shape (B, Sq, H, Dv), alone or with the LSE.
+        `out` of shape (B, Sq, H, Dv) or (T, H, Dv), alone or with the LSE.
     """
-    sizes = batch, rows, _, _, head_dim, _ = cache_arguments.sizes_of(q, k_cache, v_cache)
+    sizes = cache_arguments.sizes_of(q, k_cache, v_cache, cu_seqlens_q)
+    batch, rows, _, _, head_dim, value_dim = sizes
     if q.dtype is not k_cache.dtype:
         q = cache_arguments.typed_like_cache("q", q, k_cache)
     fields = cache_arguments.layout(q, sizes, cache_batch_idx, cache_leftpad, block_table)
     # A decode step's time is the host's, so an option at its default costs no function call.
     update = None
-    if not (k is v is rotary_cos is rotary_sin is None):
+    if not (k is v is rotary_cos is rotary_sin is rotary_positions is None):
         update = cache_arguments.update(
             q,
             k_cache,
@@ -85,7 +96,12 @@ def flash_attn_with_kvcache(
             rotary_cos,
             rotary_sin,
             rotary_interleaved,
+            rotary_positions,
         )
+    if cu_seqlens_q is not None:
+        fields["cu_seqlens_q"] = arguments.indices("cu_seqlens_q", cu_seqlens_q, q)
+    if tree_mask is not None:
+        fields["tree_mask"] = cache_arguments.tree(tree_mask, q)
     if alibi_slopes is not None:
         fields["alibi_slopes"] = arguments.alibi_slopes(alibi_slopes, q, batch)
     if learnable_sink is not None:
@@ -93,7 +109,10 @@ def flash_attn_with_kvcache(
     if type(softcap) is not float or softcap != 0.0:
         fields["softcap"] = checks.softcap(softcap)
     if type(num_splits) is not int or num_splits != 0:
-        fields["num_splits"] = cache_arguments.num_splits(num_splits)
+        fields["num_splits"] = checks.num_splits(num_splits)
+    if out is not None:
+        inputs = k_cache, v_cache, k, v, rotary_cos, rotary_sin, learnable_sink
+        in_place.check(out, q, value_dim, inputs)
     if backend is not None:
         selection.check_name(backend)
     with_lse = return_softmax_lse is not False and checks.flag(
@@ -109,5 +128,5 @@ def flash_attn_with_kvcache(
         if type(k_cache) is not Tensor and update is not None:
             arguments.check_rows_unsharded(k_cache, v_cache)
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    out, lse = attend(q, k_cache, v_cache, update, problem, backend, with_lse, fields.values())
+    out, lse = attend(q, k_cache, v_cache, update, problem, backend, with_lse, fields.values(), out)
     return (out, lse) if with_lse else out

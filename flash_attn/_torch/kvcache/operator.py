@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from flash_attn._problem import Problem, indices
-from flash_attn._torch import autograd, dispatch, operators, passes, private, schema
-from flash_attn._torch.buffers import empty_results
+from flash_attn._torch import autograd, dispatch, in_place, operators, passes, private, schema
 from flash_attn.backends import portable_append
 from flash_attn.backends.portable_append import Update
 
@@ -23,11 +22,12 @@ def attend(
     problem: Problem,
     backend: str | None,
     with_lse: bool,
-    given: Iterable[object],
+    given: Collection[object],
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`out` and the LSE. Like any inference code it runs with gradients on, but has none.
 
-    `given` is that of `autograd.attention`.
+    `given` is that of `autograd.attention`, and `out` has passed `in_place.check`.
     """
     inputs = (q, k_cache, v_cache, problem.sink, *(update[:4] if update else ()))
     if torch.is_grad_enabled():
@@ -38,51 +38,54 @@ def attend(
                     results = attend(q, k_cache, v_cache, update, problem, backend, True, given)
                 return _WithoutBackward.apply(*results, *tracked)  # type: ignore[no-any-return]
 
-    if dispatch.choose((*inputs, *given)) == dispatch.DIRECT:
+    way = dispatch.choose((*inputs, *given, out, update.positions if update else None))
+    if way == dispatch.DIRECT:
         if update is None and indices.checks_enabled(q):
             portable_append.check_ends(q, k_cache, problem)
-        out, lse, _ = passes.forward(q, k_cache, v_cache, problem, backend, with_lse, update)
+        out, lse, _ = passes.forward(q, k_cache, v_cache, problem, backend, with_lse, update, out)
         return out, lse
     if update is None:
-        return autograd.attention(q, k_cache, v_cache, problem, backend)
+        if out is None:
+            return autograd.attention(q, k_cache, v_cache, problem, backend)
+        return in_place.attention(out, q, k_cache, v_cache, problem, backend, with_lse, given)
     if private.may_have_tangents(inputs):  # which the operator would drop in silence
         raise NotImplementedError("flash_attn_with_kvcache has no forward-mode derivative")
-    rest = schema.flatten(problem, backend)
+    rest = schema.flatten_append(update, problem, backend)
     if dispatch.compiles_for_neuron(q):
         from flash_attn._torch import neuron  # which needs torch-neuronx
 
-        return neuron.append_and_attend(q, k_cache, v_cache, *update[:5], *rest)  # type: ignore[no-any-return]
-    if torch.compiler.is_compiling() or not (k_cache.is_neg() or v_cache.is_neg()):
-        return _operator(q, k_cache, v_cache, *update[:5], *rest)  # type: ignore[no-any-return]
-    # The dispatcher cannot write through such a view.
-    keys, values = k_cache.resolve_neg(), v_cache.resolve_neg()
-    out, lse = _operator(q, keys, values, *update[:5], *rest)
-    k_cache.copy_(keys)
-    v_cache.copy_(values)
-    return out, lse
+        result, lse = neuron.append_and_attend(q, k_cache, v_cache, *rest)
+    elif not torch.compiler.is_compiling() and (k_cache.is_neg() or v_cache.is_neg()):
+        # The dispatcher cannot write through such a view.
+        keys, values = k_cache.resolve_neg(), v_cache.resolve_neg()
+        result, lse = _operator(q, keys, values, *rest)
+        k_cache.copy_(keys)
+        v_cache.copy_(values)
+    elif out is not None and in_place.suits_an_operator(out, way):
+        return out, _operator_into(out, q, k_cache, v_cache, *rest)
+    else:
+        result, lse = _operator(q, k_cache, v_cache, *rest)
+    return result if out is None else out.copy_(result), lse
 
 
-def _kernel(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    count = Update._fields.index("positions")
-    problem, backend = schema.unflatten(rest[count:])
-    return passes.forward(q, k_cache, v_cache, problem, backend, True, Update(*rest[:count]))[:2]
+def append_kernel(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    update, problem, backend = schema.unflatten_append(rest)
+    return passes.forward(q, k_cache, v_cache, problem, backend, True, update, out)[:2]
 
 
-def _fake(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return empty_results(q, v_cache.shape[-1])
-
-
-# Not `operators.define`: its rule for vmap would append to copies of the caches.
-_library = torch.library.Library("flash_attn", "FRAGMENT")
-_library.define(
-    "append_and_attend(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v,"
-    f" Tensor? cos, Tensor? sin, bool interleaved, {schema.PROBLEM_AND_BACKEND})"
-    " -> (Tensor out, Tensor lse)",
-    tags=(torch.Tag.pt2_compliant_tag,),
+_ARGUMENTS = f"Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, {schema.APPEND}"
+_operator = operators.define_mutating(
+    f"append_and_attend({_ARGUMENTS}) -> (Tensor out, Tensor lse)",
+    append_kernel,
+    operators.forward_fake,
 )
-_library.impl("append_and_attend", _kernel, "CompositeExplicitAutograd")
-torch.library.register_fake("flash_attn::append_and_attend", _fake, lib=_library)
-_operator = torch.ops.flash_attn.append_and_attend.default
+_operator_into = operators.define_mutating(
+    f"append_and_attend_into(Tensor(c!) out, {_ARGUMENTS}) -> Tensor lse",
+    lambda out, *arguments: append_kernel(*arguments, out=out)[1],
+    in_place.fake_lse,
+)
 
 
 def _refuse_gradient(*_: Any) -> NoReturn:

@@ -124,7 +124,7 @@ class Sequences:
         def room(starts: Tensor | None, tokens: int) -> tuple[slice, slice]:
             if starts is None:
                 return slice(sequence, sequence + 1), slice(None)
-            if extents.outside(starts, tokens).any() or (starts.diff() < 0).any():
+            if extents.has_bad_offset(starts, tokens):
                 return slice(None), slice(None)
             return slice(None), slice(*starts[sequence : sequence + 2].tolist())
 

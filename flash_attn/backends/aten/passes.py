@@ -7,7 +7,7 @@ from math import inf, nan
 import torch
 from torch import Tensor
 
-from flash_attn._problem import Gradients, Problem, lse_dtype, sizes
+from flash_attn._problem import Gradients, Problem, batched, lse_dtype, sizes
 from flash_attn.backends import tiled
 from flash_attn.backends.aten import cpu_kernel
 from flash_attn.backends.aten.batches import Batch, Index, Pages, Sequences, leaves_gaps
@@ -32,7 +32,7 @@ def forward(
     statistics = None if lse is None else _by_rows(lse.fill_(-inf))
     if q.numel() == 0:
         return
-    q, k, v, out = map(_batched, (q, k, v, out))
+    q, k, v, out = map(batched, (q, k, v, out))
     sequences = Sequences(q, k, problem, copies_keys=dtype is not k.dtype)
     for batch in sequences.batches():
         found, found_lse = _attend(q, k, v, batch, problem, dtype)
@@ -67,11 +67,11 @@ def backward(
         tiled.backward(dout, dlse, q, k, v, out, lse, problem, delta, gradients)
         return
     has_gaps = q.numel() == 0 or leaves_gaps(q, k, problem)
-    dq, dk, dv = (_batched(x.zero_() if has_gaps else x) for x in gradients[:3])
+    dq, dk, dv = (batched(x.zero_() if has_gaps else x) for x in gradients[:3])
     delta = _by_rows(delta.zero_())
     if q.numel() == 0:
         return
-    dout, q, k, v, out = map(_batched, (dout, q, k, v, out))
+    dout, q, k, v, out = map(batched, (dout, q, k, v, out))
     dlse = None if dlse is None else _by_rows(dlse.masked_fill(lse == -inf, 0.0))
     lse = _by_rows(lse)
     sequences = Sequences(q, k, problem, copies_keys=True)
@@ -151,10 +151,6 @@ def _differentiate(
 
 def _store(tensor: Tensor, index: Index, values: Tensor) -> None:
     tensor[index] = values if isinstance(index[0], slice) else values.to(tensor.dtype)
-
-
-def _batched(tensor: Tensor) -> Tensor:
-    return tensor[None] if tensor.dim() == 3 else tensor
 
 
 def _by_rows(statistic: Tensor) -> Tensor:

@@ -17,4 +17,4 @@ def machine_refusal(device: torch.device, needs: Needs) -> str | None:
 
 def capabilities() -> tuple[Capability, ...]:
     dtypes = ("float16", "bfloat16", "float32", "float64")
-    return for_each_type(dtypes, features.TRAINING | features.CACHES)
+    return for_each_type(dtypes, features.TRAINING | features.CACHES | {"tree_mask"})

@@ -37,10 +37,25 @@ class Reach(NamedTuple):
     shared_end: int
 
 
-class Layout:
-    """The geometry of a call with at least one sequence, whose q and k have rank 4."""
+def axis_of(starts: Tensor | None, count: int, sequences: extents.Extents) -> Axis:
+    """Of `count` tokens that are packed, or else lie in each sequence's own matrix."""
+    tokens = torch.arange(count, device=sequences.start.device)[None]
+    if starts is None:
+        owner = torch.arange(len(sequences.start), device=tokens.device)[:, None]
+        invalid = sequences.invalid[:, None]
+    else:
+        owner, owned = extents.owners(starts, tokens)
+        invalid = sequences.invalid[owner] & (owned | extents.has_bad_offset(starts, count))
+    return Axis(owner, tokens - sequences.start[owner], invalid)
 
-    def __init__(self, q: Tensor, k: Tensor, problem: Problem) -> None:
+
+class Layout:
+    """The geometry of a call with at least one sequence, whose q and k have rank 4.
+
+    A dense call with used lengths may get hidden columns, up to a multiple of `column_multiple`.
+    """
+
+    def __init__(self, q: Tensor, k: Tensor, problem: Problem, column_multiple: int = 1) -> None:
         self.problem = problem
         self.matrices, self.row_count = q.shape[:2]
         q_starts, k_starts, table = problem.cu_seqlens_q, problem.cu_seqlens_k, problem.block_table
@@ -48,35 +63,28 @@ class Layout:
         capacity = extents.capacity(k, table)
         end_to_end = q_starts is not None and k_starts is None
         self.column_count = batch * capacity if end_to_end else capacity
+        self.column_count += -self.column_count % column_multiple
         # Whether lengths come from the device, in which case what a row cannot see may be NaN.
         indices = (q_starts, problem.seqused_q, problem.seqused_k, problem.leftpad_k)
         self.ragged = any(x is not None for x in (*indices, table, problem.cache_batch_idx))
 
-        sequences = torch.arange(batch, device=q.device)
-        rows = torch.arange(self.row_count, device=q.device)[None]
         columns = torch.arange(self.column_count, device=q.device)[None]
         queries, keys = extents.extents_of(q, k, problem)
-        invalid = queries.invalid
-
-        row_sequence = column_sequence = sequences[:, None]
+        self.rows = axis_of(q_starts, self.row_count, queries)
         key_start, slots = keys.start, columns
-        if q_starts is not None:
-            row_sequence = _owners(q_starts, rows)
-        if k_starts is not None:
-            column_sequence = _owners(k_starts, columns)
-        elif end_to_end:
-            column_sequence, slots = columns // max(capacity, 1), columns % max(capacity, 1)
-            key_start = key_start + sequences * capacity
-        self.rows = Axis(row_sequence, rows - queries.start[row_sequence], invalid[row_sequence])
-        self.columns = Axis(
-            column_sequence, columns - key_start[column_sequence], invalid[column_sequence]
-        )
+        if end_to_end:
+            owner, slots = columns // max(capacity, 1), columns % max(capacity, 1)
+            key_start = key_start + torch.arange(batch, device=q.device) * capacity
+            self.columns = Axis(owner, columns - key_start[owner], keys.invalid[owner])
+        else:
+            self.columns = axis_of(k_starts, self.column_count, keys)
 
         # Indices into the first two dimensions of a cache, for each column.
         self.addresses: tuple[Tensor, Tensor] | None = None
         self.unmapped: Tensor | None = None
-        if table is not None or problem.cache_batch_idx is not None or end_to_end:
-            home = column_sequence
+        is_indirect = table is not None or problem.cache_batch_idx is not None
+        if is_indirect or end_to_end or column_multiple > 1:
+            home, slots = self.columns.sequence, slots.clamp(max=capacity - 1)
             if table is not None:
                 home, slots = table[home, slots // k.shape[1]].long(), slots % k.shape[1]
             elif problem.cache_batch_idx is not None:
@@ -85,11 +93,11 @@ class Layout:
             self.addresses = home.clamp(0, max(k.shape[0] - 1, 0)), slots
             self.unmapped = extents.outside(home, k.shape[0] - 1)
 
+        row_sequence, position, _ = self.rows
         q_length, k_length = queries.length[row_sequence], keys.length[row_sequence]
         begin = key_start[row_sequence]
-        end = begin + k_length
-        position = self.rows.position
-        self.unused_rows = (position < 0) | (position >= q_length) | self.rows.invalid
+        end = self._key_end = begin + k_length
+        self.unused_rows = (position < 0) | (position >= q_length) | queries.invalid[row_sequence]
         self.diagonal = begin + position + (k_length - q_length if problem.bottom_right else 0)
         if problem.lower is not None:
             begin = torch.maximum(begin, self.diagonal + problem.lower)
@@ -140,6 +148,15 @@ class Layout:
         begin, end = self._begin[:, None, rows, None], self._end[:, None, rows, None]
         return (numbers < begin) | (numbers >= end)
 
+    def hidden_by_tree(self, tree: Tensor, rows: slice, columns: slice) -> Tensor:
+        """Like `hidden`, for the last keys of each sequence."""
+        size = tree.shape[1]
+        drafts = self._column_numbers[columns] - (self._key_end - size)
+        queries = self.rows.position[:, rows].clamp(max=size - 1)
+        trees = self.rows.sequence.clamp(max=len(tree) - 1)
+        kept = tree[trees[..., None], queries[..., None], drafts[:, None].clamp(0, size - 1)]
+        return ((drafts[:, None] >= 0) & ~kept)[:, None]
+
     def distance(self, rows: slice, columns: slice) -> Tensor:
         shift = self.problem.col_offset - self.problem.row_offset
         return (self._column_numbers[columns] + shift - self.diagonal[:, None, rows, None]).abs_()
@@ -162,8 +179,3 @@ def _segment_bounds(q_ids: Tensor, k_ids: Tensor) -> tuple[Tensor, Tensor]:
     absent, count = first == end, k_ids.shape[1]
     first, last = (columns.gather(1, x.clamp(0, count - 1)) for x in (first, end - 1))
     return first.masked_fill(absent, count), (last + 1).masked_fill(absent, 0)
-
-
-def _owners(starts: Tensor, tokens: Tensor) -> Tensor:
-    """Each token's sequence. Tokens outside all of them go to the nearest one."""
-    return torch.searchsorted(starts[1:].long(), tokens, right=True).clamp_(max=starts.shape[0] - 2)

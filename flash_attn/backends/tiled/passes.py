@@ -17,7 +17,8 @@ from math import inf, nan
 import torch
 from torch import Tensor
 
-from flash_attn._problem import Gradients, Problem, lse_dtype, sizes
+from flash_attn._problem import Gradients, Problem, batched, lse_dtype, sizes
+from flash_attn.backends.tiled import alone
 from flash_attn.backends.tiled import layout as geometry
 from flash_attn.backends.tiled.sequences import call_of, parts, without_spare_slots
 from flash_attn.backends.tiled.softmax import Softmax, exp_, is_coarse
@@ -36,9 +37,12 @@ def forward(
         return
     with _plain_arithmetic(q):
         lse = lse if q.dim() == 4 else lse[None]
-        q, k, v, out = _batched(q, k, v, out)
+        q, k, v, out = map(batched, (q, k, v, out))
+        if problem.num_splits:
+            alone.forward(_forward, q, k, v, problem, out, lse)
+            return
         for own in parts(q, k, problem):
-            _forward(*without_spare_slots(*call_of(own, q, k, v, problem)), out[own], lse[own])
+            _forward(*call_of(own, q, k, v, problem), out[own], lse[own])
 
 
 def backward(
@@ -62,7 +66,7 @@ def backward(
             return
         if q.dim() == 3:
             lse, delta, dlse = lse[None], delta[None], None if dlse is None else dlse[None]
-        dout, q, k, v, out, dq, dk, dv = _batched(dout, q, k, v, out, *gradients[:3])
+        dout, q, k, v, out, dq, dk, dv = map(batched, (dout, q, k, v, out, *gradients[:3]))
         dbias = gradients.dbias
         for own in parts(q, k, problem):
             delta[own] = torch.linalg.vecdot(dout[own].to(lse.dtype), out[own].to(lse.dtype)).mT
@@ -90,8 +94,17 @@ def signed_weights(q: Tensor, k: Tensor, problem: Problem) -> Tensor:
         return weights if dropped is None else torch.where(dropped, -weights, weights)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem, out: Tensor, lse: Tensor) -> None:
-    tiling = Tiling(q, k, problem)
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor,
+    tile_shape: tuple[int, int] | None = None,
+) -> None:
+    q, k, v, problem = without_spare_slots(q, k, v, problem)
+    tiling = Tiling(q, k, problem, tile_shape)
     layout = tiling.layout
     for rows in tiling.row_blocks():
         scaled_q = tiling.queries(q, rows) * problem.scale
@@ -189,10 +202,6 @@ def _lse_terms(
 def _is_empty(q: Tensor, problem: Problem) -> bool:
     starts = problem.cu_seqlens_q
     return q.numel() == 0 or (starts is not None and starts.shape[0] == 1)
-
-
-def _batched(*tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple(x[None] if x.dim() == 3 else x for x in tensors)
 
 
 def _cleaned(tensor: Tensor) -> Tensor:

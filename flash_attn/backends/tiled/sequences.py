@@ -1,4 +1,4 @@
-"""Takes a batch apart, so that its tiles suit a CPU or depend on one sequence alone. Internal."""
+"""Takes a batch apart, so that its tiles suit a CPU. Internal."""
 
 from __future__ import annotations
 
@@ -24,9 +24,7 @@ _USUAL_TILE_HEIGHT = 256
 
 def parts(q: Tensor, k: Tensor, problem: Problem) -> Iterator[slice]:
     """Runs of the matrices of a q of rank 4. A packed call has only one."""
-    if problem.num_splits:  # the tiles, and the order of a product's sums, depend on the batch
-        yield from (slice(first, first + 1) for first in range(len(q)))
-    elif len(q) == 1 or not layout.is_readable(q):
+    if len(q) == 1 or not layout.is_readable(q):
         yield slice(0, len(q))
     else:
         yield from _within_one_tile(q, k, problem)
@@ -55,15 +53,25 @@ def call_of(
     """One of `parts` as a call of its own."""
     if own.stop - own.start == len(q):
         return q, k, v, problem
+    return q[own], *cache_rows(own, k, v, problem), problem_of(own, problem)
+
+
+def problem_of(own: slice, problem: Problem) -> Problem:
+    """That of some sequences, but for their offsets."""
     tensors = {name: x for name in _PER_SEQUENCE if (x := getattr(problem, name)) is not None}
     if problem.alibi_slopes is not None and problem.alibi_slopes.dim() == 2:
         tensors["alibi_slopes"] = problem.alibi_slopes
-    if problem.bias is not None and len(problem.bias) > 1:
-        tensors["bias"] = problem.bias
+    for name in ("bias", "tree_mask"):
+        if (mask := getattr(problem, name)) is not None and len(mask) > 1:
+            tensors[name] = mask
     fields: dict[str, Any] = {name: tensor[own] for name, tensor in tensors.items()}
-    alone = problem._replace(batch_offset=problem.batch_offset + own.start, **fields)
+    return problem._replace(batch_offset=problem.batch_offset + own.start, **fields)
+
+
+def cache_rows(own: slice, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+    """What some sequences need of keys and values that are not packed."""
     shares_cache = problem.block_table is not None or problem.cache_batch_idx is not None
-    return (q[own], k, v, alone) if shares_cache else (q[own], k[own], v[own], alone)
+    return (k, v) if shares_cache else (k[own], v[own])
 
 
 def without_spare_slots(

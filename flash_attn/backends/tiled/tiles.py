@@ -25,19 +25,25 @@ class Tile(NamedTuple):
 
 
 class Tiling:
-    """Tiles of queries are (matrices, heads, rows, channels); those of keys have key heads."""
+    """Tiles of queries are (matrices, heads, rows, channels); those of keys have key heads.
 
-    def __init__(self, q: Tensor, k: Tensor, problem: Problem) -> None:
+    `shape` fixes a tile's rows and columns, which otherwise suit the call.
+    """
+
+    def __init__(
+        self, q: Tensor, k: Tensor, problem: Problem, shape: tuple[int, int] | None = None
+    ) -> None:
         self.problem = problem
-        self.layout = layout = geometry.Layout(q, k, problem)
+        self.layout = layout = geometry.Layout(q, k, problem, shape[1] if shape else 1)
         self.dtype = lse_dtype(q.dtype)
         self.heads, self.kv_heads = q.shape[2], k.shape[2]
 
         budget = CPU_TILE_SCORES if q.is_cpu else ACCELERATOR_TILE_SCORES
         area = max(budget // (layout.matrices * self.heads), MIN_TILE_SIDE**2)
-        self._height = min(1 << isqrt(area).bit_length() - 1, layout.row_count)
+        height = min(1 << isqrt(area).bit_length() - 1, layout.row_count)
         # With few queries, the copies of k and v would outgrow the scores.
-        self._width = max(area // max(self._height, q.shape[3] // 4), MIN_TILE_SIDE)
+        width = max(area // max(height, q.shape[3] // 4), MIN_TILE_SIDE)
+        self._height, self._width = shape or (height, width)
 
         self._slopes = None
         if problem.alibi_slopes is not None:
@@ -71,6 +77,8 @@ class Tiling:
             hidden = _either(hidden, q_ids[:, None, :, None] != k_ids[:, None, None, :])
         if problem.bias is not None and problem.bias.dtype is torch.bool:
             hidden = _either(hidden, ~part(problem.bias, rows, columns))
+        if problem.tree_mask is not None:
+            hidden = _either(hidden, self.layout.hidden_by_tree(problem.tree_mask, rows, columns))
         return Tile(rows, columns, hidden)
 
     def queries(self, tensor: Tensor, rows: slice) -> Tensor:
