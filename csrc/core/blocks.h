@@ -59,8 +59,7 @@ class TileBlocks {
 
   // A run of blocks that are full, for a loop that asks about none of them.
   FLASH_INLINE Interval full_run(const Schedule& schedule) const {
-    if (has_segments(schedule) || unmasked_.empty()) return {0, 0};
-    return {ceil_div(unmasked_.begin, kColumns), unmasked_.end / kColumns};
+    return has_segments(schedule) ? Interval{0, 0} : whole_blocks_of(unmasked_, kColumns);
   }
 
   // A hidden block has the flags of the masks that hide it too, so it may still be visited. Outside

@@ -70,4 +70,10 @@ FLASH_INLINE Interval blocks_of(Interval positions, int size) {
   return {positions.begin / size, ceil_div(positions.end, size)};
 }
 
+// The blocks that it covers.
+FLASH_INLINE Interval whole_blocks_of(Interval positions, int size) {
+  if (positions.empty()) return {0, 0};
+  return {ceil_div(positions.begin, size), positions.end / size};
+}
+
 }  // namespace flash

@@ -1,6 +1,7 @@
 // Sizes the schedule of a forward that splits keys. The device cuts the pieces, from true lengths.
 #pragma once
 
+#include <cstdlib>  // DEV
 #include "core/pieces.h"
 #include "core/planning.h"
 
@@ -38,6 +39,26 @@ struct PieceSchedule {
   PiecePlan plan;
 };
 
+// How many teams the call should have, or 0 if a list would gain more than it costs.
+inline int teams_for(const Problem& problem, const Schedule& schedule, int blocks, Machine machine) {
+  constexpr int kMostSequences = 1024;  // every thread block reads all their lengths
+  constexpr double kListSteps = 3;
+  // Shares are fixed, so one multiprocessor is left to other streams.
+  const int64_t members = int64_t{schedule.tiles_per_sequence} * schedule.units.size();
+  const int64_t line = int64_t{problem.batch} * Teams::length_of({0, blocks});
+  const int teams = (machine.resident_blocks - 1) / members;
+  if (problem.packed() || problem.batch > kMostSequences || line > kMaxRows || teams == 0) return 0;
+
+  // Early tiles of a causal sequence have less to do, and so do all if they wait for memory.
+  const double hidden = problem.upper < kMaxRows || problem.lower > -kMaxRows
+                            ? lesser(0.5 * problem.queries.rows / (greater(blocks, 1) * schedule.block_columns), 0.5)
+                            : 0;
+  const double slack = schedule.tiles_per_sequence == 1 ? 1.4 : 1.05;
+  const double busy = double(teams * members) / machine.resident_blocks * (1 - hidden) * slack;
+  const bool pays = double(line) / teams * (1 - busy) <= kListSteps;
+  return pays ? lesser<int64_t>(teams, ceil_div<int64_t>(line, Teams::for_line(teams, 0).run) + problem.batch) : 0;
+}
+
 inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share share, TileShape shape,
                                  Machine machine, Workspace& workspace) {
   const int heads = packed_heads(problem, shape.rows, num_splits > 0);
@@ -54,45 +75,50 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
                     .share = share};
   schedule.chunk_tiles = chunk_tiles(schedule);
 
-  // Without a list each worker's share is fixed, so one multiprocessor is left for other streams.
-  const bool listed = num_splits > 0 || slots * units >= machine.resident_blocks;
-  const int keys = visible_keys(problem, tokens);
+  const int keys = visible_keys(problem, problem.queries.rows);
   const int blocks = ceil_div(keys, shape.block_columns) + (keys < problem.keys.rows);
-  const int workers = lesser<int64_t>(machine.resident_blocks - !listed,
-                                      slots * units * greater(blocks, 1));
-
-  int64_t partial_tokens, extra_pieces;
-  if (num_splits > 0) {
-    const auto bound = FixedSplitBound::of(problem, num_splits, blocks);
-    partial_tokens = bound.partial_tokens;
-    extra_pieces = partial_tokens ? partial_tokens / tokens + int64_t{problem.batch} * bound.pieces : 0;
-  } else {
-    // A merge takes about as long as two steps, and tiles of a size balance once they are many.
-    constexpr int kFewBlocks = 3;
-    const bool are_many = !is_ragged(problem) && slots * units >= 8 * workers;
-    extra_pieces = blocks <= kFewBlocks || are_many ? 0 : kMostUnlistedPieces * workers / units + 1;
-    partial_tokens = lesser(lesser(2 * extra_pieces, extra_pieces + slots) * lesser(tokens, problem.queries.rows),
-                            problem.stored_batch() * problem.queries.rows * blocks);
-  }
-  if (extra_pieces == 0) partial_tokens = 0;
-  if (greater(slots + extra_pieces, partial_tokens * heads) * units > kMaxRows) {
-    throw std::invalid_argument("the call has over 2^29 tiles; split the batch");
-  }
-
   // An H100 multiplies about 230 rows in the time that their keys and values take to arrive.
   constexpr float kRowsToHideMemory = 230.f;
   PiecePlan plan{.num_splits = num_splits,
-                 .workers = workers,
+                 .teams = num_splits ? 0 : teams_for(problem, schedule, blocks, machine),
                  .block_wait = kRowsToHideMemory / shape.rows,
-                 .partial_capacity = int(partial_tokens * heads),
-                 .extra_piece_capacity = int(extra_pieces),
-                 .output_stride = shape.value_dim,
-                 .first_carry = partial_tokens * heads * units};
-  if (listed) plan.list = workspace.take<Piece>(slots + extra_pieces);
-  if (listed || extra_pieces) plan.counts = workspace.take<PieceCounts>(1);
-  plan.split_tiles = workspace.take<CutTile>(lesser(slots, extra_pieces));
+                 .tile_rows = lesser(tokens, problem.queries.rows) * heads,
+                 .output_stride = shape.value_dim};
+  if (getenv("FLASH_LIST")) plan.teams = 0;  // DEV
+
+  int64_t partial_rows, extra_pieces = 0, split_tiles;
+  if (plan.teams) {
+    plan.workers = plan.teams * schedule.tiles_per_sequence * units;
+    split_tiles = plan.teams > 1 && blocks > 2 * Teams::kSlack ? plan.teams * schedule.tiles_per_sequence : 0;
+    partial_rows = 2 * split_tiles * plan.tile_rows;
+  } else if (num_splits > 0) {
+    const auto [pieces, partial_tokens] = FixedSplitBound::of(problem, num_splits, blocks);
+    if (pieces > 1) extra_pieces = partial_tokens / tokens + int64_t{problem.batch} * pieces;
+    partial_rows = partial_tokens * heads;
+  } else {
+    // A merge takes about as long as two steps, and tiles of a size balance once they are many.
+    constexpr int kFewBlocks = 3, kPiecesPerWorker = 4;
+    const bool are_many = !is_ragged(problem) && slots * units >= 2 * kPiecesPerWorker * machine.resident_blocks;
+    if (blocks > kFewBlocks && !are_many) extra_pieces = kPiecesPerWorker * machine.resident_blocks / units + 1;
+    partial_rows = lesser((extra_pieces + lesser(extra_pieces, slots)) * plan.tile_rows,
+                          problem.statistic_count() / units * blocks);
+  }
+  if (greater(slots + extra_pieces, partial_rows) * units > kMaxRows) {
+    throw std::invalid_argument("the call has over 2^29 tiles; split the batch");
+  }
+  if (!plan.teams) {
+    split_tiles = lesser(slots, extra_pieces);
+    plan.workers = lesser<int64_t>(machine.resident_blocks, slots * units * greater(blocks, 1));
+    plan.list = workspace.take<Piece>(slots + extra_pieces);
+    plan.counts = workspace.take<PieceCounts>(1);
+    plan.partial_capacity = partial_rows;
+    plan.extra_piece_capacity = extra_pieces;
+  }
+  plan.may_split = split_tiles > 0;
+  plan.split_tiles = workspace.take<CutTile>(split_tiles);
+  plan.first_carry = partial_rows * units;
   const bool has_legs = blocks > longest_leg(problem.types.out) / shape.block_columns;
-  const int64_t rows = plan.first_carry + (has_legs ? workers * shape.rows : 0);
+  const int64_t rows = plan.first_carry + (has_legs ? plan.workers * shape.rows : 0);
   plan.sums = workspace.take<RowSums>(rows);
   plan.outputs = workspace.take<float>(rows * shape.value_dim);
   plan_segments(problem, slots, schedule, workspace);

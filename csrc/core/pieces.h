@@ -63,20 +63,51 @@ struct alignas(16) PieceCounts {
   int tickets[kPieceQueues];
 };
 
-// The most pieces that a thread block takes without a list.
-inline constexpr int kMostUnlistedPieces = 4;
+// A call whose sequences all have the same few tiles needs no list. Its thread blocks form teams,
+// with a member for each tile and unit, which walk the same keys together. All sequences are laid
+// on a line, and each team takes an equal run of it (Stream-K: Osama et al., 2023).
+struct Teams {
+  // A sequence takes a step more than its blocks. A cut this close to its end moves there.
+  static constexpr int kSlack = 1;
+
+  int count, run;
+
+  static FLASH_INLINE Teams for_line(int count, int length) {
+    constexpr int kShortestRun = 2 * kSlack + 1;
+    return {count, greater<int>(ceil_div<unsigned>(length, count), kShortestRun)};
+  }
+  static FLASH_INLINE int length_of(Interval blocks) { return blocks.size() + kSlack; }
+
+  // Those that share the sequence at this stretch of the line.
+  FLASH_INLINE Interval sharing(Interval stretch) const {
+    const int first = lesser<unsigned>(unsigned(stretch.begin + kSlack) / run, count - 1);
+    return {first, greater<int>(ceil_div<unsigned>(stretch.end - kSlack, run), first + 1)};
+  }
+
+  // One of those teams' part of the sequence's `blocks`.
+  FLASH_INLINE Interval part(int team, Interval sharing, Interval stretch, Interval blocks) const {
+    const auto cut = [&](int team) { return blocks.begin + team * run - stretch.begin; };
+    return {team == sharing.begin ? blocks.begin : cut(team), team + 1 == sharing.end ? blocks.end : cut(team + 1)};
+  }
+
+  // A team begins at most one shared sequence, so two places for each keep all their pieces apart.
+  FLASH_INLINE int first_place(int tile, Interval sharing) const { return 2 * (tile * count + sharing.begin); }
+};
 
 struct PiecePlan {
   int num_splits;
   int workers;       // thread blocks
+  int teams;         // or 0 if the pieces are listed
   float block_wait;  // the time that a block takes to come from DRAM, in steps, if all workers wait
+  bool may_split;
+  int tile_rows;  // the most that a tile stores
 
-  // For each unit. Both are 0 if nothing may be split.
-  int partial_capacity, extra_piece_capacity;
-
-  // Null if there are fewer tiles than workers: each of those then plans for itself.
+  // With a list. The capacities are for each unit.
   Piece* list;
   PieceCounts* counts;
+  int partial_capacity, extra_piece_capacity;
+
+  // With teams, (team, tile): the one that it begins, or else one without pieces.
   CutTile* split_tiles;
 
   // (partial row, unit). From row `first_carry` on, each worker has a tile for its legs' sums.

@@ -52,6 +52,14 @@ class SlotReader {
     return in_sequence(sequence, tile);
   }
 
+  FLASH_INLINE Tile in_sequence(int sequence, int tile) const {
+    const Span rows = span_of(rows_, sequence);
+    const Span columns = span_of(schedule_.columns_of(problem_), sequence, first_slots_);
+    if (!schedule_.share.has(rows.capacity, columns.length)) return {};
+    return {sequence,      first_row(tile), rows.start,     rows.length,
+            rows.capacity, columns.start,   columns.length, !(rows.valid && columns.valid)};
+  }
+
  private:
   // One spare slot for each sequence covers its partial tile, so no prefix sum is needed.
   FLASH_INLINE int first_slot(int sequence) const {
@@ -64,14 +72,6 @@ class SlotReader {
 
   FLASH_INLINE Tile padding(int begin, int end, int tile, bool poisoned) const {
     return {0, first_row(tile), begin, 0, end - begin, 0, 0, poisoned};
-  }
-
-  FLASH_INLINE Tile in_sequence(int sequence, int tile) const {
-    const Span rows = span_of(rows_, sequence);
-    const Span columns = span_of(schedule_.columns_of(problem_), sequence, first_slots_);
-    if (!schedule_.share.has(rows.capacity, columns.length)) return {};
-    return {sequence,      first_row(tile), rows.start,     rows.length,
-            rows.capacity, columns.start,   columns.length, !(rows.valid && columns.valid)};
   }
 
   const Problem& problem_;

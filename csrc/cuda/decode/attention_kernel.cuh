@@ -8,7 +8,7 @@
 #pragma once
 
 #include "core/slots.h"
-#include "cuda/decode/start.cuh"
+#include "cuda/common/start.cuh"
 #include "cuda/decode/warp_attention.cuh"
 #include "cuda/host/kernel.h"
 
@@ -129,7 +129,8 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
   __syncthreads();  // before the piece and the results are overwritten
 }
 
-// Keeps DRAM busy while the previous kernel ends. L2 is coherent, so nothing can go stale.
+// Keeps DRAM busy while the previous kernel ends. L2 is coherent, so nothing can go stale, and a
+// piece that was a wrong guess only wastes the effort.
 template <class Config>
 FLASH_DEVICE void prefetch_first_blocks(const Params& params, const Piece& piece, int kv_head) {
   using Element = typename Config::KeyValue;
@@ -138,16 +139,34 @@ FLASH_DEVICE void prefetch_first_blocks(const Params& params, const Piece& piece
   const int end =
       lesser(piece.keys.end, piece.keys.begin + params.plan.prefetched_blocks * Config::kBlockKeys);
   for (int key = piece.keys.begin + threadIdx.x; key < end; key += kThreads) {
-    const auto prefetch = [&](const HeadTensor& tensor, int channels) {
-      const auto* row = static_cast<const Element*>(tensor.data) +
-                        tensor.offset(piece.tile.sequence, key, kv_head);
+    const auto [entry, row] = params.plan.page_size.divide(piece.first_slot + key);
+    if (unsigned(entry) >= forward.cache.table_width) break;
+    const int page = forward.cache.page_of(piece.tile.sequence, entry);
+    const auto prefetch = [&, row = row](const HeadTensor& tensor, int channels) {
+      const auto* first = static_cast<const Element*>(tensor.data) + tensor.offset(page, row, kv_head);
       for (int channel = 0; channel < channels; channel += kLineChannels) {
-        ptx::prefetch_line(row + channel);
+        ptx::prefetch_line(first + channel);
       }
     };
+    if (!forward.cache.has_page(page)) continue;
     prefetch(forward.k, forward.problem.head_dim);
     prefetch(forward.v, forward.problem.value_dim);
   }
+}
+
+// Waits for the stream's earlier kernels, and writes the rows that no piece has. False if that was
+// all of them.
+template <class Config>
+FLASH_DEVICE bool begin(const Params& params, const Schedule<Config>& schedule) {
+  const ForwardArgs& forward = params.args;
+  ptx::follow_previous_kernel();
+  if (threadIdx.x == 0) schedule.prepare_job();
+  if (forward.problem.packed() && !fill_unowned_rows<Config>(forward)) {
+    if (threadIdx.x == 0) schedule.cancel_job();
+    return false;
+  }
+  if (forward.problem.queries.used) fill_unused_rows<Config>(params);
+  return true;
 }
 
 template <class Config>
@@ -157,31 +176,32 @@ __global__ void __launch_bounds__(kThreads, 2)
   // In shared memory, because the widest heads leave no registers for them.
   __shared__ Run run;
   __shared__ Piece piece;
-  const ForwardArgs& forward = params.args;
+  __shared__ int discarded[kWarps];
   const auto [worker, kv_head] = params.plan.kv_heads.divide(blockIdx.x);
   const Schedule<Config> schedule(params, worker, kv_head == 0);
-  const auto start = [&] {
-    await_inputs(params);
-    if (threadIdx.x == 0) schedule.prepare_job();
-  };
+  touch_parameters(params, discarded);
 
-  // A schedule that reads no device memory is worked out under the stream's previous kernel.
-  const bool plans_early = schedule.needs_only_sizes();
-  if (!plans_early) start();
-  if (forward.problem.packed() && !fill_unowned_rows<Config>(forward)) {
-    if (threadIdx.x == 0) schedule.cancel_job();
-    return;
-  }
-  if (forward.problem.queries.used) fill_unused_rows<Config>(params);
-  if (warp() == 0) {
-    const Run whole_run = schedule.find_run();
-    if (lane() == 0) run = whole_run, piece.keys.end = piece.last_end = 0;
-  }
-  for (bool early = plans_early;; early = false) {
-    const bool has_piece = __syncthreads_or(threadIdx.x == 0 && schedule.take_piece(run, piece));
-    if (early) {
+  // The first piece is worked out under the stream's previous kernel. That one may yet change
+  // lengths and pages, so if there are any, the piece is a guess and is worked out again.
+  const bool is_certain = schedule.needs_only_sizes();
+  bool has_begun = false, has_run = false;
+  bool guesses = is_certain || params.plan.guesses;
+  while (true) {
+    bool has_piece = false;
+    if (has_begun || guesses) {
+      if (!has_run && warp() == 0) {
+        const Run whole_run = schedule.find_run();
+        if (lane() == 0) run = whole_run, piece.keys.end = piece.last_end = 0;
+      }
+      has_run = has_begun || is_certain;
+      has_piece = __syncthreads_or(threadIdx.x == 0 && schedule.take_piece(run, piece));
+    }
+    if (!has_begun) {
       if (has_piece && piece.read_once) prefetch_first_blocks<Config>(params, piece, kv_head);
-      start();
+      __syncthreads();
+      if (!begin(params, schedule)) return;
+      has_begun = true;
+      if (!has_run) continue;
     }
     if (!has_piece) break;
     attend<Config>(params, piece, kv_head, shared, [&] {

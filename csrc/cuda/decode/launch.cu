@@ -35,7 +35,7 @@ bool is_too_short_to_split(const Kernel& kernel, const ForwardArgs& args,
 int64_t balanced_workers(const Kernel& kernel, const ForwardArgs& args, int64_t tiles,
                          const DeviceInfo& device) {
   const Problem& problem = args.problem;
-  const int most_per_multiprocessor = only_streams(args, device) ? 1 : 2;
+  const int most_per_multiprocessor = only_streams(args, device) || getenv("FLASH_ONE") ? 1 : 2;  // DEV
   const int resident = device.multiprocessors *
                        clamp(device.shared_bytes / kSharedBytes, 1, most_per_multiprocessor);
   const int tile_units = ceil_div(args.cache.capacity(), kernel.block_columns) + kTileOverheadUnits;
@@ -87,7 +87,8 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
           .share = share,
           .outgrows_l2 = outgrows_l2(args, device),
           .has_legs = has_legs,
-          .prefetched_blocks = prefetched_blocks(workers * problem.kv_heads, device),
+          .guesses = !problem.packed() && !getenv("FLASH_X"),  // DEV
+          .prefetched_blocks = getenv("FLASH_Y") ? atoi(getenv("FLASH_Y")) : prefetched_blocks(workers * problem.kv_heads, device),
           .jobs_by = jobs_by,
           .job_count = job_count,
           .fixed_pieces = fixed_pieces,

@@ -4,8 +4,8 @@
 // four groups of eight divide the pieces.
 #pragma once
 
+#include "cuda/common/start.cuh"
 #include "cuda/decode/rows.cuh"
-#include "cuda/decode/start.cuh"
 
 namespace flash::cuda::decode {
 

@@ -49,6 +49,7 @@ struct Plan {
   Share share;
   bool outgrows_l2 = false;
   bool has_legs = false;      // whether a piece may be longer than longest_leg()
+  bool guesses = false;  // whether to plan from lengths that the previous kernel may yet change
   int prefetched_blocks = 0;  // by each thread block, while the previous kernel ends
   // With `num_splits`, each sequence has a job. Otherwise each tile has, or if there are more tiles
   // than workers, the last one that each worker begins.

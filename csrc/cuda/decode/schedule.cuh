@@ -73,6 +73,7 @@ class Schedule {
       if (run.position >= run.end) break;
       const bool reaches = run.sequence_start + share.end > run.position;
       const int owner = __ffs(__ballot_sync(kAllLanes, reaches)) - 1;
+      if (owner < 0) return {};  // lengths have changed under a guess
       run.sequence_start += __shfl_sync(kAllLanes, share.begin, owner);
       candidates = part_of(candidates, owner);
     }
@@ -95,7 +96,7 @@ class Schedule {
       sequence = describe(run.sequence);
       if (run.sequence_start + sequence.cost() > run.position) break;
       run.sequence_start += sequence.cost();
-      ++run.sequence;
+      if (++run.sequence == args_.problem.batch) return false;  // only under a guess
     }
     const int units = sequence.tile_units;
     const int offset = run.position - run.sequence_start;

@@ -34,6 +34,7 @@ bool is_empty(const Problem& problem) { return problem.stored_batch() == 0 || pr
 // The first kernel of each kind that takes a call, or null.
 struct Forwards {
   const Kernel *whole, *split, *decode;
+  const Kernel* with_legs;  // for rows beyond longest_leg(), if the family has one
 };
 
 int64_t mean_rows(const Problem& problem, const Side& side) {
@@ -80,6 +81,14 @@ double forward_time(const Problem& problem, const Kernel& kernel, int multiproce
   return time * kernel.tile_rows * kernel.block_columns * (kernel.head_dim + kernel.value_dim) * (reads_bias ? 2 : 1);
 }
 
+// Whole tiles, but for long rows.
+Route route_by_row_length(const Problem& problem, Forwards can) {
+  const int longest = longest_leg(problem.types.out);
+  if (visible_keys(problem, 1) <= longest || !can.with_legs) return Route().add(*can.whole);
+  if (!is_ragged(problem) || can.with_legs == can.whole) return Route().add(*can.with_legs);
+  return Route().add(*can.whole, {.keys = {0, longest + 1}}).add(*can.with_legs, {.keys = {longest + 1, kMaxRows + 1}});
+}
+
 Route route_with_split(const Family& family, const ForwardArgs& args, const Problem& problem, Forwards can) {
   // Whatever its neighbours, a sequence must meet the same kernel.
   if (args.num_splits > 0) return Route().add(*can.split);
@@ -90,25 +99,25 @@ Route route_with_split(const Family& family, const ForwardArgs& args, const Prob
       kClearGain * forward_time(problem, *can.whole, family.multiprocessors)) {
     return Route().add(*can.split);
   }
-  // Only the split forward sums a long row in legs.
-  const int longest = longest_leg(problem.types.out);
-  if (visible_keys(problem, 1) <= longest) return Route().add(*can.whole);
-  if (!is_ragged(problem)) return Route().add(*can.split);
-  return Route().add(*can.whole, {.keys = {0, longest + 1}}).add(*can.split, {.keys = {longest + 1, kMaxRows + 1}});
+  return route_by_row_length(problem, can);
 }
 
 // Prompts go to the forward and the rest to the decode kernel, each by its own length.
 Route route_without_split(const Problem& problem, Features needed, Forwards can) {
-  if (!can.whole || !can.decode) return Route().add(can.whole ? *can.whole : *can.decode);
+  if (!can.whole) return Route().add(*can.decode);
+  // Under `num_splits`, not even a neighbour's length may choose the kernel.
+  if (can.with_legs && needed.has(Feature::kNumSplits)) can.whole = can.with_legs;
+  if (!can.decode) return route_by_row_length(problem, can);
   if (!needed.has_any(kCacheFeatures) && !(problem.packed() && has_uneven_keys(problem))) {
-    return Route().add(has_few_queries(problem, *can.decode) ? *can.decode : *can.whole);
+    return has_few_queries(problem, *can.decode) ? Route().add(*can.decode) : route_by_row_length(problem, can);
   }
   // From here on, a sequence fills enough of the forward's tiles to pay.
   constexpr int kFewestTokens = 32, kFewestRows = 4096;
   const int prompt = greater(kFewestTokens, ceil_div(kFewestRows, problem.heads));
   if (problem.queries.rows < prompt) return Route().add(*can.decode);
-  if (!problem.packed()) return Route().add(*can.whole);
-  return Route().add(*can.whole, {.queries = {prompt, kMaxRows + 1}}).add(*can.decode, {.queries = {0, prompt}});
+  if (!problem.packed()) return route_by_row_length(problem, can);
+  const bool may_be_long = visible_keys(problem, 1) > longest_leg(problem.types.out);
+  return Route().add(may_be_long && can.with_legs ? *can.with_legs : *can.whole, {.queries = {prompt, kMaxRows + 1}}).add(*can.decode, {.queries = {0, prompt}});
 }
 
 // Unaligned rows are slow to read, but a cache may be far larger than what a call reads of it.
@@ -143,7 +152,13 @@ Route route(const Family& family, const ForwardArgs& args) {
   if (args.cache.has_table()) problem.keys.rows = args.cache.capacity();
   const bool unaligned = args.alignment < kChunkBytes;
   const auto first = [&](Pass pass) { return find(family, pass, problem, needed, unaligned); };
-  const Forwards can{first(Pass::kForward), first(Pass::kSplitForward), first(Pass::kDecode)};
+  Forwards can{first(Pass::kForward), first(Pass::kSplitForward), first(Pass::kDecode)};
+  can.with_legs = can.split;
+  if (family.name == "sm80") {  // whose general forward has them
+    Features general = needed;
+    general.add(Feature::kSoftcap);
+    can.with_legs = find(family, Pass::kForward, problem, general, unaligned);
+  }
   if (const char* dev = getenv("FLASH_ROUTE")) {  // DEV
     const Kernel* forced = *dev == 's' ? can.split : *dev == 'd' ? can.decode : *dev == 'w' ? can.whole : nullptr;  // DEV
     if (forced) return Route().add(*forced);  // DEV

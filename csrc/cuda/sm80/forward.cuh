@@ -11,6 +11,7 @@
 #include "cuda/common/finish_rows.cuh"
 #include "cuda/common/store_rows.cuh"
 #include "cuda/sm80/assignment.cuh"
+#include "cuda/sm80/carry.cuh"
 #include "cuda/sm80/gemm.cuh"
 #include "cuda/sm80/paged_rows.cuh"
 #include "cuda/sm80/score_options.cuh"
@@ -23,6 +24,7 @@ struct ForwardStorage {
   SharedTile<typename Config::KeyValue, Config::kColumns, Config::kDim> streamed[2];  // K and V
   typename PatchOptions<Config>::Values options;
   Assignment<Config> assignment;
+  RowSums carried[Config::kRows];  // at the end of the last leg, or a sum of 0 before it
 };
 
 template <class Config>
@@ -32,6 +34,7 @@ class Forward {
   static_assert(OnlineSoftmax::kFitsIn<Operand>);
   using Patches = ScorePatches<Config>;
   static constexpr int kFragments = Patches::kFragments;
+  static constexpr bool kHasLegs = Config::kGeneral;  // a plain kernel has no register for them
   static_assert(Patches::kDown == Config::kWarps, "a row's softmax lies within one warp");
 
  public:
@@ -48,7 +51,23 @@ class Forward {
                                                 params_.problem.head_dim);
       load(kScore, step);
     }
+    if constexpr (kHasLegs) {
+      for (int row = threadIdx.x; row < Config::kRows; row += Config::kThreads) shared_.carried[row] = {};
+      __syncthreads();
+    }
     while (!step.has(Step::kStop)) {
+      step = sum_leg(step);
+      if constexpr (kHasLegs) carry(/*goes_on=*/!step.has(Step::kStop));
+    }
+    store();
+  }
+
+ private:
+  // Gives the first step of the next leg. Legs begin at fixed keys, so a short row has one.
+  FLASH_DEVICE Step sum_leg(Step step) {
+    constexpr unsigned kLegKeys = longest_leg(Config::kRow.types.out);
+    bool goes_on;
+    do {
       await_tiles();
       load(kValue, step);
       shared_.options.prepare(params_.problem, assignment_.tile(), step);
@@ -63,12 +82,33 @@ class Forward {
       multiply_add<Operand, Config::kColumns>(out_, weigh(scores, step),
                                               right_operand<Over::kRows>(shared_.streamed[kValue]));
       // Finding it again frees its registers for the softmax.
-      step = Config::kSegments ? next : assignment_.step_after(step, params_.schedule);
-    }
-    store();
+      const Step after = Config::kSegments ? next : assignment_.step_after(step, params_.schedule);
+      goes_on = !kHasLegs || unsigned(after.column ^ step.column) < kLegKeys;
+      step = after;
+    } while (!step.has(Step::kStop) && goes_on);
+    return step;
   }
 
- private:
+  FLASH_DEVICE void carry(bool goes_on) {
+    const auto [tile, head] = assignment_.work();
+    if (tile.column_length <= longest_leg(Config::kRow.types.out)) return;
+    const HeadTensor& to = params_.out;
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      const int in_tile = assignment_.anew(Patches::first_row(warp_index())) + 8 * i + lane_row(), row = tile.row + in_tile;
+      const CarriedRow<Output> carried{
+          static_cast<Output*>(to.data) + to.offset(tile.batch, tile.row_start + row, head) + lane_column(),
+          row < tile.row_length ? params_.problem.value_dim : 0, i % 2};
+      const RowSums then = shared_.carried[in_tile];
+      const RowSums now = softmax_[i / 2].sums(i % 2, remaining_scale<Config>(params_.problem));
+      if (then.sum != 0.f) carried.take_back(out_[i / 2], then, now);
+      __syncwarp();
+      if (!goes_on) continue;
+      carried.put_aside(out_[i / 2], now);
+      if (lane_column() == 0) shared_.carried[in_tile] = now;
+    }
+  }
+
   FLASH_DEVICE void load(Role role, Step step) {
     auto& tile = shared_.streamed[role];
     const int channels = assignment_.anew(params_.channels(role));

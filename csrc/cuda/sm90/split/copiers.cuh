@@ -1,122 +1,177 @@
-// The three producer warps that carry out the walker's orders: one each for K, V and Q.
+// The three producer warps that copy: one each for K, V and Q.
 //
 // A whole block of keys comes by TMA, in boxes that each lie within a page. Queries, small pages and
-// the blocks at a sequence's ends are gathered row by row, with cp.async.
+// the blocks at a sequence's ends are gathered row by row.
+//
+// A producer warp has a quarter of a scheduler and waits behind wgmma for shared memory, so a few
+// hundred dependent instructions take it a whole step. What these do for each block is kept short.
 #pragma once
 
-#include "cuda/common/unaligned.cuh"
+#include "cuda/sm90/split/gather.cuh"
 #include "cuda/sm90/split/storage.cuh"
 
 namespace flash::sm90 {
 
-inline constexpr int64_t kNoRow = -1;
-
-// Fills up to 32 rows of `tile`, from `first_row`. Each lane names one, by its offset in `tensor` or
-// as kNoRow for zeros. Eight lanes copy one line of a panel.
-template <class Config, class Element, int kRows, int kColumns>
-FLASH_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int first_row,
-                              const HeadTensor& tensor, int channels, int alignment, int64_t own_offset) {
-  const int chunk = lane() % 8, bytes = channels * int{sizeof(Element)} - chunk * kChunkBytes;
-  const char* const base = static_cast<const char*>(tensor.data) + chunk * kChunkBytes;
-  const auto gather = [&](int pass, auto copy) {
-    const int owner = 4 * pass + lane() / 8;
-    const int64_t offset = __shfl_sync(kAllLanes, own_offset, owner);
-    const uint32_t to = tile.address() + (first_row + owner) * kSwizzleBytes + (chunk ^ owner % 8) * kChunkBytes;
-#pragma unroll
-    for (int panel = 0; panel < tile.kPanels; ++panel) {
-      copy(to + panel * tile.kPanelBytes, base + offset * int{sizeof(Element)} + panel * kSwizzleBytes,
-           offset >= 0 ? bytes - panel * kSwizzleBytes : 0);
-    }
-  };
-  if (Config::kUnaligned && alignment < kChunkBytes) {
-#pragma unroll 1
-    for (int pass = 0; pass < 8 && first_row + 4 * pass < kRows; ++pass) {
-      gather(pass, [&](uint32_t to, const char* from, int left) { copy_unaligned_chunk(to, from, left, alignment); });
-    }
-    ptx::publish_to_async_proxy();
-    return;
-  }
-#pragma unroll
-  for (int pass = 0; pass < 8; ++pass) {
-    if (kRows % 32 && pass == kRows % 32 / 4 && first_row + 32 > kRows) break;
-    gather(pass, [](uint32_t to, const char* from, int left) { ptx::copy_16_or_zero(to, from, left > 0); });
-  }
-}
-
-FLASH_DEVICE void arrive_after_copies(ptx::Barrier& landed) {
-  landed.expect_copies();
-  arrive_as_warp(landed);
-}
-
-// Calls visit(order) for each order but the last, which says to stop.
+// Calls visit(leg, ask_for_next) for each leg. That must call ask_for_next() once.
 template <class Storage, class Visit>
-FLASH_DEVICE void follow_orders(Storage& shared, Visit visit) {
-  for (PipelineState<Storage::kOrders> at;; at.advance()) {
-    shared.order_pipeline.await_full(at);
-    const auto& order = shared.orders[at.stage];
-    if (uniform(order.step.flags) & Step::kStop) break;
-    visit(order);
-    shared.order_pipeline.release(at);
+FLASH_DEVICE void follow_legs(Storage& shared, Visit visit) {
+  PipelineState<1> at;
+  for (unsigned serial = 0;; ++serial, at.advance()) {
+    shared.leg_pipeline.await_full(at);
+    auto& leg = shared.work[serial];
+    if (uniform(leg.unit) == kNoUnit) break;
+    visit(leg, [&] { shared.leg_pipeline.release(at); });
   }
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
 }
 
-// The key copier also posts the steps.
-template <class Config, bool kKeys, class Buffer>
-FLASH_DEVICE void copy_blocks(const SplitParams& params, SplitStorage<Config>& shared,
-                              Buffer (&buffers)[Config::kStages], Pipeline<Config::kStages>& pipeline) {
-  PipelineState<Config::kStages> at;
-  const auto take_stage = [&](const Step& step) {
-    pipeline.await_empty(at);
-    if (kKeys && lane() == 0) shared.steps[at.stage] = step;
-  };
-  const auto copy_boxes = [&](const Order<Config::kColumns>& order, ptx::Barrier& landed) {
-    const uint64_t policy = ptx::l2_policy(order.read_once);
-    int row = params.page_size.divide(order.first_slot).remainder;
-    const int kv_head = order.kv_head;
+// Calls visit(block, flags) for each of a leg's steps, and first each(block) for hidden ones too.
+template <class Config, class Each, class Visit>
+FLASH_DEVICE void for_each_step(const Schedule& schedule, const PlannedLeg<Config>& leg, Each each, Visit visit) {
+  const auto classifier = leg.classifier;
+  const Interval blocks = leg.blocks;
 #pragma unroll 1
-    for (int key = 0, page = order.pages[0]; key < Config::kColumns; key += params.box_rows) {
-      const int next_page = order.pages[lesser(key + params.box_rows, Config::kColumns - 1)];
-#pragma unroll
-      for (int panel = 0; panel < Buffer::kPanels; ++panel) {
-        ptx::load_box(buffers[at.stage].address(panel) + key * kSwizzleBytes, params.maps[!kKeys],
-                      {panel * Buffer::kPanelColumns, row, kv_head, page}, landed, policy);
-      }
-      page = next_page;
-      row += params.box_rows;
-      if (row == params.page_size.value()) row = 0;
-    }
-  };
-  const auto copy_rows = [&](const Order<Config::kColumns>& order) {
-    const HeadTensor& tensor = kKeys ? params.k : params.v;
-#pragma unroll 1
-    for (int first = 0; first < Config::kColumns; first += 32) {
-      const int page = order.pages[lesser(first + lane(), Config::kColumns - 1)];
-      const int row = params.page_size.divide(order.first_slot + first + lane()).remainder;
-      gather_rows<Config>(buffers[at.stage], first, tensor,
-                          kKeys ? params.problem.head_dim : params.problem.value_dim, params.alignment,
-                          page == kNoPage ? kNoRow : tensor.offset(page, row, order.kv_head));
-    }
-  };
-
-  follow_orders(shared, [&](const Order<Config::kColumns>& order) {
-    take_stage(order.step);
-    if (uniform(order.by_boxes)) {
-      pipeline.fill(at, Buffer::kBytes, [&](ptx::Barrier& landed) { copy_boxes(order, landed); });
-    } else {
-      copy_rows(order);
-      arrive_after_copies(pipeline.full(at));
-    }
-    at.advance();
-  });
-  if constexpr (kKeys) {
-    take_stage({Step::kStop});
-    arrive_as_warp(pipeline.full(at));
+  for (int block = blocks.end - 1; block >= blocks.begin; --block) {
+    each(block);
+    const uint32_t flags = classifier.classify(schedule, leg.tile, block);
+    if (flags & kHidden && block > blocks.begin) continue;
+    visit(block, (flags & ~kHidden) | (block == blocks.begin ? Step::kEndsTile : 0));
   }
 }
 
-// The query warp, which also prepares a general kernel's options.
+// The key copier also posts the steps, and reports bad pages.
+template <class Config, bool kKeys>
+class BlockCopier {
+  using Storage = SplitStorage<Config>;
+  using Buffer = std::conditional_t<kKeys, typename Storage::KeyTile, typename Storage::ValueTile>;
+  static constexpr int kColumns = Config::kColumns, kRounds = ceil_div(kColumns, 32);
+  static constexpr int kNotice = 3;  // the steps that the scheduler gets to find a piece
+
+  // Of a block: that of this lane's box, or those of its row in each round.
+  struct Pages {
+    int of[kRounds];
+  };
+
+ public:
+  FLASH_DEVICE BlockCopier(const SplitParams& params, Storage& shared) : params_(params), shared_(shared) {}
+
+  FLASH_DEVICE void run() {
+    follow_legs(shared_, [&](PlannedLeg<Config>& leg, auto ask_for_next) {
+      const int last = leg.blocks.begin, notice = lesser(last + kNotice, leg.blocks.end - 1);
+      const Interval boxed = leg.boxed, fast = leg.fast;
+      sequence_ = leg.tile.batch;
+      first_slot_ = leg.tile.column_start;
+      kv_head_ = leg.kv_head;
+      policy_ = ptx::l2_policy(leg.read_once);
+      // A block ahead, which hides the latency. Only calls without pages skip blocks.
+      Pages next = look_up(leg.blocks.end - 1, boxed);
+      for_each_step(
+          params_.schedule, leg, [&](int block) { if (block == notice) ask_for_next(); },
+          [&](int block, uint32_t flags) {
+            const Pages pages = next;
+            if (block > last) next = look_up(block - 1, boxed);
+            pipeline().await_empty(at_);
+            if (kKeys && (!fast.covers(block, 1) || block + 1 == leg.blocks.end) && lane() == 0) {
+              shared_.steps[at_.stage] = {flags | leg.idle_warps, block * kColumns, leg.unit, block <= fast.end ? block - fast.begin : 0};
+            }
+            if (boxed.covers(block, 1)) {
+              copy_boxes(leg, block, pages.of[0]);
+            } else {
+              copy_rows(leg, block, pages);
+            }
+            at_.advance();
+          });
+    });
+    if constexpr (kKeys) {
+      pipeline().await_empty(at_);
+      if (lane() == 0) shared_.steps[at_.stage] = {Step::kStop};
+      arrive_as_warp(pipeline().full(at_));
+    }
+  }
+
+ private:
+  FLASH_DEVICE auto& pipeline() const { return kKeys ? shared_.key_pipeline : shared_.value_pipeline; }
+  FLASH_DEVICE Buffer& buffer() const {
+    if constexpr (kKeys) {
+      return shared_.k[at_.stage];
+    } else {
+      return shared_.v[at_.stage];
+    }
+  }
+
+  // Lanes past the block's or the table's end read the last entry again.
+  FLASH_DEVICE Pages look_up(int block, Interval boxed) const {
+    const CacheLayout& cache = params_.cache;
+    const auto page_of = [&](int key) {
+      const int slot = first_slot_ + block * kColumns + lesser(key, kColumns - 1);
+      return cache.page_of(sequence_, lesser(params_.page_size.divide(slot).quotient, cache.table_width - 1));
+    };
+    Pages pages;
+    if (!cache.table) {
+#pragma unroll
+      for (int& page : pages.of) page = sequence_;
+    } else if (boxed.covers(block, 1)) {
+      pages.of[0] = page_of(lane() * params_.box_rows);
+    } else {
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) pages.of[round] = page_of(32 * round + lane());
+    }
+    return pages;
+  }
+
+  // TMA reads a page that does not exist as zeros.
+  FLASH_DEVICE void copy_boxes(Leg& leg, int block, int own_page) {
+    if (kKeys && !params_.cache.has_page(own_page)) leg.tile.poisoned = true;
+    ptx::Barrier& landed = pipeline().full(at_);
+    pipeline().fill(at_, Buffer::kBytes, [](ptx::Barrier&) {});
+    int row = params_.page_size.divide(first_slot_ + block * kColumns).remainder;
+#pragma unroll 1
+    for (int box = 0, key = 0; key < kColumns; ++box, key += params_.box_rows) {
+      // Unlike a shuffle, this stays out of shared memory's queue.
+      const int page = __reduce_or_sync(kAllLanes, lane() == box ? own_page : 0);
+      if (ptx::elect_one()) {
+#pragma unroll
+        for (int panel = 0; panel < Buffer::kPanels; ++panel) {
+          ptx::load_box(buffer().address(panel) + key * kSwizzleBytes, params_.maps[!kKeys],
+                        {panel * Buffer::kPanelColumns, row, kv_head_, page}, landed, policy_);
+        }
+      }
+      row += params_.box_rows;
+      if (row == params_.page_size.value()) row = 0;
+    }
+    __syncwarp();
+  }
+
+  // A key that the tile cannot see is read as zeros, since its slot may hold NaN and its page may
+  // have been freed.
+  FLASH_DEVICE void copy_rows(PlannedLeg<Config>& leg, int block, Pages pages) {
+    const HeadTensor& tensor = kKeys ? params_.k : params_.v;
+    const RowSource source{tensor.data, kKeys ? params_.problem.head_dim : params_.problem.value_dim, params_.alignment};
+    const Interval seen = leg.seen.within({block * kColumns, (block + 1) * kColumns});
+    const int64_t head_offset = kv_head_ * tensor.head_stride;
+#pragma unroll 1
+    for (int first = 0; first < kColumns; first += 32) {
+      const int key = block * kColumns + first + lane();
+      const unsigned page = pages.of[0], row = params_.page_size.divide(first_slot_ + key).remainder;
+      const bool exists = params_.cache.has_page(page);
+      if (kKeys && seen.covers(key, 1) && !exists) leg.tile.poisoned = true;
+      const int64_t offset = head_offset + page * uint64_t(tensor.batch_stride) + row * uint64_t(tensor.row_stride);
+      gather_rows<Config::kUnaligned>(buffer(), first, source, seen.covers(key, 1) && exists ? offset : kNoRow);
+#pragma unroll
+      for (int round = 1; round < kRounds; ++round) pages.of[round - 1] = pages.of[round];
+    }
+    arrive_after_gathering(pipeline().full(at_));
+  }
+
+  const SplitParams& params_;
+  Storage& shared_;
+  PipelineState<Config::kStages> at_;
+  int sequence_, first_slot_, kv_head_;
+  uint64_t policy_;
+};
+
+// It also prepares a general kernel's options.
 template <class Config>
 class QueryCopier {
   using Query = typename Config::Query;
@@ -126,9 +181,14 @@ class QueryCopier {
       : params_(params), shared_(shared) {}
 
   FLASH_DEVICE void run() {
-    follow_orders(shared_, [&](const Order<Config::kColumns>& order) {
-      if (uniform(order.begins_leg)) copy_queries(shared_.work[++serial_]);
-      if constexpr (Config::kGeneral) prepare_options(shared_.work[serial_].tile, order.step);
+    follow_legs(shared_, [&](const PlannedLeg<Config>& leg, auto ask_for_next) {
+      ask_for_next();
+      copy_queries(leg);
+      if constexpr (Config::kGeneral) {
+        for_each_step(params_.schedule, leg, [](int) {}, [&](int block, uint32_t flags) {
+          prepare_options(leg.tile, {flags, block * Config::kColumns, leg.unit});
+        });
+      }
     });
   }
 
@@ -145,10 +205,11 @@ class QueryCopier {
   FLASH_DEVICE void copy_queries(const Leg& leg) {
     // They come from DRAM, and their buffers are the last to come free.
 #pragma unroll 1
-    for (int row = lane(); row < Config::kRows && serial_ > 0; row += 32) {
-      const int64_t offset = offset_of(leg, row);
-      for (int channel = 0; channel < params_.problem.head_dim && offset != kNoRow; channel += kSwizzleBytes / sizeof(Query)) {
-        ptx::prefetch_line(static_cast<const Query*>(params_.q.data) + offset + channel);
+    for (int row = lane(); row < rows_in_use(params_.schedule, leg.tile); row += 32) {
+      const Query* query = static_cast<const Query*>(params_.q.data) + offset_of(leg, row);
+#pragma unroll
+      for (int channel = 0; channel < Config::kHeadDim; channel += kSwizzleBytes / sizeof(Query)) {
+        if (channel < params_.problem.head_dim) ptx::prefetch_line(query + channel);
       }
     }
 #pragma unroll 1
@@ -157,9 +218,9 @@ class QueryCopier {
       auto& pipeline = shared_.query_pipelines[consumer];
       const int64_t offset = offset_of(leg, row + lane());
       if (first == 0) pipeline.await_empty(query_at_);
-      gather_rows<Config>(shared_.q[consumer][query_at_.stage], first, params_.q,
-                          params_.problem.head_dim, params_.alignment, offset);
-      if (first > 0) arrive_after_copies(pipeline.full(query_at_));
+      gather_rows<Config::kUnaligned>(shared_.q[consumer][query_at_.stage], first,
+                          {params_.q.data, params_.problem.head_dim, params_.alignment}, offset);
+      if (first > 0) arrive_after_gathering(pipeline.full(query_at_));
     }
     query_at_.advance();
   }
@@ -191,7 +252,6 @@ class QueryCopier {
   SplitStorage<Config>& shared_;
   PipelineState<Config::kResidentStages> query_at_;
   PipelineState<Config::kStages> option_at_;
-  int serial_ = -1;
 };
 
 }  // namespace flash::sm90

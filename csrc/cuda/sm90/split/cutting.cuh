@@ -39,8 +39,7 @@ FLASH_DEVICE float warp_sum(float value) {
   return value;
 }
 
-// It lies in shared memory, and a thread block of kWarps warps uses it together. Every block that
-// does so for the same tiles comes to the same answer.
+// It lies in shared memory, and a thread block of kWarps warps uses it together.
 template <int kWarps>
 class PieceSearch {
  public:
@@ -128,19 +127,12 @@ class PieceSearch {
     }
 
     FLASH_DEVICE float time(const PiecePlan& plan, Load load, int units, float per_worker) const {
-      const auto waves = [&](int pieces) { return ceil_div<unsigned>(pieces * units, plan.workers); };
       const int pieces = int(load.tiles) + extra_pieces;
-      float busiest;
-      if (plan.list) {
-        const float even = (load.steps + pieces * kPieceTime) * per_worker + 0.1f * longest;
-        const float typical = long_blocks * ptx::reciprocal(greater(long_pieces, 1));
-        busiest = fmaxf(fmaxf(even, longest + kPieceTime), waves(long_pieces) * (typical + kPieceTime));
-      } else {
-        busiest = waves(pieces) * (longest + kPieceTime);
-      }
-      const bool fits = extra_pieces <= plan.extra_piece_capacity &&
-                        partial_rows <= plan.partial_capacity &&
-                        (plan.list || waves(pieces) <= kMostUnlistedPieces);
+      const float even = (load.steps + pieces * kPieceTime) * per_worker + 0.1f * longest;
+      const float typical = long_blocks * ptx::reciprocal(greater(long_pieces, 1));
+      const float in_waves = ceil_div<unsigned>(long_pieces * units, plan.workers) * (typical + kPieceTime);
+      const float busiest = fmaxf(fmaxf(even, in_waves), longest + kPieceTime);
+      const bool fits = extra_pieces <= plan.extra_piece_capacity && partial_rows <= plan.partial_capacity;
       // Even where DRAM sets the pace, it is kept busier by an even end.
       const float waiting = load.distinct_blocks * per_worker * plan.block_wait;
       const float merging = kMergeTime + kPartialTime / 128 * partial_rows * per_worker;

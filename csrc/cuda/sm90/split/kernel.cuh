@@ -4,16 +4,16 @@
 //
 //   cutting.cuh    how many pieces each tile gets
 //   list.cu        the order of the pieces, by a kernel before this one
-//   unlisted.cuh   the same for few tiles, at the start of this kernel
-//   walker.cuh     from pieces to steps and pages
-//   copiers.cuh    the loads
+//   scheduler.cuh  a thread block's next piece, from that list or as one of a team
+//   copiers.cuh    the loads, and the pages
 //   tiles.cuh      packed heads, and the epilogue
 //   merge.cu       the kernel after this one
 #pragma once
 
+#include "cuda/common/start.cuh"
 #include "cuda/sm90/split/copiers.cuh"
+#include "cuda/sm90/split/scheduler.cuh"
 #include "cuda/sm90/split/tiles.cuh"
-#include "cuda/sm90/split/walker.cuh"
 
 namespace flash::sm90 {
 
@@ -28,24 +28,25 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
       ptx::prefetch_map(params.maps[1]);
     }
     shared.init_barriers();
+    ptx::publish_to_async_proxy();
   }
-  ptx::follow_previous_kernel();
-  if (!params.plan.list) {
-    // In the room of the last values to arrive.
-    using Planner = UnlistedPlanner<Config::kTiling.threads() / 32>;
-    reinterpret_cast<Planner&>(shared.v[Config::kStages - 1]).plan(params, shared.own);
-  }
-  ptx::publish_to_async_proxy();
+  touch_parameters(params, shared.discarded);
   __syncthreads();
+  ptx::follow_previous_kernel();
 
   if (warp < kProducerWarps) {
     ptx::shrink_registers<Config::kTiling.producer_registers()>();
     if (warp == 0) {
-      Walker<Config>(params, shared).run();
+      LegScheduler<Config> scheduler(params, shared);
+      if (params.plan.teams) {
+        scheduler.run(TeamPieces<Config::kColumns>(params));
+      } else {
+        scheduler.run(ListedPieces(params));
+      }
     } else if (warp == 1) {
-      copy_blocks<Config, true>(params, shared, shared.k, shared.key_pipeline);
+      BlockCopier<Config, true>(params, shared).run();
     } else if (warp == 2) {
-      copy_blocks<Config, false>(params, shared, shared.v, shared.value_pipeline);
+      BlockCopier<Config, false>(params, shared).run();
     } else {
       QueryCopier<Config>(params, shared).run();
     }

@@ -1,7 +1,5 @@
 #include "cuda/sm90/split/launch.h"
 
-#include <numeric>
-
 #include "core/piece_planning.h"
 #include "cuda/sm90/tensor_maps.h"
 
@@ -15,7 +13,8 @@ int box_rows_for(const ForwardArgs& args, int block_columns) {
   constexpr int kSmallestBox = 16;
   const CacheLayout& cache = args.cache;
   if (args.alignment < kChunkBytes || cache.pages == 0 || cache.capacity() < block_columns) return 0;
-  const int rows = cache.table_width == 1 ? block_columns : std::gcd(block_columns, cache.page_size);
+  const int shared = block_columns | cache.page_size;
+  const int rows = cache.table_width == 1 ? block_columns : shared & -shared;
   return rows >= kSmallestBox ? rows : 0;
 }
 
@@ -34,6 +33,7 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
   params.packed_heads = Divisor(schedule.heads_per_unit);
   params.units = Divisor(schedule.units.size());
   params.units_per_stream = Divisor(schedule.units_per_stream);
+  params.members = Divisor(schedule.tiles_per_sequence * schedule.units.size());
   params.page_size = Divisor(greater(params.cache.page_size, 1));
   params.scale_log2 = problem.scale * kLog2e;
   params.outgrows_l2 = outgrows_l2(params, call.device);
@@ -55,7 +55,7 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
   if (plan.list) list_pieces(params, *call.queue);
   launch(reinterpret_cast<void (*)(SplitParams)>(kernel.function),
          {dim3(plan.workers), kernel.threads, kernel.shared_bytes}, params, *call.queue);
-  if (plan.extra_piece_capacity) merge_pieces(params, call.device.multiprocessors, *call.queue);
+  if (plan.may_split) merge_pieces(params, call.device.multiprocessors, *call.queue);
 }
 
 }  // namespace flash::sm90

@@ -1,6 +1,6 @@
 // Lists the pieces of a call with many tiles, in two queues and roughly longest first.
 #include "cuda/common/device.h"
-#include "cuda/ptx/grid.cuh"
+#include "cuda/common/start.cuh"
 #include "cuda/sm90/split/cutting.cuh"
 #include "cuda/sm90/split/launch.h"
 
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kListThreads) list_kernel(const __grid_constan
   __shared__ int cursors[kPieceQueues * kQueueClasses], partial_rows;
   if (threadIdx.x < kPieceQueues * kQueueClasses) cursors[threadIdx.x] = 0;
   if (threadIdx.x == 0) counts = {}, partial_rows = 0;
-  ptx::follow_previous_kernel();
+  await_inputs(params);
 
   const bool valid = starts_seem_valid(params.problem, params.problem.queries, threadIdx.x, kListThreads);
   const SlotReader slots(params.problem, schedule, __syncthreads_and(valid), params.cache.first_slots);

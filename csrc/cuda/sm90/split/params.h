@@ -19,6 +19,7 @@ struct SplitParams : PieceParams {
   CUtensorMap maps[2];  // of K and V, as (channel, slot, head, page)
   int box_rows;         // of those maps, or 0 if there are none
   cuda::Divisor page_size, units_per_stream;
+  cuda::Divisor members;  // of a team
   float scale_log2;
   bool outgrows_l2;
   bool has_key_bias;  // one that all the rows of a tile share

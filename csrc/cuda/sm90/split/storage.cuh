@@ -3,17 +3,15 @@
 // Barriers:
 //
 //   pipeline  holds                       filled by     released by
-//   orders    a Step and its keys' pages  walker        each of the other three producer warps
-//   queries   one warpgroup's rows of Q   query warp    a consumer warp, after the leg's last S
+//   leg       the next Leg                scheduler     each copier, to ask for another
+//   queries   one warpgroup's rows of Q   query copier  a consumer warp, after the leg's last S
 //   keys      K(j) and its Step           key copier    a consumer warp, after S(j)
-//   options   key bias and dropout keys   query warp    a consumer warp, after softmax j
+//   options   key bias and dropout keys   query copier  a consumer warp, after softmax j
 //   values    V(j)                        value copier  a consumer warp, after P(j) V(j)
 #pragma once
 
-#include <bit>
-
 #include "cuda/sm90/forward.cuh"
-#include "cuda/sm90/split/unlisted.cuh"
+#include "cuda/sm90/split/params.h"
 
 namespace flash::sm90 {
 
@@ -23,17 +21,16 @@ struct Leg : Piece {
   bool pauses;   // a later one follows
 };
 
-inline constexpr int kNoPage = -1;  // for a key that is read as zeros
-
-// The walker's word to the other producer warps.
-template <int kColumns>
-struct Order {
-  Step step;
-  int first_slot, kv_head;
-  bool begins_leg;
-  bool by_boxes;   // every key exists, and the boxes line up with the pages
-  bool read_once;  // the keys will not be wanted again while they could still be in L2
-  int pages[kColumns];
+// With all that its copiers would otherwise have to work out.
+template <class Config>
+struct PlannedLeg : Leg {
+  bool read_once;  // its keys will not be wanted again while they could still be in L2
+  int kv_head;
+  uint32_t idle_warps;  // as flags of a Step
+  Interval seen;        // keys
+  Interval boxed;       // blocks that can come by TMA
+  Interval fast;        // blocks that the fast loop takes
+  TileBlocks<0, Config::kColumns, Config::kSegments> classifier;
 };
 
 template <class Config>
@@ -41,10 +38,6 @@ struct SplitStorage {
   using QueryTile = typename ForwardStorage<Config>::QueryTile;
   using KeyTile = typename ForwardStorage<Config>::KeyTile;
   using ValueTile = typename ForwardStorage<Config>::ValueTile;
-  static constexpr int kOrders = greater(Config::kStages, 3);
-  // The query warp holds a leg's first order until it has a buffer for the leg. That bounds how far
-  // the walker runs ahead of the epilogue.
-  static constexpr int kLegs = std::bit_ceil<unsigned>(kOrders + Config::kResidentStages + 3);
 
   QueryTile q[Config::kConsumers][Config::kResidentStages];
   KeyTile k[Config::kStages];
@@ -52,16 +45,17 @@ struct SplitStorage {
   OptionalValues<Config> options;
   Optional<Config::kGeneral, ColumnValues<float, Config::kColumns>[Config::kStages]> key_bias;
   Step steps[Config::kStages];
-  Order<Config::kColumns> orders[kOrders];
-  Board<Leg, kLegs> work;
-  OwnPieces own;
+  // The query copier asks for a leg only once it has a buffer for the one before the last. That
+  // bounds how far the scheduler runs ahead of the epilogue.
+  Board<PlannedLeg<Config>, 8> work;
+  int discarded[Config::kTiling.threads() / 32];
 
-  Pipeline<kOrders> order_pipeline;
+  Pipeline<1> leg_pipeline;
   Pipeline<Config::kResidentStages> query_pipelines[Config::kConsumers];
   Pipeline<Config::kStages> key_pipeline, option_pipeline, value_pipeline;
 
   FLASH_DEVICE void init_barriers() {
-    order_pipeline.init(1, kProducerWarps - 1);
+    leg_pipeline.init(1, kProducerWarps - 1);
     for (auto& pipeline : query_pipelines) pipeline.init(1, 4);
     key_pipeline.init(1, Config::kConsumerWarps);
     option_pipeline.init(1, Config::kConsumerWarps);
