@@ -11,17 +11,22 @@ from pathlib import Path
 
 from flash_attn._cli import flags
 from flash_attn._core.checks import MAX_ROWS
-from flash_attn.bench import cells, report
-from flash_attn.bench.cells import Cell
-from flash_attn.bench.results import METHODS, Machine, Result, Run, Settings, is_peer
+from flash_attn.bench import cells, pairs, random_cells, report
+from flash_attn.bench.cell import BYTES_PER_ELEMENT, GROUPS, Cell
+from flash_attn.bench.results import METHODS, REST_SECONDS, Machine, Result, Run, Settings, is_peer
 from flash_attn.bench.runner import Runner
 
 SUMMARY = "Verify and time attention beside every peer that imports."
 MOST_ROUNDS = 1_000_000
+MOST_RANDOM_SHAPES = 10_000
+MOST_REST_SECONDS = 60
+# Shorter calls leave multiprocessors idle, so that holding one shows little.
+LEAST_BUSY_TOKENS = 4096
 # More than any device holds. A smaller cell that does not fit is reported as failed.
 MOST_INPUT_BYTES = 1 << 40
 # They compile their kernels on first use, which would not fit in a quick run.
 COMPILING_PEERS = ("fa4", "aiter", "aiter-triton")
+JAX_EXTRAS = {"packed", "dropout", "bias", "deterministic", "fp32"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,18 +35,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "filter",
         nargs="*",
         help="regular expressions; a cell runs if one is found in its name. On a GPU, "
-        f"'{cells.AWKWARD}' gives the shapes with awkward lengths and group sizes",
+        "'^serve' gives what serving engines call, '^model' what models do, and 'awkward' the "
+        "shapes with awkward lengths and group sizes",
     )
-    add("--pass", dest="groups", nargs="+", choices=cells.GROUPS, default=cells.GROUPS)
+    add("--pass", dest="groups", nargs="+", choices=GROUPS, default=GROUPS)
     add(
         "--shape",
         action="append",
         help="time this instead of the standard cells, and repeat for more: "
         "batch=2,seqlen=4096,heads=16,head_dim=128 with any of seqlen_k=N, kv_heads=N, "
-        f"window_left=N, causal, and one of {', '.join(cells.EXTRAS)}",
+        f"window_left=N, page=N, causal, and one of {', '.join(cells.EXTRAS)}",
+    )
+    add(
+        "--random",
+        type=int,
+        metavar="N",
+        help="time N random shapes of each kind instead of the standard cells",
+    )
+    add("--seed", type=int, help="draws the random shapes (default: 0)")
+    add("--kind", nargs="+", choices=random_cells.KINDS, help="of random shapes (default: all)")
+    add(
+        "--pairs",
+        action="store_true",
+        help="time pairs of calls that should cost the same, instead of the standard cells",
     )
     add("--quick", action="store_true", help="a few cells, within a minute")
-    add("--dtype", choices=cells.BYTES_PER_ELEMENT, help="default: bfloat16 on a GPU, else float32")
+    add("--dtype", choices=BYTES_PER_ELEMENT, help="default: bfloat16 on a GPU, else float32")
     add("--device", help="default: the GPU if there is one, else the CPU")
     add("--backend", help="force this backend")
     add(
@@ -52,29 +71,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--jax",
         action="store_true",
-        help="time the JAX front end, without the decode and segment cells",
+        help="time the JAX front end, in the cells whose calls it has",
     )
     add("--peers", nargs="*", metavar="PEER", help="default: all that import; empty for none")
     add("--rounds", type=int, default=5, help="samples whose median counts (default: 5)")
+    add(
+        "--rest",
+        type=float,
+        default=REST_SECONDS,
+        metavar="SECONDS",
+        help=f"before each burst on a GPU; less is quicker and noisier (default: {REST_SECONDS})",
+    )
     add(
         "--measure",
         nargs="+",
         choices=METHODS,
         help="rested: short bursts; sustained: after a second of load, for a filter's cells, "
-        "--shape, or else the cells with such a record; host: the host's time for small calls "
-        "(default: rested, and host on a GPU)",
+        "--shape, or else the cells with such a record; host: the host's time for small calls; "
+        "busy: while another stream holds one multiprocessor, over the time alone "
+        "(default: rested, and on a GPU host, unless with --random or --pairs)",
     )
     add("--out", type=Path, metavar="FOLDER", help="write ARCHITECTURE.csv, .md and .png there")
     add("--list", action="store_true", help="print the chosen cells and time nothing")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    flags.check_count("--rounds", arguments.rounds, MOST_ROUNDS)
-    flags.check_device_holds_data(arguments.device)
-    if arguments.backends and arguments.backend:
-        raise ValueError("--backends times every backend, so it cannot go with --backend")
-    if arguments.backends and arguments.jax:
-        raise ValueError("--backends times the PyTorch front end, so it cannot go with --jax")
+    check_arguments(arguments)
     if arguments.out:
         if importlib.util.find_spec("matplotlib") is None:
             raise ModuleNotFoundError(name="matplotlib")
@@ -87,7 +109,12 @@ def run(arguments: argparse.Namespace) -> int:
         machine = runner.describe(arguments.device, arguments.backend)
         peers = choose_peers(arguments, machine)
         settings = Settings(
-            machine.device, peers, arguments.rounds, arguments.backend, arguments.backends
+            machine.device,
+            peers,
+            arguments.rounds,
+            arguments.backend,
+            arguments.backends,
+            arguments.rest,
         )
         jobs = choose_jobs(arguments, machine)
         if arguments.list:
@@ -107,6 +134,27 @@ def run(arguments: argparse.Namespace) -> int:
     return int(any(not is_peer(name) for result in results for name in result.failures))
 
 
+def check_arguments(arguments: argparse.Namespace) -> None:
+    flags.check_count("--rounds", arguments.rounds, MOST_ROUNDS)
+    flags.check_device_holds_data(arguments.device)
+    if not 0 <= arguments.rest <= MOST_REST_SECONDS:
+        raise ValueError(f"--rest is {arguments.rest}, but must be from 0 to {MOST_REST_SECONDS}")
+    if arguments.random is not None:
+        flags.check_count("--random", arguments.random, MOST_RANDOM_SHAPES)
+    elif arguments.seed is not None or arguments.kind:
+        raise ValueError("--seed and --kind choose random shapes, so they need --random")
+    if arguments.backends and arguments.backend:
+        raise ValueError("--backends times every backend, so it cannot go with --backend")
+    torch_only = {
+        "--backends": arguments.backends,
+        "--pairs": arguments.pairs,
+        "--measure busy": "busy" in (arguments.measure or ()),
+    }
+    for flag, given in torch_only.items():
+        if given and arguments.jax:
+            raise ValueError(f"{flag} times the PyTorch front end, so it cannot go with --jax")
+
+
 def choose_peers(arguments: argparse.Namespace, machine: Machine) -> tuple[str, ...]:
     if arguments.peers is None:
         left_out = COMPILING_PEERS if arguments.quick else ()
@@ -120,11 +168,19 @@ def choose_jobs(arguments: argparse.Namespace, machine: Machine) -> list[tuple[C
     dtype = arguments.dtype or ("bfloat16" if machine.is_gpu else "float32")
     chosen = choose_cells(arguments, machine, dtype)
     jobs: list[tuple[Cell, str]] = []
-    for method in arguments.measure or (("rested", "host") if machine.is_gpu else ("rested",)):
+    with_host = machine.is_gpu and not (arguments.random or arguments.pairs)
+    picked = arguments.shape or arguments.filter or arguments.random or arguments.pairs
+    for method in arguments.measure or (("rested", "host") if with_host else ("rested",)):
         timed = chosen
+        if method == "busy":
+            if not machine.architecture.startswith("sm"):
+                raise ValueError(f"--measure busy needs an NVIDIA GPU, and this is {machine.name}")
+            timed = chosen if picked else list(filter(is_long_training_call, chosen))
+            if not timed:
+                raise ValueError("--measure busy takes --shape or a filter for a decode")
         if method == "host":
             timed = cells.small_calls(dtype)[: 1 if arguments.jax else None]
-        if method == "sustained" and not (arguments.shape or arguments.filter):
+        if method == "sustained" and not picked:
             timed = [cell for cell in chosen if (cell.name, cell.group) in cells.SUSTAINED_FA3]
             if not timed:
                 names = " and ".join(sorted({name for name, _ in cells.SUSTAINED_FA3}))
@@ -136,16 +192,20 @@ def choose_jobs(arguments: argparse.Namespace, machine: Machine) -> list[tuple[C
     return jobs
 
 
+def is_long_training_call(cell: Cell) -> bool:
+    return cell.score_group in ("fwd", "bwd") and cell.seqlen_q >= LEAST_BUSY_TOKENS
+
+
 def choose_cells(arguments: argparse.Namespace, machine: Machine, dtype: str) -> list[Cell]:
-    if arguments.shape:
-        pool = [cell for text in arguments.shape for cell in cells_of_shape(text, dtype)]
-    elif machine.is_gpu:
-        pool = [c for c in cells.gpu_cells() if c.name in cells.QUICK_NAMES or not arguments.quick]
-    else:
-        pool = cells.cpu_cells(arguments.quick)
-    pool = [cell.in_dtype(dtype) for cell in pool if cell.group in arguments.groups]
-    if arguments.jax and not arguments.shape:
-        pool = [cell for cell in pool if not cell.decodes and cell.extra != "segments"]
+    shapes = [cell for text in arguments.shape or () for cell in cells_of_shape(text, dtype)]
+    pool = [*pairs.serving_pairs(), *pairs.training_pairs()] if arguments.pairs else []
+    for kind in dict.fromkeys(arguments.kind or random_cells.KINDS):
+        pool += random_cells.draw(kind, arguments.random or 0, arguments.seed or 0)
+    if not (shapes or pool):
+        pool = standard_cells(machine, arguments.quick)
+    if arguments.jax:
+        pool = [cell for cell in pool if cell.extras <= JAX_EXTRAS]
+    pool = [cell.in_dtype(dtype) for cell in shapes + pool if cell.group in arguments.groups]
     if not pool:
         raise ValueError(f"none of these cells has the pass {' or '.join(arguments.groups)}")
 
@@ -162,14 +222,21 @@ def choose_cells(arguments: argparse.Namespace, machine: Machine, dtype: str) ->
     return [cell for cell in pool if cell.name in wanted]
 
 
+def standard_cells(machine: Machine, quick: bool) -> list[Cell]:
+    if not machine.is_gpu:
+        return cells.cpu_cells(quick)
+    return [cell for cell in cells.gpu_cells() if cell.name in cells.QUICK_NAMES or not quick]
+
+
 def cells_of_shape(text: str, dtype: str) -> list[Cell]:
     for digits in re.findall(r"\d+", text):
         if float(digits) > MAX_ROWS:  # `int` refuses thousands of digits
             raise ValueError(f"--shape has {digits}, but no size may exceed {MAX_ROWS}")
     found = cells.parse_shape(text, dtype)
     cell = found[0]
-    rows = cell.batch * (cell.seqlen_q * cell.heads + 2 * cell.seqlen_k * cell.kv_heads)
-    if (size := rows * cell.head_dim * cells.BYTES_PER_ELEMENT[dtype]) > MOST_INPUT_BYTES:
+    slots = max(cell.seqlen_k, cell.page_size)
+    rows = cell.batch * (cell.seqlen_q * cell.heads + 2 * slots * cell.kv_heads)
+    if (size := rows * cell.head_dim * BYTES_PER_ELEMENT[dtype]) > MOST_INPUT_BYTES:
         raise ValueError(f"--shape {text} needs {size >> 30} GiB of inputs, which no device holds")
     return found
 
@@ -178,7 +245,7 @@ def write_files(finished: Run, folder: Path) -> None:
     stem = folder / finished.machine.architecture
     report.write_csv(finished, stem.with_suffix(".csv"))
     stem.with_suffix(".md").write_text(report.render(finished, markdown=True))
-    if finished.of("rested"):
+    if finished.against_peers("rested"):
         from flash_attn.bench.plot import write_plot
 
         write_plot(finished, stem.with_suffix(".png"))

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from flash_attn.bench.attention import Attention
-from flash_attn.bench.cells import PAGE_SIZE
 from flash_attn.bench.workload import Workload
 
 # The keys that a workgroup of the decode kernel takes.
@@ -26,7 +25,7 @@ _READ_AHEAD = 256
 def native(aiter: ModuleType, work: Workload) -> Attention | None:
     """Its assembly, Composable Kernel and HIP kernels."""
     cell = work.cell
-    if cell.decodes and cell.seqlen_q == 1 and cell.seqlen_k % PAGE_SIZE == 0:
+    if cell.decodes and cell.seqlen_q == 1 and work.k.shape[1] % cell.page_size == 0:
         return _decode(aiter, work)
     return _dense_or_packed(aiter, work) if work.block_table is None else _prefill(aiter, work)
 
@@ -50,7 +49,7 @@ def triton(mha: ModuleType, unified: ModuleType | None, work: Workload) -> Atten
         work.k,
         work.v,
         out,
-        cu_seqlens_q=_query_starts(work),
+        cu_seqlens_q=work.query_starts(),
         max_seqlen_q=cell.seqlen_q,
         seqused_k=work.cache_seqlens,
         max_seqlen_k=cell.seqlen_k,
@@ -68,8 +67,8 @@ def triton(mha: ModuleType, unified: ModuleType | None, work: Workload) -> Atten
 
 def _dense_or_packed(module: ModuleType, work: Workload) -> Attention | None:
     cell = work.cell
-    # AITER's bias is one matrix for all heads.
-    if work.bias is not None:
+    # AITER's bias is one matrix for all heads, and its other score options are not timed.
+    if work.score_options() or "fp32" in cell.extras:
         return None
     function = module.flash_attn_func
     if cell.lengths:
@@ -86,7 +85,7 @@ def _dense_or_packed(module: ModuleType, work: Workload) -> Attention | None:
 def _decode(aiter: ModuleType, work: Workload) -> Attention:
     """One query a sequence. A dense cache is viewed as pages in order, without a copy."""
     cell, q = work.cell, work.q[:, 0]
-    k, v = (cache.view(-1, PAGE_SIZE, *cache.shape[-2:]) for cache in (work.k, work.v))
+    k, v = (cache.view(-1, cell.page_size, *cache.shape[-2:]) for cache in (work.k, work.v))
     table = work.block_table
     if table is None:
         table = torch.arange(len(k), dtype=torch.int32, device=q.device).view(cell.batch, -1)
@@ -123,17 +122,18 @@ def _prefill(aiter: ModuleType, work: Workload) -> Attention:
     """Several queries on a paged cache, whose pages it takes as one list."""
     cell, table = work.cell, work.block_table
     assert table is not None
-    pages = _key_lengths(work) // PAGE_SIZE
+    lengths = _key_lengths(work)
+    pages = (lengths - 1) // cell.page_size + 1
     used = torch.arange(table.shape[1], device=table.device) < pages[:, None]
     call = partial(
         aiter.mha_batch_prefill_func,
         work.q.flatten(0, -3),
         work.k,
         work.v,
-        cu_seqlens_q=_query_starts(work),
+        cu_seqlens_q=work.query_starts(),
         kv_indptr=pad(pages.cumsum(0, dtype=torch.int32), (1, 0)),
         kv_page_indices=pad(table[used], (0, _READ_AHEAD)),
-        kv_last_page_lens=torch.full_like(pages, PAGE_SIZE),
+        kv_last_page_lens=(lengths - 1) % cell.page_size + 1,
         max_seqlen_q=cell.seqlen_q,
         max_seqlen_k=cell.seqlen_k,
         **_mask(work),
@@ -143,11 +143,6 @@ def _prefill(aiter: ModuleType, work: Workload) -> Attention:
 
 def _mask(work: Workload) -> dict[str, Any]:
     return {"causal": work.cell.causal, "window_size": (work.cell.window_left, -1)}
-
-
-def _query_starts(work: Workload) -> Tensor:
-    lengths = torch.tensor([0, *(queries for queries, _ in work.cell.sequences())])
-    return lengths.cumsum(0, dtype=torch.int32).to(work.q.device)
 
 
 def _key_lengths(work: Workload) -> Tensor:

@@ -19,6 +19,8 @@ class Attention:
     as_workload: Callable[[Tensor], Tensor] = lambda out: out
     # q, k, v and dout as the call lays them out, if that is not as the workload does.
     own_layout: tuple[Tensor | None, ...] | None = None
+    # Tells apart the ways in which one peer can make the same call.
+    form: str = ""
 
     def output(self) -> Tensor:
         """Calls it, and returns `out` laid out as the workload's q."""

@@ -1,22 +1,18 @@
-"""What is timed: shapes and passes, and the work each holds. Internal, and free of torch."""
+"""The cells that have names, and those that `--shape` describes. Internal, and free of torch."""
 
 from __future__ import annotations
 
 import csv
 import json
-from collections import Counter
-from dataclasses import dataclass, field, replace
+import random
+from dataclasses import replace
 from importlib import resources
 
-GROUPS = ("fwd", "bwd", "decode")
-AWKWARD, SERVE = "awkward", "serve"
-# These cells are scored and plotted apart from the others.
-SCORE_GROUPS = (*GROUPS, f"{AWKWARD}-fwd", f"{AWKWARD}-bwd", SERVE)
+from flash_attn.bench.cell import SERVE, Cell
+from flash_attn.bench.random_cells import log_uniform
+
 EXTRAS = ("dropout", "bias", "deterministic", "decode", "paged")
 RECORDED_PEERS = ("cudnn", "fa2", "fa3", "fa4")
-DROPOUT_P = 0.1
-PAGE_SIZE = 16
-BYTES_PER_ELEMENT = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 # FA3's TFLOP/s under sustained load, on the card that gave h100_peers.csv.
 SUSTAINED_FA3 = {
@@ -48,99 +44,13 @@ AWKWARD_SHAPES = {
     "gemma-3001": (5, 3001, 3001, 8, 1, 256, True),
 }
 
-
-@dataclass(frozen=True)
-class Cell:
-    """One shape and one pass."""
-
-    name: str
-    backward: bool
-    batch: int
-    seqlen_q: int
-    seqlen_k: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    causal: bool = False
-    window_left: int = -1
-    extra: str = ""
-    dtype: str = "bfloat16"
-    # The sequences of a packed or segmented cell, which sum to `seqlen_q`.
-    lengths: tuple[int, ...] = ()
-    # The used lengths of a paged cache, if they are not all `seqlen_k`.
-    cache_lengths: tuple[int, ...] = ()
-    # The packed queries of a paged cell, if they are not all `seqlen_q`.
-    query_lengths: tuple[int, ...] = ()
-    awkward: bool = False
-    # A forward whose inputs require gradients, so that autograd prepares a backward.
-    trains: bool = False
-    # A backward that is timed together with its forward.
-    whole_step: bool = False
-    # Each peer's time on an H100 80GB HBM3, for the cells of h100_peers.csv.
-    recorded_us: dict[str, float] = field(default_factory=dict, compare=False)
-
-    @property
-    def decodes(self) -> bool:
-        return self.extra in ("decode", "paged", "append")
-
-    @property
-    def serves(self) -> bool:
-        """Whether it is a prefill from a cache, or a batch that holds one."""
-        return self.name.startswith(f"{SERVE}-")
-
-    @property
-    def group(self) -> str:
-        return "decode" if self.decodes else "bwd" if self.backward else "fwd"
-
-    @property
-    def score_group(self) -> str:
-        if self.serves:
-            return SERVE
-        return f"{AWKWARD}-{self.group}" if self.awkward else self.group
-
-    @property
-    def dropout_p(self) -> float:
-        return DROPOUT_P if self.extra == "dropout" else 0.0
-
-    @property
-    def unit(self) -> str:
-        return "GB/s" if self.decodes and not self.serves else "TFLOP/s"
-
-    def sequences(self) -> list[tuple[int, int]]:
-        """Each sequence's number of queries and of keys."""
-        if self.lengths:
-            return [(length, length) for length in self.lengths]
-        queries = self.query_lengths or [self.seqlen_q] * self.batch
-        return list(zip(queries, self.cache_lengths or [self.seqlen_k] * self.batch, strict=True))
-
-    def flops(self) -> float:
-        pairs = sum(n * self._visible_pairs(*size) for size, n in Counter(self.sequences()).items())
-        return (10.0 if self.backward else 4.0) * pairs * self.heads * self.head_dim
-
-    def kv_bytes(self) -> int:
-        reach = self.window_left + self.seqlen_q if self.window_left >= 0 else self.seqlen_k
-        keys = sum(min(length, reach) for _, length in self.sequences())
-        return 2 * keys * self.kv_heads * self.head_dim * BYTES_PER_ELEMENT[self.dtype]
-
-    def rate(self, microseconds: float) -> float:
-        """The speed, in `unit`, of a call that takes this long."""
-        work = self.kv_bytes() / 1e3 if self.unit == "GB/s" else self.flops() / 1e6
-        return work / microseconds
-
-    def in_dtype(self, dtype: str) -> Cell:
-        return self if dtype == self.dtype else replace(self, dtype=dtype, recorded_us={})
-
-    def _visible_pairs(self, queries: int, keys: int) -> int:
-        pairs = 0
-        for diagonal in range(keys - queries, keys):
-            first = max(diagonal - self.window_left, 0) if self.window_left >= 0 else 0
-            end = diagonal + 1 if self.causal else keys
-            pairs += max(end - first, 0)
-        return pairs
+# The survey's cells with uneven keys: the shortest, the longest, and the seed that draws them.
+RAGGED_KEYS = {"serve-ragged": (100, 16384, 1), "model-padding-512": (128, 512, 2)}
+MIXED_QUERIES = {"serve-mixed-2k": (2048,) + (1,) * 63, "serve-mixed-512": (1,) * 127 + (512,)}
 
 
 def gpu_cells() -> list[Cell]:
-    """The recorded cells, segmented documents, an uneven decode, serving and awkward shapes."""
+    """The recorded cells, segmented documents, an uneven decode, the survey, awkward shapes."""
     recorded = recorded_cells()
     segmented = [
         replace(cell, name="segment-docs-32k", extra="segments", recorded_us={})
@@ -149,47 +59,76 @@ def gpu_cells() -> list[Cell]:
     ]
     skewed = Cell("paged16-skewed", False, 64, 1, 131072, 32, 8, 128, extra="paged")
     skewed = replace(skewed, cache_lengths=(131072,) + (1024,) * 63)
-    return [*recorded, *segmented, skewed, *serve_cells(), *awkward_cells()]
-
-
-def serve_cells() -> list[Cell]:
-    """A chunk of a prompt on its paged prefix, alone and beside single tokens."""
-    chunk = Cell(f"{SERVE}-chunk-2k-on-32k", False, 1, 2048, 32768, 32, 8, 128, True, extra="paged")
-    mixed = replace(chunk, name=f"{SERVE}-mixed-2k", batch=64, seqlen_k=8192)
-    return [chunk, replace(mixed, query_lengths=(2048,) + (1,) * 63)]
+    return [*recorded, *segmented, skewed, *survey_cells(), *awkward_cells()]
 
 
 def awkward_cells() -> list[Cell]:
     return [
-        Cell(f"{AWKWARD}-{name}", backward, *shape, awkward=True)
+        Cell(f"awkward-{name}", group == "bwd", *shape, family=f"awkward-{group}")
         for name, shape in AWKWARD_SHAPES.items()
-        for backward in (False, True)
+        for group in ("fwd", "bwd")
     ]
 
 
 def recorded_cells() -> list[Cell]:
-    folder = resources.files("flash_attn.bench")
-    packed_lengths = json.loads((folder / "packed_lengths.json").read_text())
+    packed_lengths = json.loads(_read("packed_lengths.json"))
     return [
-        Cell(
-            name=row["cell"],
-            backward=row["pass"] == "bwd",
-            batch=int(row["batch"]),
-            seqlen_q=int(row["seqlen_q"]),
-            seqlen_k=int(row["seqlen_k"]),
-            heads=int(row["heads"]),
-            kv_heads=int(row["kv_heads"]),
-            head_dim=int(row["head_dim"]),
-            causal=row["causal"] == "1",
-            window_left=int(row["window_left"]),
-            extra=row["extra"],
+        replace(
+            _cell_of(row),
             lengths=tuple(packed_lengths.get(row["cell"], ())),
             recorded_us={
                 peer: float(row[f"{peer}_us"]) for peer in RECORDED_PEERS if row[f"{peer}_us"]
             },
         )
-        for row in csv.DictReader((folder / "h100_peers.csv").read_text().splitlines())
+        for row in table("h100_peers.csv")
     ]
+
+
+def survey_cells() -> list[Cell]:
+    """What serving engines and models call."""
+    return [_survey_cell(row) for row in table("h100_survey.csv")]
+
+
+def _survey_cell(row: dict[str, str]) -> Cell:
+    cell = replace(
+        _cell_of(row),
+        head_dim_v=int(row["head_dim_v"]),
+        family="model",
+        query_lengths=MIXED_QUERIES.get(row["cell"], ()),
+        surveyed_us={row["best_peer"]: float(row["best_us"])},
+    )
+    if cell.name in RAGGED_KEYS:
+        shortest, longest, seed = RAGGED_KEYS[cell.name]
+        draws = random.Random(seed)
+        lengths = (log_uniform(draws, shortest, longest) for _ in range(cell.batch))
+        cell = replace(cell, cache_lengths=tuple(lengths))
+    if row["page"]:
+        return replace(cell, family=SERVE, extra="paged", page_size=int(row["page"]))
+    return replace(cell, family="model-fp32", dtype="float32") if cell.extra == "fp32" else cell
+
+
+def table(name: str) -> list[dict[str, str]]:
+    return list(csv.DictReader(_read(name).splitlines()))
+
+
+def _read(name: str) -> str:
+    return (resources.files("flash_attn.bench") / name).read_text()
+
+
+def _cell_of(row: dict[str, str]) -> Cell:
+    return Cell(
+        name=row["cell"],
+        backward=row["pass"] == "bwd",
+        batch=int(row["batch"]),
+        seqlen_q=int(row["seqlen_q"]),
+        seqlen_k=int(row["seqlen_k"]),
+        heads=int(row["heads"]),
+        kv_heads=int(row["kv_heads"]),
+        head_dim=int(row["head_dim"]),
+        causal=row["causal"] == "1",
+        window_left=int(row["window_left"]),
+        extra=row["extra"],
+    )
 
 
 def cpu_cells(quick: bool) -> list[Cell]:
@@ -224,7 +163,16 @@ def small_calls(dtype: str) -> list[Cell]:
 
 def parse_shape(text: str, dtype: str) -> list[Cell]:
     """The cells of a description such as `batch=2,seqlen=4096,heads=16,head_dim=128,causal`."""
-    numeric = ("batch", "seqlen", "seqlen_k", "heads", "kv_heads", "head_dim", "window_left")
+    numeric = (
+        "batch",
+        "seqlen",
+        "seqlen_k",
+        "heads",
+        "kv_heads",
+        "head_dim",
+        "window_left",
+        "page",
+    )
     sizes: dict[str, int] = {}
     words: list[str] = []
     for item in text.split(","):
@@ -261,6 +209,8 @@ def parse_shape(text: str, dtype: str) -> list[Cell]:
     )
     if cell.heads % cell.kv_heads:
         raise ValueError(f"--shape has {cell.heads} heads, no multiple of {cell.kv_heads} kv_heads")
-    if cell.extra == "paged" and cell.seqlen_k % PAGE_SIZE:
-        raise ValueError(f"--shape is paged, so seqlen_k must be a multiple of {PAGE_SIZE}")
+    if "page" in sizes:
+        if cell.extra not in ("", "paged"):
+            raise ValueError(f"--shape has a page size, so it cannot be {cell.extra}")
+        cell = replace(cell, extra="paged", page_size=sizes["page"], family=SERVE)
     return [cell] if cell.decodes else [cell, replace(cell, backward=True)]

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 import flash_attn
-from flash_attn.bench import aiter_calls
+from flash_attn.bench import aiter_calls, serving_calls
 from flash_attn.bench.attention import Attention
 from flash_attn.bench.workload import Workload
 
@@ -28,18 +28,16 @@ def ours(work: Workload, backend: str | None) -> Attention:
     options: dict[str, Any] = {"causal": cell.causal, "backend": backend}
     options["window_size"] = (cell.window_left, -1)
     if cell.query_lengths:
-        assert work.cache_seqlens is not None
         assert work.cu_seqlens is not None
-        key_starts = pad(work.cache_seqlens.cumsum(0, dtype=torch.int32), (1, 0))
-        arguments = (*qkv, work.cu_seqlens, key_starts, cell.seqlen_q, cell.seqlen_k)
-        options["block_table"] = work.block_table
+        arguments = (*qkv, work.cu_seqlens, None, cell.seqlen_q, cell.seqlen_k)
+        options |= {"block_table": work.block_table, "seqused_k": work.cache_seqlens}
         return Attention(partial(flash_attn.flash_attn_varlen_func, *arguments, **options))
     if cell.decodes:
         options |= {"cache_seqlens": work.cache_seqlens, "block_table": work.block_table}
         if cell.extra == "append":
             options |= _last_tokens(work)
         return Attention(partial(flash_attn.flash_attn_with_kvcache, *qkv, **options))
-    options |= {"dropout_p": cell.dropout_p, "deterministic": cell.extra == "deterministic"}
+    options |= {"dropout_p": cell.dropout_p, "deterministic": "deterministic" in cell.extras}
     if work.segment_ids is not None:
         options["segment_ids"] = work.segment_ids
         call = partial(
@@ -49,7 +47,20 @@ def ours(work: Workload, backend: str | None) -> Attention:
     if cell.lengths:
         options |= work.packing()
         return Attention(partial(flash_attn.flash_attn_varlen_func, *qkv, **options))
-    return Attention(partial(flash_attn.flash_attn_func, *qkv, bias=work.bias, **options))
+    if cell.extra == "varlen":
+        return _ours_as_packed(work, options)
+    if cell.extra == "one-segment":
+        options["segment_ids"] = tuple(x.new_zeros(x.shape[:2], dtype=torch.int64) for x in qkv[:2])
+    options |= work.score_options()
+    return Attention(partial(flash_attn.flash_attn_func, work.q, work.k, work.v, **options))
+
+
+def _ours_as_packed(work: Workload, options: dict[str, Any]) -> Attention:
+    cell = work.cell
+    q, k, v = (tensor.flatten(0, 1) for tensor in (work.q, work.k, work.v))
+    packing = (work.query_starts(), work.key_starts(), cell.seqlen_q, cell.seqlen_k)
+    call = partial(flash_attn.flash_attn_varlen_func, q, k, v, *packing, **options)
+    return Attention(call, as_workload=lambda out: out.unflatten(0, (cell.batch, -1)))
 
 
 def _last_tokens(work: Workload) -> dict[str, Any]:
@@ -72,15 +83,15 @@ def available_peers(device: torch.device) -> tuple[str, ...]:
         }
         return ("fa2", "efficient", *(name for name, found in here.items() if found))
     optional = {"fa3": _fa3_module(backward=False), "fa4": _import("flash_attn.cute")}
-    return ("cudnn", "fa2", *(name for name, module in optional.items() if module))
+    return ("cudnn", "fa2", "efficient", *(name for name, module in optional.items() if module))
 
 
-def peer(name: str, work: Workload) -> Attention | None:
-    """The peer's call, or None if it does not offer what the cell needs."""
+def peer(name: str, work: Workload) -> list[Attention]:
+    """The forms in which the peer can make the call: none, if it lacks what the cell needs."""
     cell = work.cell
-    if work.segment_ids is not None or (cell.cache_lengths and cell.extra != "paged"):
-        return None
-    calls: dict[str, Callable[[Workload], Attention | None]] = {
+    if work.segment_ids is not None or (cell.cache_lengths and cell.extra in ("decode", "append")):
+        return []
+    calls: dict[str, Callable[[Workload], list[Attention]]] = {
         "aiter": _aiter,
         "aiter-triton": _aiter_triton,
         "ck": _ck,
@@ -94,14 +105,17 @@ def peer(name: str, work: Workload) -> Attention | None:
     return calls[name](work)
 
 
-def _sdpa(work: Workload, kernel: SDPBackend | None = None) -> Attention | None:
+def _sdpa(work: Workload, kernel: SDPBackend | None = None) -> list[Attention]:
     cell = work.cell
+    if cell.serves:
+        return serving_calls.sdpa(work, kernel)
     # torch aligns a causal mask top-left, which differs from ours unless it is square.
     causal = cell.causal and cell.seqlen_q > 1
-    if cell.extra in ("packed", "paged", "deterministic") or cell.window_left >= 0:
-        return None
+    offered = {"decode", "dropout", "bias", "bias-grad", "padding", "fp32"}
+    if cell.extras - offered or cell.window_left >= 0:
+        return []
     if causal and (cell.seqlen_q != cell.seqlen_k or work.bias is not None):
-        return None
+        return []
     q, k, v = (tensor.transpose(1, 2) for tensor in (work.q, work.k, work.v))
     call = partial(
         scaled_dot_product_attention,
@@ -115,23 +129,32 @@ def _sdpa(work: Workload, kernel: SDPBackend | None = None) -> Attention | None:
     )
     context: Any = nullcontext if kernel is None else partial(sdpa_kernel, kernel)
     dout = None if work.dout is None else work.dout.transpose(1, 2)
-    return Attention(call, context, lambda out: out.transpose(1, 2), (q, k, v, dout))
+    return [Attention(call, context, lambda out: out.transpose(1, 2), (q, k, v, dout))]
 
 
-def _cudnn(work: Workload) -> Attention | None:
+def _cudnn(work: Workload) -> list[Attention]:
+    cell = work.cell
+    if cell.serves:
+        return serving_calls.cudnn(work)
+    if cell.extra == "fp32" or (cell.extra == "bias-grad" and cell.backward):
+        return []
     return _sdpa(work, SDPBackend.CUDNN_ATTENTION)
 
 
-def _efficient(work: Workload) -> Attention | None:
-    return _sdpa(work, SDPBackend.EFFICIENT_ATTENTION)
+def _efficient(work: Workload) -> list[Attention]:
+    # On NVIDIA it is far behind, but for the cells in which the survey found it best.
+    wanted = torch.version.hip or "efficient" in work.cell.surveyed_us
+    return _sdpa(work, SDPBackend.EFFICIENT_ATTENTION) if wanted and not work.cell.serves else []
 
 
-def _fa2(work: Workload) -> Attention | None:
+def _fa2(work: Workload) -> list[Attention]:
     cell = work.cell
-    if cell.extra in ("bias", "paged", "deterministic"):
-        return None
-    if attention := _sdpa(work, SDPBackend.FLASH_ATTENTION):
-        return attention
+    if cell.serves:
+        return serving_calls.fa2(work)
+    if cell.extras - {"decode", "dropout", "packed"} or cell.value_dim != cell.head_dim:
+        return []
+    if forms := _sdpa(work, SDPBackend.FLASH_ATTENTION):
+        return forms
     # The operator under scaled_dot_product_attention also takes windows and packed sequences.
     longest = (max(cell.lengths),) * 2 if cell.lengths else (cell.seqlen_q, cell.seqlen_k)
     window = {}
@@ -140,15 +163,13 @@ def _fa2(work: Workload) -> Attention | None:
         window = {"window_size_left": cell.window_left, "window_size_right": right}
     tensors = (work.q, work.k, work.v, work.cu_seqlens, work.cu_seqlens)
     operator = torch.ops.aten._flash_attention_forward.default
-    return Attention(
-        partial(operator, *tensors, *longest, cell.dropout_p, cell.causal, False, **window)
-    )
+    call = partial(operator, *tensors, *longest, cell.dropout_p, cell.causal, False, **window)
+    return [Attention(call)]
 
 
-def _ck(work: Workload) -> Attention | None:
+def _ck(work: Workload) -> list[Attention]:
     """torch's flash operator on ROCm, served by Composable Kernel in place of AOTriton."""
-    flash = _fa2(work)
-    return None if flash is None else replace(flash, context=partial(_preferring_ck, flash.context))
+    return [replace(flash, context=partial(_preferring_ck, flash.context)) for flash in _fa2(work)]
 
 
 @contextmanager
@@ -170,58 +191,64 @@ def _torch_has_ck() -> bool:
         return False
 
 
-def _aiter(work: Workload) -> Attention | None:
+def _aiter(work: Workload) -> list[Attention]:
     aiter = _import("aiter")
-    return None if aiter is None else aiter_calls.native(aiter, work)
+    attention = None if aiter is None else aiter_calls.native(aiter, work)
+    return [attention] if attention else []
 
 
-def _aiter_triton(work: Workload) -> Attention | None:
+def _aiter_triton(work: Workload) -> list[Attention]:
     mha, unified = (_import(f"{_AITER_TRITON}.{name}") for name in ("mha", "unified_attention"))
-    return None if mha is None else aiter_calls.triton(mha, unified, work)
+    attention = None if mha is None else aiter_calls.triton(mha, unified, work)
+    return [attention] if attention else []
 
 
-def _fa3(work: Workload) -> Attention | None:
+def _fa3(work: Workload) -> list[Attention]:
     cell = work.cell
     module = _fa3_module(cell.backward)
     window = (cell.window_left, -1)
-    if module is None or not cell.decodes:
+    if module is None or cell.extra == "sink":
+        return []
+    if cell.serves:
+        return serving_calls.fa3(module, work)
+    if not cell.decodes:
         return _upstream(module, work, window)
     cache = {"cache_seqlens": work.cache_seqlens, "page_table": work.block_table}
-    options = {"causal": cell.causal, "window_size": window, **cache, **_packed_queries(work)}
-    return Attention(partial(module.flash_attn_with_kvcache, work.q, work.k, work.v, **options))
+    options = {"causal": cell.causal, "window_size": window, **cache}
+    return [Attention(partial(module.flash_attn_with_kvcache, work.q, work.k, work.v, **options))]
 
 
-def _fa4(work: Workload) -> Attention | None:
+def _fa4(work: Workload) -> list[Attention]:
     cell = work.cell
     module = _import("flash_attn.cute")
     window = (cell.window_left if cell.window_left >= 0 else None, None)
-    if module is None or work.block_table is None:
+    if module is None:
+        return []
+    if cell.serves:
+        return serving_calls.fa4(module, work)
+    if work.block_table is None:
         return _upstream(module, work, window)
     cache = {"seqused_k": work.cache_seqlens, "page_table": work.block_table}
-    options = {"causal": cell.causal, "window_size": window, **cache, **_packed_queries(work)}
-    return Attention(partial(module.flash_attn_varlen_func, work.q, work.k, work.v, **options))
+    options = {"causal": cell.causal, "window_size": window, **cache}
+    return [Attention(partial(module.flash_attn_varlen_func, work.q, work.k, work.v, **options))]
 
 
-def _upstream(module: ModuleType | None, work: Workload, window: object) -> Attention | None:
+def _upstream(module: ModuleType, work: Workload, window: object) -> list[Attention]:
     """The dense and packed calls, which FA3 and FA4 spell alike."""
     cell = work.cell
-    if module is None or cell.extra in ("dropout", "bias"):
-        return None
+    if cell.extras - {"decode", "packed", "deterministic", "softcap", "sink"}:
+        return []
     function = module.flash_attn_func
     if cell.lengths:
         function = partial(module.flash_attn_varlen_func, **work.packing())
     deterministic = cell.extra == "deterministic"
     options = {"causal": cell.causal, "window_size": window, "deterministic": deterministic}
-    return Attention(partial(function, work.q, work.k, work.v, **options))
-
-
-def _packed_queries(work: Workload) -> dict[str, Any]:
-    cell = work.cell
-    return (
-        {"cu_seqlens_q": work.cu_seqlens, "max_seqlen_q": cell.seqlen_q}
-        if cell.query_lengths
-        else {}
-    )
+    call = partial(function, work.q, work.k, work.v, **options, **work.score_options())
+    forms = [Attention(call)]
+    # Neither splits the keys unless asked to, which a call with few tiles needs.
+    if cell.family and not cell.backward:
+        forms.append(Attention(partial(call, num_splits=0), form="split"))
+    return forms
 
 
 def _fa3_module(backward: bool) -> ModuleType | None:

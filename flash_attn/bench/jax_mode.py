@@ -22,7 +22,7 @@ from jax import Array
 
 from flash_attn.bench import contenders, timing, verify
 from flash_attn.bench import measure as torch_mode
-from flash_attn.bench.cells import Cell
+from flash_attn.bench.cell import Cell
 from flash_attn.bench.measure import device_works as device_works
 from flash_attn.bench.results import OURS, Machine, Result, Settings
 from flash_attn.bench.workload import Workload, make_workload
@@ -83,7 +83,7 @@ def _verified_stopwatch(
     if name == TORCH:
         call, outputs = torch_mode.first_call(work, contenders.ours(work, None))
         verify.verify(work, verify.take_samples(work, None), outputs, own_mask=cell.dropout_p > 0)
-        return timing.stopwatch(result.method, call, device)
+        return timing.stopwatch(result.method, call, device, settings.rest)
 
     attention = _ours(cell, settings.backend) if name == OURS else _jax_nn(cell, name)
     if attention is None:
@@ -110,10 +110,12 @@ def _verified_stopwatch(
         state = torch.tensor(np.asarray(arguments.rng_state(key)).view(np.int64))
     arrays = jax.block_until_ready(call())
     verify.verify(work, verify.take_samples(work, state), [torch.from_dlpack(x) for x in arrays])
-    return _stopwatch(result.method, call, device)
+    return _stopwatch(result.method, call, device, settings.rest)
 
 
-def _stopwatch(method: str, call: Callable[[], Any], device: torch.device) -> timing.Stopwatch:
+def _stopwatch(
+    method: str, call: Callable[[], Any], device: torch.device, rest: float
+) -> timing.Stopwatch:
     if device.type == "cpu" and method != "host":  # where PyTorch cannot wait for XLA
         return timing.stopwatch(method, lambda: jax.block_until_ready(call()), device)
     if method != "rested":
@@ -128,7 +130,7 @@ def _stopwatch(method: str, call: Callable[[], Any], device: torch.device) -> ti
         return event
 
     def rested() -> float:
-        time.sleep(timing.REST_SECONDS)
+        time.sleep(rest)
         # The host queues the burst while one untimed call runs.
         start = event_after(call())
         for _ in range(calls):

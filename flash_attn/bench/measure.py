@@ -7,7 +7,9 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from statistics import median
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +18,8 @@ from flash_attn._verify import cases, devices
 from flash_attn.backends import selection
 from flash_attn.bench import contenders, timing, verify
 from flash_attn.bench.attention import Attention
-from flash_attn.bench.cells import Cell
-from flash_attn.bench.results import OURS, Machine, Result, Settings, forced
+from flash_attn.bench.cell import Cell
+from flash_attn.bench.results import NEIGHBOUR, OURS, Machine, Result, Settings, forced
 from flash_attn.bench.workload import Workload, make_workload
 
 
@@ -45,9 +47,11 @@ def measure(cell: Cell, method: str, settings: Settings, builds: Builds = INSTAL
         torch.cuda.set_device(device)
     with noting_failure(result, OURS):
         entrants = _verified_entrants(make_workload(cell, device), settings, builds, result)
+        if cell.neighbours:
+            entrants |= _verified_neighbours(device, settings, result)
         # A sustained sample is already the mean of a second's calls. The host's take milliseconds.
         rounds = {"sustained": 1, "host": 5 * settings.rounds}.get(method, settings.rounds)
-        _race(entrants, rounds, device, result)
+        _race(entrants, rounds, settings.rest, device, result)
     return result
 
 
@@ -59,7 +63,12 @@ def device_works(device_name: str) -> bool:
         return False
 
 
-Entrants = dict[str, tuple[Attention, Callable[[], object]]]
+class Entrant(NamedTuple):
+    call: Callable[[], object]
+    context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+
+Entrants = dict[str, Entrant]
 
 
 def _verified_entrants(
@@ -76,7 +85,7 @@ def _verified_entrants(
         if name in builds:
             result.backend = runs[-1].backend if runs else ""
         verify.verify(work, verify.take_samples(work, rng_state) if drops else samples, outputs)
-        entrants[name] = attention, call
+        entrants[name] = Entrant(call, attention.context)
 
     for name, context in builds.items():
         with noting_failure(result, name):
@@ -84,13 +93,60 @@ def _verified_entrants(
     for backend in selection.NAMES if settings.every_backend else ():
         with noting_failure(result, forced(backend)), _unless_refused():
             enter(forced(backend), contenders.ours(work, backend))
-    for name in settings.peers:
-        with noting_failure(result, name):
-            if peer := contenders.peer(name, work):
-                call, outputs = first_call(work, peer)
-                verify.verify(work, samples, outputs, own_mask=drops)
-                entrants[name] = peer, call
+    for name in () if work.cell.neighbours else settings.peers:
+        worked = device_works(settings.device)
+        entrants |= _verified_peer(name, work, samples, result)
+        if worked and name in result.failures and not device_works(settings.device):
+            result.faulted_by = name
     return entrants
+
+
+def _verified_peer(
+    name: str, work: Workload, samples: list[verify.Sample], result: Result
+) -> Entrants:
+    """The fastest form of its call that is right, if there is any."""
+    right: list[Entrant] = []
+    wrong: dict[str, str] = {}
+    with noting_failure(result, name):
+        for attention in contenders.peer(name, work):
+            try:
+                call, outputs = first_call(work, attention)
+                verify.verify(work, samples, outputs, own_mask=work.cell.dropout_p > 0)
+                right.append(Entrant(call, attention.context))
+            except Exception as error:  # a peer may raise anything
+                wrong[f"{name}'s {attention.form or 'plain'} form"] = _reason(error)
+        if right:
+            result.lost_forms |= wrong
+            fastest = min(right, key=partial(_glance, work.q.device)) if right[1:] else right[0]
+            timing.synchronize(work.q.device)  # raises if a later form faulted the device
+            return {name: fastest}
+        if wrong:
+            result.failures[name] = next(iter(wrong.values()))
+    return {}
+
+
+def _glance(device: torch.device, entrant: Entrant) -> float:
+    with entrant.context():
+        return timing.stopwatch("rested", entrant.call, device, rest=0)()
+
+
+def _verified_neighbours(device: torch.device, settings: Settings, result: Result) -> Entrants:
+    neighbours = result.cell.neighbours
+    if peer := neighbours[0].called_by:
+        if peer not in (*settings.peers, "sdpa"):  # which every torch has
+            return {}
+        work = make_workload(neighbours[0], device)
+        return _verified_peer(peer, work, verify.take_samples(work, None), result)
+
+    with noting_failure(result, NEIGHBOUR):
+        calls = []
+        for cell in neighbours:
+            work = make_workload(cell, device)
+            call, outputs = first_call(work, contenders.ours(work, settings.backend))
+            verify.verify(work, verify.take_samples(work, None), outputs)
+            calls.append(call)
+        return {NEIGHBOUR: Entrant(lambda: [call() for call in calls])}
+    return {}
 
 
 def first_call(
@@ -101,7 +157,7 @@ def first_call(
         out = attention.output()
         if work.dout is None:
             return attention.call, (out,)
-        leaves = (work.q, work.k, work.v)
+        leaves = work.leaves()
         backward = partial(torch.autograd.grad, out, leaves, work.dout, retain_graph=True)
         if not work.cell.whole_step:
             return backward, backward()
@@ -109,19 +165,26 @@ def first_call(
         return lambda: torch.autograd.grad(attention.call(), inputs, dout), backward()  # type: ignore[arg-type]
 
 
-def _race(entrants: Entrants, rounds: int, device: torch.device, result: Result) -> None:
-    stopwatches: dict[str, timing.Stopwatch] = {}
-    samples: dict[str, list[float]] = {name: [] for name in entrants}
+def _race(
+    entrants: Entrants, rounds: int, rest: float, device: torch.device, result: Result
+) -> None:
+    tables = {result.method: result.times_us}
+    if result.method == "busy":
+        tables["rested"] = result.alone_us
+    stopwatches: dict[tuple[str, str], timing.Stopwatch] = {}
+    samples: dict[tuple[str, str], list[float]] = {turn: [] for turn in product(entrants, tables)}
     for _ in range(rounds):
-        for name in random.sample(list(entrants), len(entrants)):
+        for name, method in random.sample(list(samples), len(samples)):
             if name in result.failures:
                 continue
-            attention, call = entrants[name]
-            with noting_failure(result, name), attention.context():
-                if name not in stopwatches:
-                    stopwatches[name] = timing.stopwatch(result.method, call, device)
-                samples[name].append(stopwatches[name]())
-    result.times_us = {n: median(times) for n, times in samples.items() if n not in result.failures}
+            call, context = entrants[name]
+            with noting_failure(result, name), context():
+                if (name, method) not in stopwatches:
+                    stopwatches[name, method] = timing.stopwatch(method, call, device, rest)
+                samples[name, method].append(stopwatches[name, method]())
+    for (name, method), times in samples.items():
+        if name not in result.failures:
+            tables[method][name] = median(times)
 
 
 @contextlib.contextmanager
@@ -138,5 +201,9 @@ def noting_failure(result: Result, name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a peer may raise anything
-        first_line = str(error).strip().partition("\n")[0]
-        result.failures.setdefault(name, f"{type(error).__name__}: {first_line}")
+        result.failures.setdefault(name, _reason(error))
+
+
+def _reason(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from flash_attn.bench.cells import SCORE_GROUPS
+from flash_attn.bench.cell import SCORE_GROUPS
 from flash_attn.bench.results import OURS, Run
 
 COLOURS = {
@@ -15,7 +15,8 @@ COLOURS = {
     "fa2": "#999999",
     "fa3": "#0072b2",
     "fa4": "#56b4e9",
-    "efficient": "#009e73",
+    "efficient": "#f0e442",
+    "flexfa4": "#cc79a7",
     "ck": "#cc79a7",
     "aiter": "#0072b2",
     "aiter-triton": "#56b4e9",

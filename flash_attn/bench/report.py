@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from flash_attn.bench import ordering
-from flash_attn.bench.cells import SCORE_GROUPS
-from flash_attn.bench.results import DRIFT_LIMIT, METHODS, OURS, Result, Run, forced, is_peer
+from flash_attn.bench.cell import SCORE_GROUPS, floor_us
+from flash_attn.bench.results import DRIFT_LIMIT, OURS, Result, Run, forced, is_peer
 
 Table = list[list[str]]
 SUMMARY_HEADER = ("group", "cells", "score", "lowest")
@@ -18,17 +18,19 @@ TITLES = {
     "sustained": "Time per call under sustained load",
     "host": "Host time per small call",
 }
+RATIO_HEADER = ("group", "cells", "mean", "lowest", "highest")
 
 
 def progress_line(result: Result) -> str:
     times = [f"{name} {time:.1f} us" for name, time in result.times_us.items()]
+    times += [f"{name} alone {time:.1f} us" for name, time in result.alone_us.items()]
     return ", ".join(times + [f"{name} FAILED: {why}" for name, why in result.failures.items()])
 
 
 def render(run: Run, markdown: bool = False) -> str:
     sections = [f"`{run.command}` on {run.machine.name} ({run.machine.software})"]
-    for method in METHODS:
-        if results := run.of(method):
+    for method in TITLES:
+        if results := run.against_peers(method):
             sections += [f"{TITLES[method]}:", _layout(_cell_table(run, results), markdown)]
             if method == "rested" and len(groups := _group_table(run)) > 1:
                 sections += ["Geometric means:", _layout(groups, markdown)]
@@ -37,6 +39,14 @@ def render(run: Run, markdown: bool = False) -> str:
             if ordering.backends_of(results):
                 title = f"{TITLES[method]}, on each backend that takes the cell, in us:"
                 sections += [title, _layout(_backend_table(results), markdown)]
+        if results := [result for result in run.of(method) if result.cell.neighbours]:
+            title = f"{TITLES[method]} over its neighbour's, each for the work that it does:"
+            tables = _neighbour_table(results), _ratio_table(results, Result.over_neighbour)
+            sections += [title, *(_layout(table, markdown) for table in tables)]
+    if results := run.of("busy"):
+        title = "Time per call beside one busy block, over the time alone:"
+        tables = _busy_table(results), _ratio_table(results, Result.over_alone)
+        sections += [title, *(_layout(table, markdown) for table in tables)]
     return "\n\n".join(sections + _notes(run) + _recommendation(run)) + "\n"
 
 
@@ -48,7 +58,8 @@ def write_csv(run: Run, path: Path) -> None:
         writer = csv.writer(file)
         header = ["cell", "pass", "method", *shape_fields, "backend"]
         header += [f"{name}_us" for name in names]
-        writer.writerow([*header, "rate", "unit", "best", "best_us", "score", "failures"])
+        header += ["rate", "unit", "best", "best_us", "score", "failures"]
+        writer.writerow([*header, "floor_us", "compared_us", "ratio"])
         for result in run.results:
             cell, time = result.cell, result.times_us.get(OURS)
             best, best_us = run.best(result) or ("", None)
@@ -57,13 +68,17 @@ def write_csv(run: Run, path: Path) -> None:
             row += [_number(result.times_us.get(name), ".2f") for name in names]
             row += [_number(time and cell.rate(time), ".5g"), cell.unit]
             row += [best, _number(best_us, ".2f"), _number(run.score(result), ".4f")]
-            writer.writerow([*row, "; ".join(f"{n}: {why}" for n, why in result.failures.items())])
+            row.append("; ".join(f"{name}: {why}" for name, why in result.failures.items()))
+            row.append(_number(floor_us(cell) if run.uses_records else None, ".2f"))
+            row.append(_number(result.alone_us.get(OURS) or result.neighbour_us(), ".2f"))
+            writer.writerow([*row, _number(result.over_alone() or result.over_neighbour(), ".4f")])
 
 
 def _cell_table(run: Run, results: list[Result]) -> Table:
     peers = _peers(results)
     rate = "of the first" if results[0].method == "host" else "rate"
-    table = [["cell", "pass", "backend", "ours us", rate, *peers, "best us", "score"]]
+    floors = ["of floor"] if run.uses_records and results[0].method != "host" else []
+    table = [["cell", "pass", "backend", "ours us", rate, *floors, *peers, "best us", "score"]]
     for result in results:
         cell, time = result.cell, result.times_us.get(OURS)
         row = [cell.name, cell.group, result.backend, _number(time, ".1f") or "FAILED"]
@@ -72,6 +87,8 @@ def _cell_table(run: Run, results: list[Result]) -> Table:
         else:
             dense = results[0].times_us.get(OURS)
             row.append(f"{time / dense:.2f}x" if time and dense else "")
+        if floors:
+            row.append(f"{time / floor_us(cell):.2f}x" if time else "")
         for peer in peers:
             peer_time = result.times_us.get(peer)
             ratio = f" ({peer_time / time:.2f}x)" if peer_time and time else ""
@@ -82,13 +99,49 @@ def _cell_table(run: Run, results: list[Result]) -> Table:
     return table
 
 
+def _neighbour_table(results: list[Result]) -> Table:
+    table = [["cell", "pass", "ours us", "neighbour us", "ratio"]]
+    for result in results:
+        cell, time = result.cell, result.times_us.get(OURS)
+        neighbour = f"{cell.neighbours[0].called_by} {_number(result.neighbour_us(), '.1f')}"
+        row = [cell.name, cell.group, _number(time, ".1f") or "FAILED", neighbour.strip()]
+        table.append([*row, _number(result.over_neighbour(), ".3f")])
+    return table
+
+
+def _busy_table(results: list[Result]) -> Table:
+    others = sorted({name for result in results for name in result.times_us} - {OURS})
+    table = [["cell", "pass", "backend", "alone us", "beside us", "ratio", *others]]
+    for result in results:
+        row = [result.cell.name, result.cell.group, result.backend]
+        row += [_number(result.alone_us.get(OURS), ".1f")]
+        row += [_number(result.times_us.get(OURS), ".1f") or "FAILED"]
+        row += [_number(result.over_alone(), ".3f")]
+        for name in others:
+            ratio = result.over_alone(name)
+            row.append(f"{result.times_us[name]:.1f} ({ratio:.2f}x)" if ratio else "")
+        table.append(row)
+    return table
+
+
+def _ratio_table(results: list[Result], ratio_of: Callable[[Result], float | None]) -> Table:
+    table = [list(RATIO_HEADER)]
+    for group in dict.fromkeys(result.cell.score_group for result in results):
+        members = [result for result in results if result.cell.score_group == group]
+        if ratios := sorted((ratio, r.cell.name) for r in members if (ratio := ratio_of(r))):
+            mean = geometric_mean(ratio for ratio, _ in ratios)
+            ends = [f"{name} {ratio:.3f}" for ratio, name in (ratios[0], ratios[-1])]
+            table.append([group, f"{len(ratios)} of {len(members)}", f"{mean:.3f}", *ends])
+    return table
+
+
 def _group_table(run: Run) -> Table:
-    peers = _peers(run.of("rested"))
+    peers = _peers(run.against_peers("rested"))
     table = [[*SUMMARY_HEADER, *(f"vs {peer}" for peer in peers)]]
     for group in SCORE_GROUPS:
         results = run.of("rested", group)
         # Scores against the records and against live peers are not averaged together.
-        results = [result for result in results if run.recorded_us(result)] or results
+        results = [r for r in results if r.cell.recorded_us and run.uses_records] or results
         if row := _summary(group, results, run.score):
             for peer in peers:
                 ratios = [ratio for r in results if (ratio := r.against(peer)) is not None]
@@ -121,7 +174,7 @@ def _backend_table(results: list[Result]) -> Table:
 
 
 def _recommendation(run: Run) -> list[str]:
-    results = next(filter(None, map(run.of, METHODS)), [])
+    results = next(filter(None, map(run.of, TITLES)), [])
     order = ordering.recommend(results)
     if not order:
         return []
@@ -158,7 +211,9 @@ def _summary(
 
 
 def _notes(run: Run) -> list[str]:
-    notes = ["A ratio or score is the peer's time over ours: above 1, ours is faster."]
+    notes = []
+    if any(map(run.against_peers, TITLES)):
+        notes.append("A score or a peer's ratio is its time over ours: above 1, ours is faster.")
     if any(run.recorded_us(result) for result in run.results):
         drift = run.drift()
         note = "Starred times were recorded on an H100 80GB HBM3. "
@@ -171,10 +226,12 @@ def _notes(run: Run) -> list[str]:
             else:
                 note += "so the rested records are scaled by that factor."
         notes.append(note)
+    places: dict[str, list[str]] = {}
     for result in run.results:
-        for name, why in result.failures.items():
-            notes.append(f"{result.cell.name} {result.cell.group}: {name} failed: {why}")
-    return notes
+        for name, why in (result.failures | result.lost_forms).items():
+            place = f"{result.cell.name} {result.cell.group}"
+            places.setdefault(f"{name} failed: {why}", []).append(place)
+    return notes + [f"{', '.join(cells)}: {failure}" for failure, cells in places.items()]
 
 
 def _peers(results: list[Result]) -> list[str]:

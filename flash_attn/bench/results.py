@@ -5,10 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 
-from flash_attn.bench.cells import SUSTAINED_FA3, Cell
+from flash_attn.bench.cell import Cell, floor_us
+from flash_attn.bench.cells import SUSTAINED_FA3
 
 OURS = "ours"
-METHODS = ("rested", "sustained", "host")
+# Our calls of a cell's neighbours.
+NEIGHBOUR = "neighbour"
+METHODS = ("rested", "sustained", "host", "busy")
+REST_SECONDS = 0.12
 # Recorded times are rescaled when the peers that ship with torch drift further than this.
 DRIFT_LIMIT = 0.03
 DRIFT_PEERS = ("cudnn", "fa2")
@@ -21,7 +25,7 @@ def forced(backend: str) -> str:
 
 
 def is_peer(name: str) -> bool:
-    return name != OURS and not name.startswith(_FORCED)
+    return name not in (OURS, NEIGHBOUR) and not name.startswith(_FORCED)
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Settings:
     rounds: int = 5
     backend: str | None = None
     every_backend: bool = False
+    rest: float = REST_SECONDS
 
 
 @dataclass
@@ -53,6 +58,12 @@ class Result:
     backend: str = ""
     times_us: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    # For the method "busy": the times without the busy block.
+    alone_us: dict[str, float] = field(default_factory=dict)
+    # Why a form of a peer's call failed, where another form was timed.
+    lost_forms: dict[str, str] = field(default_factory=dict)
+    # The peer whose call left the device unusable.
+    faulted_by: str = ""
 
     @property
     def takers(self) -> list[str]:
@@ -65,6 +76,21 @@ class Result:
         times = self.times_us
         return times[peer] / times[OURS] if {OURS, peer} <= times.keys() else None
 
+    def neighbour_us(self) -> float | None:
+        neighbours = self.cell.neighbours
+        return self.times_us.get(neighbours[0].called_by or NEIGHBOUR) if neighbours else None
+
+    def over_neighbour(self) -> float | None:
+        """Our time over the neighbours', once each is divided by the floor of its work."""
+        ours, theirs = self.times_us.get(OURS), self.neighbour_us()
+        if not (ours and theirs):
+            return None
+        return (ours / floor_us(self.cell)) / (theirs / floor_us(*self.cell.neighbours))
+
+    def over_alone(self, name: str = OURS) -> float | None:
+        """The time beside a busy block over the time alone."""
+        return self.times_us[name] / self.alone_us[name] if name in self.alone_us else None
+
 
 @dataclass(frozen=True)
 class Run:
@@ -76,6 +102,9 @@ class Run:
         """The results of a method, and of one of `SCORE_GROUPS` if that is given."""
         results = [result for result in self.results if result.method == method]
         return [result for result in results if group in (None, result.cell.score_group)]
+
+    def against_peers(self, method: str) -> list[Result]:
+        return [result for result in self.of(method) if not result.cell.neighbours]
 
     @property
     def uses_records(self) -> bool:
@@ -98,18 +127,25 @@ class Run:
     def recorded_us(self, result: Result) -> dict[str, float]:
         """The peers' times on record that compare with this result."""
         cell = result.cell
-        if not (self.uses_records and cell.recorded_us):
+        if not self.uses_records:
             return {}
         if result.method == "rested":
+            # The survey's record stands in only for a peer that did not run.
+            absent = {p: time for p, time in cell.surveyed_us.items() if p not in result.times_us}
             scale = self.record_scale()
-            return {peer: time * scale for peer, time in cell.recorded_us.items()}
+            return {peer: time * scale for peer, time in (cell.recorded_us | absent).items()}
         rate = SUSTAINED_FA3.get((cell.name, cell.group))
-        return {"fa3": cell.flops() / 1e6 / rate} if rate else {}
+        if rate and cell.recorded_us and result.method == "sustained":
+            return {"fa3": cell.flops() / 1e6 / rate}
+        return {}
 
     def best(self, result: Result) -> tuple[str, float] | None:
-        """The peer to beat and its time: from the records if they apply, else from this run."""
+        """The peer to beat and its time. A record of every peer takes the place of this run's."""
+        if result.cell.neighbours:
+            return None
         times = {f"{peer}*": time for peer, time in self.recorded_us(result).items()}
-        times = times or {name: time for name, time in result.times_us.items() if is_peer(name)}
+        if not (times and result.cell.recorded_us):
+            times |= {name: time for name, time in result.times_us.items() if is_peer(name)}
         return min(times.items(), key=lambda item: item[1], default=None)
 
     def score(self, result: Result) -> float | None:

@@ -6,9 +6,10 @@ import importlib
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 from typing import Any
 
-from flash_attn.bench.cells import Cell
+from flash_attn.bench.cell import Cell
 from flash_attn.bench.results import OURS, Machine, Result, Settings
 
 
@@ -28,6 +29,12 @@ class Runner:
                 self.close()
         except BrokenProcessPool:
             self.close()
+        if culprit := result.faulted_by:
+            self.close()
+            others = tuple(peer for peer in settings.peers if peer != culprit)
+            why = result.failures[culprit]
+            result = self.measure(cell, method, replace(settings, peers=others))
+            result.failures[culprit] = why
         return result
 
     def close(self) -> None:

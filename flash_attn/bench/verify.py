@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flash_attn._problem import Problem
 from flash_attn._verify import oracle
+from flash_attn.bench.cell import Cell
 from flash_attn.bench.workload import Workload
 
 SAMPLED_ROWS = 128
@@ -32,14 +33,18 @@ def take_samples(work: Workload, rng_state: Tensor | None) -> list[Sample]:
     sizes = cell.sequences()
     longest, last = (sizes.index(max(sizes)), 0), (len(sizes) - 1, cell.kv_heads - 1)
     # dk and dv depend on every row, so a backward is sampled whole, and only once.
-    places = [last] if cell.backward else dict.fromkeys([longest, last])
-    return [_sample(work, *place, rng_state) for place in places]
+    places = [last] if cell.backward else [longest, last]
+    if cell.decodes:
+        # The most keys take the most splits, and among the fewest a misplaced mask shows best.
+        keys = [length for _, length in sizes]
+        places += [(keys.index(max(keys)), 0), (keys.index(min(keys)), 0)]
+    return [_sample(work, *place, rng_state) for place in dict.fromkeys(places)]
 
 
 def verify(
     work: Workload, samples: list[Sample], results: Sequence[Tensor], own_mask: bool = False
 ) -> None:
-    """`results` is `out`, or the three gradients. `own_mask`: the dropout mask is unknown."""
+    """`results` is `out`, or the leaves' gradients. `own_mask`: the dropout mask is unknown."""
     cell = work.cell
     # A right result is off by about a quarter of eps, and dropout by sqrt(p / (1 - p)).
     allowed = max(2 * torch.finfo(work.q.dtype).eps, 1e-4)
@@ -49,7 +54,10 @@ def verify(
         if not result.isfinite().all():
             raise AssertionError(f"{name} holds NaN or infinity")
         for sample in samples:
-            found = _part(work, result.detach(), sample.sequence, sample.kv_head)
+            if name == "dbias":
+                found = result[:, _heads(cell, sample.kv_head)]
+            else:
+                found = _part(work, result.detach(), sample.sequence, sample.kv_head)
             expected = sample.expected[name]
             found = found.to(expected.device)[:, sample.rows if name == "out" else slice(None)]
             error = _relative_error(found, expected, typical=own_mask)
@@ -71,18 +79,10 @@ def _sample(work: Workload, sequence: int, kv_head: int, rng_state: Tensor | Non
         return _part(work, tensor.detach(), sequence, kv_head, paged).to(device)
 
     paged = work.block_table is not None
-    q, k, v = part(work.q), part(work.k, paged)[:, :keys], part(work.v, paged)[:, :keys]
-    heads = slice(kv_head * group, (kv_head + 1) * group)
-    problem = Problem(
-        scale=cell.head_dim**-0.5,
-        lower=-cell.window_left if cell.window_left >= 0 else None,
-        upper=0 if cell.causal else None,
-        bias=None if work.bias is None else work.bias[:, heads].to(device),
-        dropout_p=0.0 if rng_state is None else cell.dropout_p,
-        rng_state=None if rng_state is None else rng_state.to(device),
-        batch_offset=sequence,
-        head_offset=heads.start,
-    )
+    q, k, v = part(work.q), part(work.k, paged), part(work.v, paged)
+    if cell.decodes:
+        k, v = k[:, :keys], v[:, :keys]
+    problem = _problem(work, sequence, kv_head, rng_state, device)
     if work.dout is None:
         rows = torch.linspace(0, queries - 1, SAMPLED_ROWS).round().long().unique().to(device)
         out = oracle.reference(q, k, v, problem, rows=rows).out
@@ -97,7 +97,54 @@ def _sample(work: Workload, sequence: int, kv_head: int, rng_state: Tensor | Non
         dq[:, chunk] = share.dq
         dk += share.dk
         dv += share.dv
-    return Sample(sequence, kv_head, rows, {"dq": dq, "dk": dk, "dv": dv})
+    expected = {"dq": dq, "dk": dk, "dv": dv}
+    if work.bias is not None and work.bias.requires_grad:
+        expected["dbias"] = _bias_gradient(work, kv_head, problem, device)
+    return Sample(sequence, kv_head, rows, expected)
+
+
+def _problem(
+    work: Workload, sequence: int, kv_head: int, rng_state: Tensor | None, device: torch.device
+) -> Problem:
+    cell, heads = work.cell, _heads(work.cell, kv_head)
+    bias = work.bias
+    if bias is not None:
+        bias = bias.detach().expand(cell.batch, cell.heads, -1, -1)[None, sequence, heads]
+    return Problem(
+        scale=cell.head_dim**-0.5,
+        lower=-cell.window_left if cell.window_left >= 0 else None,
+        upper=0 if cell.causal else None,
+        softcap=cell.softcap,
+        alibi_slopes=None if work.slopes is None else work.slopes[heads].to(device),
+        bias=None if bias is None else bias.to(device),
+        sink=None if work.sink is None else work.sink[heads].to(device),
+        dropout_p=0.0 if rng_state is None else cell.dropout_p,
+        rng_state=None if rng_state is None else rng_state.to(device),
+        batch_offset=sequence,
+        head_offset=heads.start,
+    )
+
+
+def _bias_gradient(work: Workload, kv_head: int, problem: Problem, device: torch.device) -> Tensor:
+    """Of one key head's share of the heads. Every sequence adds to it."""
+    cell = work.cell
+    assert work.dout is not None and problem.bias is not None
+    at_once = max(SCORES_AT_ONCE // problem.bias.numel(), 1)
+    batches = (
+        tensor.detach().chunk(cell.kv_heads, dim=-2)[kv_head].to(device).split(at_once)
+        for tensor in (work.q, work.k, work.v, work.dout)
+    )
+    total = torch.zeros_like(problem.bias, dtype=torch.float64)
+    for q, k, v, dout in zip(*batches, strict=True):
+        share = oracle.reference(q, k, v, problem, dout).dbias
+        assert share is not None
+        total += share
+    return total
+
+
+def _heads(cell: Cell, kv_head: int) -> slice:
+    group = cell.heads // cell.kv_heads
+    return slice(kv_head * group, (kv_head + 1) * group)
 
 
 def _part(

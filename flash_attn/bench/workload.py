@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -10,7 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from flash_attn.bench.cells import PAGE_SIZE, Cell
+from flash_attn.bench.cell import Cell
+
+# A row's maximum then grows by 8 in every 128 keys, so a softmax rescales in every block.
+SCORE_SLOPE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class Workload:
     v: Tensor
     dout: Tensor | None
     bias: Tensor | None
+    slopes: Tensor | None
+    sink: Tensor | None
     cu_seqlens: Tensor | None
     segment_ids: Tensor | None
     block_table: Tensor | None
@@ -38,48 +45,114 @@ class Workload:
             "max_seqlen_k": longest,
         }
 
+    def score_options(self) -> dict[str, Any]:
+        """What changes the scores of a dense call, as `flash_attn_func` names it."""
+        options = {"bias": self.bias, "alibi_slopes": self.slopes, "learnable_sink": self.sink}
+        options = {name: tensor for name, tensor in options.items() if tensor is not None}
+        return options | ({"softcap": self.cell.softcap} if self.cell.softcap else {})
+
+    def leaves(self) -> tuple[Tensor, ...]:
+        """The inputs whose gradients a backward computes."""
+        trained = [self.bias] if self.bias is not None and self.bias.requires_grad else []
+        return (self.q, self.k, self.v, *trained)
+
+    def query_starts(self) -> Tensor:
+        return _starts([queries for queries, _ in self.cell.sequences()], self.q.device)
+
+    def key_starts(self) -> Tensor:
+        return _starts([keys for _, keys in self.cell.sequences()], self.q.device)
+
+    @cached_property
+    def dense_cache(self) -> tuple[Tensor, Tensor]:
+        """K and V with each sequence's pages in a row: (B, slots, Hk, D)."""
+        return self.k[self.block_table].flatten(1, 2), self.v[self.block_table].flatten(1, 2)
+
+    @cached_property
+    def packed_cache(self) -> tuple[Tensor, Tensor]:
+        """The used slots of `dense_cache`, end to end: (T, Hk, D)."""
+        assert self.cache_seqlens is not None
+        k, v = self.dense_cache
+        used = torch.arange(k.shape[1], device=k.device) < self.cache_seqlens[:, None]
+        return k[used], v[used]
+
 
 def make_workload(cell: Cell, device: torch.device) -> Workload:
     torch.manual_seed(0)
+    dtype, extras = getattr(torch, cell.dtype), cell.extras
 
-    def normal(*shape: int, leaf: bool = False) -> Tensor:
-        dtype = getattr(torch, cell.dtype)
-        requires_grad = leaf and (cell.backward or cell.trains)
-        return torch.randn(shape, dtype=dtype, device=device, requires_grad=requires_grad)
-
-    def indices(values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=device)
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, dtype=dtype, device=device)
 
     q_rows: tuple[int, ...] = (cell.batch, cell.seqlen_q)
     k_rows: tuple[int, ...] = (cell.batch, cell.seqlen_k)
-    cu_seqlens = segment_ids = block_table = cache_seqlens = None
+    cu_seqlens = segment_ids = block_table = cache_seqlens = slopes = None
+    if cell.cache_lengths or "paged" in extras:
+        lengths = [keys for _, keys in cell.sequences()]
+        cache_seqlens = torch.tensor(lengths, dtype=torch.int32, device=device)
     if cell.lengths:
         q_rows = k_rows = (cell.seqlen_q,)
-        cu_seqlens = indices([0, *accumulate(cell.lengths)])
-        if cell.extra == "segments":
+        cu_seqlens = _starts(cell.lengths, device)
+        if "segments" in extras:
             segment_ids = torch.repeat_interleave(torch.tensor(cell.lengths))[None].to(device)
-    elif cell.extra == "paged":
-        lengths = [keys for _, keys in cell.sequences()]
-        pages = torch.randperm(sum(lengths) // PAGE_SIZE, dtype=torch.int32)
-        k_rows = (len(pages), PAGE_SIZE)
-        rows = pages.split([length // PAGE_SIZE for length in lengths])
-        block_table = pad_sequence(list(rows), batch_first=True).to(device)
-        cache_seqlens = indices(lengths)
+    elif "paged" in extras:
+        block_table, pages = _shuffled_pages(cell, device)
+        k_rows = (pages, cell.page_size)
         if cell.query_lengths:
             q_rows = (sum(cell.query_lengths),)
-            cu_seqlens = indices([0, *accumulate(cell.query_lengths)])
-    elif cell.cache_lengths:
-        cache_seqlens = indices(list(cell.cache_lengths))
+            cu_seqlens = _starts(cell.query_lengths, device)
+    if "alibi" in extras:
+        slopes = 2 ** -torch.linspace(0.25, 8, cell.heads, device=device)
 
+    q = normal(*q_rows, cell.heads, cell.head_dim)
+    k = normal(*k_rows, cell.kv_heads, cell.head_dim)
+    v = normal(*k_rows, cell.kv_heads, cell.value_dim)
+    if extras & {"rising", "falling"}:
+        _tilt_scores(q, k, SCORE_SLOPE if "rising" in extras else -SCORE_SLOPE)
+    for leaf in (q, k, v):
+        leaf.requires_grad_(cell.backward or cell.trains)
     return Workload(
         cell=cell,
-        q=normal(*q_rows, cell.heads, cell.head_dim, leaf=True),
-        k=normal(*k_rows, cell.kv_heads, cell.head_dim, leaf=True),
-        v=normal(*k_rows, cell.kv_heads, cell.head_dim, leaf=True),
-        dout=normal(*q_rows, cell.heads, cell.head_dim) if cell.backward else None,
-        bias=normal(1, cell.heads, cell.seqlen_q, cell.seqlen_k) if cell.extra == "bias" else None,
+        q=q,
+        k=k,
+        v=v,
+        dout=normal(*q_rows, cell.heads, cell.value_dim) if cell.backward else None,
+        bias=_bias(cell, cache_seqlens, device),
+        slopes=slopes,
+        sink=normal(cell.heads) if "sink" in extras else None,
         cu_seqlens=cu_seqlens,
         segment_ids=segment_ids,
         block_table=block_table,
         cache_seqlens=cache_seqlens,
     )
+
+
+def _starts(lengths: Sequence[int], device: torch.device) -> Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def _shuffled_pages(cell: Cell, device: torch.device) -> tuple[Tensor, int]:
+    """A block table, and the number of pages in its pool."""
+    counts = [-(-keys // cell.page_size) for _, keys in cell.sequences()]
+    pool = torch.randperm(max(sum(counts), cell.pool_pages), dtype=torch.int32)
+    rows = pool[: sum(counts)].split(counts)
+    return pad_sequence(list(rows), batch_first=True).to(device), len(pool)
+
+
+def _bias(cell: Cell, key_lengths: Tensor | None, device: torch.device) -> Tensor | None:
+    if "padding" in cell.extras:
+        assert key_lengths is not None
+        return torch.arange(cell.seqlen_k, device=device) < key_lengths[:, None, None, None]
+    if not cell.extras & {"bias", "bias-grad", "bias-fp32", "bias-bool"}:
+        return None
+    dtype = torch.float32 if "bias-fp32" in cell.extras else getattr(torch, cell.dtype)
+    bias = torch.randn(1, cell.heads, cell.seqlen_q, cell.seqlen_k, dtype=dtype, device=device)
+    if "bias-bool" in cell.extras:
+        return bias > -1
+    return bias.requires_grad_(cell.backward and "bias-grad" in cell.extras)
+
+
+def _tilt_scores(q: Tensor, k: Tensor, slope: float) -> None:
+    """Spends the first channel on making each key's score `slope` higher than the last one's."""
+    keys, head_dim = k.shape[1], k.shape[-1]
+    q[..., 0] = head_dim**0.5
+    k[..., 0] = (slope * (torch.arange(keys, device=k.device) - keys / 2))[:, None]

@@ -13,7 +13,7 @@ import torch
 import flash_attn
 from flash_attn._cli.main import main
 from flash_attn.bench import cells, contenders, measure, report, runner, timing
-from flash_attn.bench.cells import Cell
+from flash_attn.bench.cell import Cell
 from flash_attn.bench.plot import write_plot
 from flash_attn.bench.results import OURS, Machine, Result, Run, Settings
 from flash_attn.bench.workload import make_workload
@@ -53,8 +53,7 @@ def with_awkward_cells(run):
 
 
 def test_the_work_of_each_cell_gives_its_recorded_floor():
-    path = cells.resources.files("flash_attn.bench") / "h100_peers.csv"
-    rows = list(csv.DictReader(path.read_text().splitlines()))
+    rows = cells.table("h100_peers.csv")
     assert len(rows) == 58
     for cell, row in zip(cells.recorded_cells(), rows, strict=True):
         compute_us, floor_us = cell.flops() / 835e6, float(row["floor_us"])
@@ -207,7 +206,7 @@ def test_a_wrong_result_is_not_timed_but_its_peer_is(monkeypatch, fault, backwar
 
 def test_a_peer_that_fails_costs_only_its_own_time(monkeypatch):
     zeros = contenders.Attention(lambda: torch.zeros(2, 96, 4, 16))
-    monkeypatch.setattr(contenders, "peer", lambda name, work: zeros)
+    monkeypatch.setattr(contenders, "peer", lambda name, work: [zeros])
     result = measure.measure(replace(SMALL, extra="dropout"), "rested", ON_CPU)
     assert list(result.failures) == ["sdpa"]
     assert list(result.times_us) == [OURS]
@@ -256,7 +255,7 @@ def test_a_small_call_is_a_forward_that_autograd_sees_only_if_it_trains(trains):
     work = make_workload(
         replace(cells.small_calls("float32")[0], trains=trains), torch.device("cpu")
     )
-    for attention in (contenders.ours(work, None), contenders.peer("sdpa", work)):
+    for attention in (contenders.ours(work, None), *contenders.peer("sdpa", work)):
         call, _ = measure.first_call(work, attention)
         assert call().requires_grad == trains
 
@@ -277,10 +276,14 @@ def test_a_refused_backend_is_a_failure(in_this_process, capsys):
 @pytest.mark.parametrize(
     ("arguments", "count"),
     [
-        ("", 89),
-        ("--pass decode", 14),
+        ("", 141),
+        ("--pass decode", 28),
         ("^d128 bias --pass fwd", 13),
         ("awkward", 26),
+        ("^serve --measure rested", 16),
+        ("--random 5 --seed 3", 20),
+        ("serving- --random 5 --kind serving --pairs", 20),
+        ("--measure busy", 39),
         ("--measure sustained", 3),
         ("awkward --pass bwd --measure sustained", 10),
     ],
@@ -302,6 +305,12 @@ def test_cells_are_chosen_by_name_and_pass(monkeypatch, capsys, arguments, count
         (f"--shape {SHAPE},kv_heads=3", "no multiple of 3"),
         (f"--shape {SHAPE},bias,dropout", "not bias and dropout"),
         (f"--shape {SHAPE} --pass decode", "has the pass decode"),
+        (f"--shape {SHAPE},bias,page=16", "so it cannot be bias"),
+        ("--random 0", "--random is 0"),
+        ("--seed 1", "they need --random"),
+        ("--rest nan", "--rest is nan"),
+        ("--pairs --jax", "cannot go with --jax"),
+        ("--measure busy --device cpu", "needs an NVIDIA GPU"),
         ("--peers fa9", "--peers names fa9"),
         ("--backend fast", "must be one of"),
         ("--device abacus", "--device abacus cannot be used"),
@@ -332,16 +341,6 @@ def test_gpu_time_leaves_the_host_out(backward):
     )
     assert rested.failures == host.failures == {}
     assert 1 < rested.times_us["fa2"] < host.times_us["fa2"]
-
-
-@pytest.mark.parametrize("cell", cells.serve_cells(), ids=lambda cell: cell.name)
-def test_a_serving_cell_is_verified_against_the_oracle(cell):
-    assert cell.score_group == "serve" and cell in cells.gpu_cells()
-    lengths = (40, 1, 1) if cell.query_lengths else ()
-    small = replace(cell, batch=3, seqlen_q=40, seqlen_k=96, heads=4, kv_heads=2, head_dim=16)
-    small = replace(small, query_lengths=lengths, dtype="float32")
-    result = measure.measure(small, "rested", ON_CPU)
-    assert result.failures == {} and result.times_us[OURS] > 0
 
 
 def test_our_own_module_is_not_timed_as_fa3(monkeypatch):

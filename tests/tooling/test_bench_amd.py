@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 import flash_attn
 from flash_attn._cli.bench import choose_peers
 from flash_attn.bench import contenders, measure, plot
-from flash_attn.bench.cells import Cell
+from flash_attn.bench.cell import Cell
 from flash_attn.bench.results import Machine, Settings
 
 SMALL = Cell("small", False, 2, 32, 32, 4, 2, 16, causal=True, dtype="float32")
@@ -29,6 +29,10 @@ CELLS = {
     "paged": PAGED,
     "paged-window": replace(PAGED, window_left=9),
     "chunk": replace(PAGED, seqlen_q=20, causal=True),
+    "chunk-in-part-of-a-page": replace(
+        PAGED, seqlen_q=20, causal=True, cache_lengths=(272, 45), page_size=32
+    ),
+    "decode-on-small-pages": replace(PAGED, cache_lengths=(272, 45), page_size=4),
     "mixed": replace(PAGED, seqlen_q=20, causal=True, query_lengths=(20, 1)),
 }
 AITER_PEERS = ("aiter", "aiter-triton")
@@ -173,5 +177,5 @@ def test_the_peers_are_those_that_the_machine_has(modules, rocm, monkeypatch):
     assert contenders.available_peers(gpu) == ("fa2", "efficient")
 
 
-def test_nvidia_gets_none_of_them(modules):
-    assert contenders.available_peers(torch.device("cuda")) == ("cudnn", "fa2")
+def test_nvidia_gets_only_torchs_peers(modules):
+    assert contenders.available_peers(torch.device("cuda")) == ("cudnn", "fa2", "efficient")

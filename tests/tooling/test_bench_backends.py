@@ -10,7 +10,7 @@ from flash_attn._cli.main import main
 from flash_attn._core.capabilities import for_each_type
 from flash_attn.backends import selection, tiled
 from flash_attn.bench import measure, ordering, report, runner
-from flash_attn.bench.cells import Cell
+from flash_attn.bench.cell import Cell
 from flash_attn.bench.results import OURS, Machine, Result, Run, Settings, forced
 
 SMALL = Cell("small", False, 2, 48, 48, 4, 2, 16, dtype="float32")

@@ -15,7 +15,7 @@ from flash_attn.backends import selection
 from flash_attn.backends.native import nvidia
 from flash_attn.backends.native.backend import NativeBackend
 from flash_attn.bench import cells, measure
-from flash_attn.bench.cells import Cell
+from flash_attn.bench.cell import Cell
 from flash_attn.bench.results import Result, Settings
 from tools.sweep import MANIFEST, SHIPPED
 
