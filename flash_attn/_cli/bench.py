@@ -86,8 +86,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--measure",
         nargs="+",
         choices=METHODS,
-        help="rested: short bursts; sustained: after a second of load, for a filter's cells, "
-        "--shape, or else the cells with such a record; host: the host's time for small calls; "
+        help="rested: short bursts; sustained: after a second of load, for the chosen cells, "
+        "or else those with such a record; host: the host's time for small calls; "
         "busy: while another stream holds one multiprocessor, over the time alone "
         "(default: rested, and on a GPU host, unless with --random or --pairs)",
     )

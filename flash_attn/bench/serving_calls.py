@@ -52,7 +52,8 @@ def _cudnn_packed(work: Workload) -> Attention:
     """Skips the padding that a mask still reads. A group's heads pose as a sequence's queries."""
     cell = work.cell
     group = cell.heads // cell.kv_heads
-    q = work.q.view(cell.batch, cell.kv_heads, group, -1).transpose(1, 2).flatten(0, 1).contiguous()
+    q = work.q.view(cell.batch, cell.kv_heads, group, -1).transpose(1, 2).flatten(0, 1)
+    q = q.clone(memory_format=torch.contiguous_format)  # cuDNN reads a lone head's stride too
     starts = (work.query_starts() * group, work.key_starts())
     operator = torch.ops.aten._cudnn_attention_forward.default
 
