@@ -13,6 +13,7 @@ BACKEND_FOLDERS = ("conformance", "properties", "stress")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "fused: too big for aten and tiled, which are left out")
+    config.addinivalue_line("markers", "variant: triton, which would compile for it, is left out")
     config.addinivalue_line("markers", "needs(feature): backends that lack it are left out")
     config.addinivalue_line("markers", "compact: sm80 gets only 99 KB of shared memory")
     config.addinivalue_line("markers", "sm90: is deselected on any GPU but a Hopper")
@@ -82,6 +83,8 @@ def backend_of(item):
 def pytest_collection_modifyitems(config, items):
     def runnable(item):
         if item.get_closest_marker("fused") and backend_of(item) in ("aten", "tiled"):
+            return False
+        if item.get_closest_marker("variant") and backend_of(item) == "triton":
             return False
         if any(mark.args[0] in lacks(backend_of(item)) for mark in item.iter_markers("needs")):
             return False

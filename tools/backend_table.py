@@ -57,6 +57,7 @@ def packed(**options: Any) -> Call:
 
 def cached(**options: Any) -> Call:
     q, cache = zeros(BATCH, 1, HEADS, 64), zeros(BATCH, LENGTH, HEADS, 64)
+    q = q[:, 0] if "cu_seqlens_q" in options else q
     return partial(flash_attn_with_kvcache, q, cache, cache, cache_seqlens=5, **options)
 
 
@@ -80,12 +81,16 @@ def calls() -> dict[str, Call]:
         "`deterministic`": dense(deterministic=True),
         "packed sequences": packed(),
         "packed queries with `block_table`": packed(block_table=pages),
+        "`seqused_q`, `seqused_k`": packed(seqused_q=indices(1, 2), seqused_k=indices(3, 4)),
+        "packed sequences with `num_splits`": packed(num_splits=2),
         "KV cache": cached(),
         "KV cache: append and rotary": cached(k=new, v=new, rotary_cos=angles, rotary_sin=angles),
         "KV cache: `block_table`": cached(block_table=pages),
         "KV cache: `cache_batch_idx`": cached(cache_batch_idx=indices(1, 0)),
         "KV cache: `cache_leftpad`": cached(cache_leftpad=indices(0, 2)),
         "KV cache: `num_splits`": cached(num_splits=2),
+        "KV cache: `cu_seqlens_q`": cached(cu_seqlens_q=indices(0, 1, 2)),
+        "KV cache: `tree_mask`": cached(tree_mask=torch.ones(1, 1, dtype=torch.bool)),
     }
 
 

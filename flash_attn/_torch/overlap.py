@@ -24,7 +24,7 @@ def check_out(out: Tensor, inputs: Iterable[tuple[str, object]]) -> None:
             storage = tensor.untyped_storage()
             start = storage.data_ptr()
             if start < end and first < start + storage.nbytes() and share_memory(out, tensor):
-                raise ValueError(f"out overlaps {name}, which is read while out is written")
+                raise ValueError(f"out overlaps {name}; give it memory of its own")
 
 
 def share_memory(one: Tensor, other: Tensor) -> bool:

@@ -71,7 +71,7 @@ def _named_inputs(
 ) -> list[tuple[str, object]]:
     named: list[tuple[str, object]] = [(Problem._fields[i], problem[i]) for i in plan.tensor_fields]
     if update is None:
-        return [("q", q), ("k", k), ("v", v), *named]
+        return [("q", q), ("the keys", k), ("the values", v), *named]
     named += zip(Update._fields, update, strict=True)
     return [("q", q), ("k_cache", k), ("v_cache", v), *named]
 

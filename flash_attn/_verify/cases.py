@@ -50,8 +50,9 @@ class Case:
     dropout_p: float = 0.0
     deterministic: bool = False
     lse_gradient: bool = False
+    num_splits: int = 0  # of a packed call
 
-    # What only a `Problem` can say.
+    # What only a `Problem` can say, but for the used lengths of a packed call in PyTorch.
     bounds: tuple[int | None, int | None] | None = None
     bottom_right: bool = True
     q_used: tuple[int, ...] | None = None  # the rows beyond hold NaN
@@ -64,9 +65,14 @@ class Case:
 
     @property
     def public(self) -> bool:
-        """Whether the public functions can express it."""
-        lengths = self.q_used or self.k_used
-        return self.bottom_right and not (self.bounds or lengths or any(self.offsets))
+        """Whether the public functions of both frameworks can express it."""
+        return self.public_in_torch and not (self.q_used or self.k_used or self.num_splits)
+
+    @property
+    def public_in_torch(self) -> bool:
+        if not self.packed and (self.q_used or self.k_used or self.num_splits):
+            return False
+        return self.bottom_right and not (self.bounds or any(self.offsets))
 
     def but(self, **changes: Any) -> Case:
         return dataclasses.replace(self, **changes)
@@ -142,6 +148,7 @@ def build(case: Case, device: torch.device | str = "cpu") -> Inputs:
         softcap=case.softcap,
         dropout_p=case.dropout_p,
         deterministic=case.deterministic,
+        num_splits=case.num_splits,
         **fields,
     )
     return Inputs(q, k, v, problem, dout, dlse)
@@ -149,7 +156,7 @@ def build(case: Case, device: torch.device | str = "cpu") -> Inputs:
 
 def keywords(case: Case, problem: Problem) -> dict[str, Any]:
     """The case's options as the public functions take them, asking for the LSE."""
-    if not case.public:
+    if not case.public_in_torch:
         raise ValueError(f"the public functions cannot express {case.name}")
     options: dict[str, Any] = {
         "dropout_p": case.dropout_p,
@@ -162,8 +169,11 @@ def keywords(case: Case, problem: Problem) -> dict[str, Any]:
         "learnable_sink": problem.sink,
         "return_lse": True,
     }
-    if problem.bias is not None:
-        options["bias"] = problem.bias
+    for name in ("bias", "seqused_q", "seqused_k"):
+        if (tensor := getattr(problem, name)) is not None:
+            options[name] = tensor
+    if case.num_splits:
+        options["num_splits"] = case.num_splits
     if case.segments:
         options["segment_ids"] = (problem.segment_ids_q, problem.segment_ids_k)
     return options

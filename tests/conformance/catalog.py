@@ -2,7 +2,8 @@
 
 SMALL reaches every option in a few tiles, for emulated backends. STANDARD crosses tiles of 64, 128
 and 192 raggedly. LARGE has more tiles than a GPU has multiprocessors. WIDE is fp32, fp64 and heads
-above 256, which native kernels refuse.
+above 256, which native kernels refuse. SPLIT has so few tiles of queries that a GPU divides
+their keys.
 """
 
 import itertools
@@ -202,6 +203,56 @@ def _wide():
     yield Case("d512", 150, 170, head_dim=512, dtype=FP16)
 
 
+def _split():
+    options = {
+        "plain": {},
+        "causal": {"causal": True},
+        "window": {"window": (2500, 3)},
+        "sink": {"sink": True, "causal": True, "lse_gradient": True},
+        "softcap": {"softcap": 3.0},
+        "alibi": {"alibi": "bh"},
+        "dropout": {"dropout_p": 0.2},
+    }
+    dense_options = {
+        "key-mask": {"bias": "b11k", "bias_dtype": torch.bool, "bias_holes": True},
+        "bias-bool": {"bias": "bhqk", "bias_dtype": torch.bool, "bias_holes": True},
+        "bias-bf16": {"bias": "1hqk", "bias_holes": True},
+        "bias-fp16-keys": {"bias": "bh1k", "bias_dtype": FP16},
+        "bias-fp32": {"bias": "11qk", "bias_dtype": FP32, "causal": True},
+        "bias-rows": {"bias": "bhq1", "bias_dtype": FP32, "sink": True},
+        "segments-sorted": {"segments": "sorted"},
+        "segments-interleaved": {"segments": "interleaved", "causal": True},
+        "combined": DENSE_OPTIONS | {"window": (3000, 9)},
+    }
+    # Each option meets every count of queries, while the heads go round.
+    heads = itertools.cycle(
+        {"heads": heads, "kv_heads": kv_heads, "head_dim": d, "value_dim": dv}
+        for (heads, kv_heads), (d, dv) in zip(
+            ((8, 2), (4, 4), (7, 1), (6, 2), (16, 1), (4, 1)), _KERNEL_SIZES, strict=True
+        )
+    )
+    for (name, option), queries in itertools.product(
+        (options | dense_options).items(), (1, 17, 65, 130, 300)
+    ):
+        keys = 4096 if queries == 17 else 3001 + queries
+        yield Case(f"split-{name}-q{queries}", queries, keys, **next(heads), **option)
+
+    packed = Case("", (1, 17, 0, 65, 130, 300, 2), (4100, 3001, 50, 2500, 3333, 2048, 0))
+    options["combined"] = PACKED_OPTIONS | {"causal": True}
+    options["used"] = {
+        "q_used": (1, 3, 0, 64, 0, 257, 2),
+        "k_used": (3000, 3001, 9, 1, 3333, 2000, 0),
+        "causal": True,
+    }
+    for (name, option), splits in zip(options.items(), itertools.cycle((1, 3, 128))):
+        yield packed.but(name=f"split-packed-{name}", spare_tokens=3, **next(heads), **option)
+        yield packed.but(
+            name=f"split-packed-{name}-{splits}", num_splits=splits, **next(heads), **option
+        )
+    yield Case("split-packed-one-query", (1,), (9000,), heads=8, kv_heads=2, head_dim=128)
+
+
 STANDARD = [*_head_sizes(), *_shapes_and_masks(), *_options(), *_biases(), *_problems()]
 LARGE = list(_large())
 WIDE = list(_wide())
+SPLIT = list(_split())

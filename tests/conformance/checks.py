@@ -33,7 +33,7 @@ def check_case(case, backend, device="cpu", backward=True):
     inputs = cases.build(case, device)
     torch.manual_seed(0)  # or the dropout mask would depend on which tests ran before
     poison_free_memory(device)
-    if case.public:
+    if case.public_in_torch:
         with selection.record() as runs:
             results, inputs = cases.run_public(case, inputs, backend, backward)
         assert runs == [("forward", backend), ("backward", backend)][: 1 + backward]

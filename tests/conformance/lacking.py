@@ -2,15 +2,15 @@
 
 
 def lacks(backend):
-    features = {"softcap", "dropout", "segment_ids", "nonpositive_scale", "num_splits"}
-    return features if backend == "aten" else set()
+    features = {"softcap", "dropout", "segment_ids", "nonpositive_scale"}
+    return features | {"num_splits", "tree_mask"} if backend == "aten" else set()
 
 
 def fitted(case, backend):
     if not lacks(backend):
         return case
     scale = case.scale if case.scale and case.scale > 0 else None
-    return case.but(softcap=0.0, dropout_p=0.0, segments=None, scale=scale)
+    return case.but(softcap=0.0, dropout_p=0.0, segments=None, scale=scale, num_splits=0)
 
 
 def fitted_options(options, backend):

@@ -33,6 +33,27 @@ def test_large_case(backend, device, case):
     check_case(case, backend, device)
 
 
+def split_param(case):
+    for_triton = [each for each in catalog.SPLIT if each.head_dim == 64][::4]
+    return pytest.param(
+        case, id=case.name, marks=[] if case in for_triton else [pytest.mark.variant]
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.fused
+@pytest.mark.parametrize("case", [split_param(case) for case in catalog.SPLIT])
+def test_split_case(backend, device, case):
+    check_case(case, backend, device)
+
+
+@pytest.mark.needs("num_splits")
+def test_fixed_splits_have_gradients(backend, device):
+    lengths = {"q_length": (1, 0, 20, 70), "k_length": (300, 4, 0, 90), "q_used": (1, 0, 9, 70)}
+    case = cases.Case("fixed-splits", **lengths, kv_heads=1, causal=True, sink=True, num_splits=3)
+    check_case(case.but(spare_tokens=2), backend, device)
+
+
 @each(catalog.WIDE)
 def test_wide_case_is_right_or_refused(backend, device, case):
     case = fitted(case, backend)

@@ -196,6 +196,34 @@ def test_a_cache_is_appended_to_in_place(workers, placements, cache_placements, 
     workers.run(step, placements, cache_placements, rows, refused)
 
 
+def engine_step(packed):
+    torch.manual_seed(0)
+    tokens, placements = ((8,), [R, Shard(1)]) if packed else ((4, 2), [BATCH, HEADS])
+    new = dict(zip(("q", "k", "v", "out"), normal(4, *tokens, 4, 8), strict=True))
+    caches = {"k_cache": normal(4, 16, 4, 8), "v_cache": normal(4, 16, 4, 8)}
+    options = {"rotary_cos": normal(9, 4), "rotary_sin": normal(9, 4), "causal": True}
+    options |= {"cache_seqlens": torch.tensor([3, 0, 12, 7])}
+    options |= {"rotary_positions": torch.randint(9, tokens)}
+    if packed:
+        options["cu_seqlens_q"] = torch.tensor([0, 1, 6, 6, 8])
+    else:
+        options["tree_mask"] = torch.rand(4, 2, 2) < 0.5
+    parts = {name: spread(x, placements) for name, x in new.items()}
+    parts |= {name: spread(x, [R if packed else BATCH, HEADS]) for name, x in caches.items()}
+    with pytest.raises(ValueError, match="out has placements"):
+        flash_attn.flash_attn_with_kvcache(**parts | {"out": spread(new["q"], [R, R])}, **options)
+    with pytest.raises(TypeError, match="out is a plain tensor"):
+        flash_attn.flash_attn_with_kvcache(**parts | {"out": new["out"]}, **options)
+    for tensors in (parts, new | caches):
+        assert flash_attn.flash_attn_with_kvcache(**tensors, **options) is tensors["out"]
+    torch.testing.assert_close({name: x.full_tensor() for name, x in parts.items()}, new | caches)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["tree", "mix"])
+def test_an_engines_step(workers, packed):
+    workers.run(engine_step, packed)
+
+
 def mixed():
     x = normal(1, 4, 4, 8)
     q = spread(x, [HEADS])

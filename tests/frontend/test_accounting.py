@@ -48,6 +48,16 @@ def test_a_cache_counts_the_slots_in_use(appended):
     assert flops == 4 * 2 * 8 * 3 * (5 + 16 + 2 * appended)
 
 
+@pytest.mark.parametrize("with_out", [False, True])
+@pytest.mark.parametrize("appends", [False, True])
+def test_a_mixed_batch_counts_each_sequences_own_tokens(appends, with_out):
+    q, caches = torch.randn(6, 2, 8), torch.randn(2, 2, 64, 2, 8)
+    options = {"cache_seqlens": torch.tensor([5, 20]), "cu_seqlens_q": torch.tensor([0, 4, 5])}
+    options["out"] = torch.empty_like(q) if with_out else None
+    flops = counted(flash_attn_with_kvcache, q, *caches, *[q, q] * appends, **options)[1]
+    assert flops == 4 * 2 * 8 * (4 * (5 + 4 * appends) + 1 * (20 + appends))
+
+
 def test_the_profiler_lists_the_operators():
     qkv = torch.randn(2, 9, 3, 2, 8, requires_grad=True)
     q, k, v = (x.clone() for x in qkv.detach().unbind(2))

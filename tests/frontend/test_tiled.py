@@ -7,13 +7,17 @@ import pytest
 import torch
 from conformance import catalog
 from conformance.checks import PROBLEM_CHECKS, check_case
+from serving import calls
 
+from flash_attn._problem import indices
+from flash_attn._torch import passes
 from flash_attn._verify import cases, oracle
 from flash_attn._verify.cases import Case
 from flash_attn._verify.oracle import Results
 from flash_attn.backends import tiled
-from flash_attn.backends.tiled import layout, softmax, tiles
-from flash_attn.backends.tiled.sequences import call_of
+from flash_attn.backends.portable_append import Update
+from flash_attn.backends.tiled import alone, layout, softmax, tiles
+from flash_attn.backends.tiled.sequences import cache_rows, problem_of
 
 
 @pytest.fixture(params=["skipping", "unread"])
@@ -21,6 +25,7 @@ def small_tiles(request, monkeypatch):
     """Tiles of 16, with lengths that are read (as on a CPU) or not (as on an accelerator)."""
     monkeypatch.setattr(tiles, "CPU_TILE_SCORES", 1)
     monkeypatch.setattr(tiles, "MIN_TILE_SIDE", 16)
+    monkeypatch.setattr(alone, "ACCELERATOR_TILE", (16, 16))
     monkeypatch.setattr(layout, "is_readable", lambda _: request.param == "skipping")
 
 
@@ -76,17 +81,44 @@ def test_caches(small_tiles, kind, packed):
     oracle.verify(Results(*cases.run_forward(tiled, *call)), *call)
 
 
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
 @pytest.mark.parametrize("kind", ["plain", "indexed", "paged"])
-def test_fixed_splits_take_one_sequence_at_a_time(monkeypatch, kind):
-    """With this budget, a batch of three would get narrower tiles than a batch of one."""
-    monkeypatch.setattr(tiles, "CPU_TILE_SCORES", 1024)
-    monkeypatch.setattr(tiles, "MIN_TILE_SIDE", 4)
-    *tensors, problem = cache_call(kind, packed=False)
+def test_fixed_splits_take_one_sequence_at_a_time(small_tiles, kind, packed):
+    q, k, v, problem = cache_call(kind, packed)
     problem = problem._replace(num_splits=2)
-    together = cases.run_forward(tiled, *tensors, problem)
-    oracle.verify(Results(*together), *tensors, problem)
-    alone = cases.run_forward(tiled, *call_of(slice(0, 1), *tensors, problem))
-    assert all(torch.equal(x[:1], y) for x, y in zip(together, alone, strict=True))
+    out, lse = cases.run_forward(tiled, q, k, v, problem)
+    oracle.verify(Results(out, lse), q, k, v, problem)
+    last = slice(2, 3)
+    own_q, own_out = (x[None, 6:] if packed else x[last] for x in (q, out))
+    own = *cache_rows(last, k, v, problem), problem_of(last, problem)._replace(cu_seqlens_q=None)
+    assert torch.equal(cases.run_forward(tiled, own_q, *own)[0], own_out)
+
+
+@pytest.mark.parametrize("name", ["packed", "packed-all-options", "packed-used"])
+def test_fixed_splits_on_packed_keys(small_tiles, name):
+    check_case(next(x for x in catalog.SMALL if x.name == name).but(num_splits=2), "tiled")
+
+
+@pytest.mark.parametrize("num_splits", [0, 1])
+def test_trees_across_tiles(small_tiles, num_splits):
+    q, k, v, problem = cache_call("paged", packed=False)
+    problem = problem._replace(tree_mask=torch.rand(3, 5, 5) < 0.5, num_splits=num_splits)
+    oracle.verify(Results(*cases.run_forward(tiled, q, k, v, problem)), q, k, v, problem)
+
+
+@pytest.mark.parametrize(("queries", "trees"), [(4, 3), ((1, 0, 9), 0)], ids=["tree", "mixed"])
+def test_an_append_reads_nothing_back_from_an_accelerator(monkeypatch, queries, trees):
+    monkeypatch.setattr(indices, "checks_enabled", lambda q: False)
+    scenario = calls.Scenario(
+        queries=queries, appended=4, page_size=4, rotary_dim=8, positions=True, trees=trees
+    )
+    call = calls.build(scenario, "meta")
+    q, *caches = (call[name] for name in ("q", "k_cache", "v_cache"))
+    update = Update(
+        *map(call.get, ("k", "v", "rotary_cos", "rotary_sin")), True, call["rotary_positions"]
+    )
+    problem = calls.problem_of(call)._replace(num_splits=2)
+    assert passes.forward(q, *caches, problem, "tiled", update=update)[0].shape == q.shape
 
 
 def test_fixed_splits_give_each_sequence_its_own_options():
@@ -97,10 +129,11 @@ def test_fixed_splits_give_each_sequence_its_own_options():
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
-@pytest.mark.parametrize("value", [-1, 99])
+@pytest.mark.parametrize(("value", "num_splits"), [(-1, 0), (99, 0), (-1, 1), (99, 1)])
 @pytest.mark.parametrize("field", ["seqused_k", "leftpad_k", "cache_batch_idx", "block_table"])
-def test_a_bad_cache_index_spoils_one_sequence(small_tiles, field, value, packed):
+def test_a_bad_cache_index_spoils_one_sequence(small_tiles, field, value, num_splits, packed):
     call = cache_call("paged" if field == "block_table" else "indexed", packed)
+    call = *call[:3], call[3]._replace(num_splits=num_splits)
     good, _ = cases.run_forward(tiled, *call)
     getattr(call[3], field)[1] = value
     out, _ = cases.run_forward(tiled, *call)

@@ -5,8 +5,10 @@ from hypothesis import given, note, reject
 from hypothesis import strategies as st
 from stress import draws, trials
 
+MIXED = pytest.param(draws.mixed_cache, marks=pytest.mark.variant)
 
-@pytest.mark.parametrize("kind", draws.KINDS, ids=lambda kind: kind.__name__)
+
+@pytest.mark.parametrize("kind", [*draws.KINDS, MIXED], ids=lambda kind: kind.__name__)
 @given(rng=st.randoms(use_true_random=False))
 def test_call_matches_the_oracle(backend, device, kind, rng):
     trial = kind(rng, draws.space_of(backend, device))

@@ -31,16 +31,21 @@ def good_calls():
     cache |= {"k_cache": torch.zeros(2, 12, 2, 8), "v_cache": torch.zeros(2, 12, 2, 8)}
     cache |= {"rotary_cos": ones(12, 2), "rotary_sin": ones(12, 2)}
     stacked = heads | {"qkv": ones(6, 3, 4, 8), "cu_seqlens": starts, "max_seqlen": 4}
+    used = {"seqused_q": int32(1, 4), "seqused_k": int32(2, 3)}
+    tree = {"tree_mask": ones(2, 6, 6).bool(), "rotary_positions": ones(2, 6).int()}
+    mixed = {"q": ones(6, 4, 8), "k": ones(6, 2, 8), "v": ones(6, 2, 8), "out": ones(6, 4, 8)}
+    packed = {"cu_seqlens_q": starts, "rotary_positions": ones(6).int(), "block_table": table}
     return {
         "dense": ("func", dense | keys | {"q": q}),
         "kvpacked": ("kvpacked_func", dense | {"q": q, "kv": ones(2, 6, 2, 2, 8)}),
         "qkvpacked": ("qkvpacked_func", dense | {"qkv": ones(2, 6, 3, 4, 8)}),
-        "varlen": ("varlen_func", varlen | {"k": ones(6, 2, 8), "v": ones(6, 2, 8)}),
+        "varlen": ("varlen_func", varlen | used | mixed),
         "paged-varlen": ("varlen_func", varlen | keys | {"block_table": table}),
-        "varlen-kvpacked": ("varlen_kvpacked_func", varlen | {"kv": ones(6, 2, 2, 8)}),
-        "varlen-qkvpacked": ("varlen_qkvpacked_func", stacked),
-        "cache": ("with_kvcache", cache | {"cache_batch_idx": int32(1, 0)}),
+        "varlen-kvpacked": ("varlen_kvpacked_func", varlen | used | {"kv": ones(6, 2, 2, 8)}),
+        "varlen-qkvpacked": ("varlen_qkvpacked_func", stacked | used),
+        "cache": ("with_kvcache", cache | tree | {"cache_batch_idx": int32(1, 0)}),
         "paged-cache": ("with_kvcache", cache | {"block_table": table}),
+        "mixed-cache": ("with_kvcache", cache | mixed | packed),
     }
 
 
@@ -63,6 +68,8 @@ def spoilable(function, arguments):
 BLAME = {
     "q": "q|k|k_cache|batch|tokens",
     "k": "k|v",
+    "v": "v|out",
+    "cu_seqlens_q": "cu_seqlens_q|batch",
     "qkv": "qkv|q|batch|tokens",
     "kv": "kv|k",
     "k_cache": "k_cache|k",

@@ -1,12 +1,13 @@
 """Builds cache calls, and judges their results and what they leave in the cache."""
 
 import dataclasses
+import itertools
 from math import nan
 
 import torch
 from conformance.lacking import fitted_options
 
-from flash_attn import flash_attn_with_kvcache
+from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from flash_attn._problem import Problem
 from flash_attn._verify import oracle
 
@@ -15,8 +16,8 @@ from flash_attn._verify import oracle
 class Scenario:
     name: str = ""
     lengths: tuple[int, ...] = (150, 3, 70)  # before the append
-    queries: int = 1
-    appended: int | None = None
+    queries: int | tuple[int, ...] = 1  # each sequence's, if they are packed
+    appended: int | None = None  # with packed queries, any number stands for as many as they
     heads: int = 4
     kv_heads: int = 1
     head_dim: int = 64
@@ -30,6 +31,14 @@ class Scenario:
     alibi: bool = False
     sink: bool = False
     options: dict = dataclasses.field(default_factory=dict)  # passed on as they are
+    spare_rows: tuple[int, int] = (0, 0)  # before and after the packed sequences, holding NaN
+    positions: bool = False  # random ones, in tables that are shorter than most sequences
+    trees: int = 0  # 1, or one for each sequence
+    cache_layout: str = "apart"  # one of CACHE_LAYOUTS
+
+
+CACHE_LAYOUTS = ("apart", "heads-first", "halves", "heads-first-halves", "stacked")
+POSITIONS = 37
 
 
 def build(scenario, device="cpu", dtype=torch.bfloat16):
@@ -43,12 +52,20 @@ def build(scenario, device="cpu", dtype=torch.bfloat16):
     def integers(values):
         return torch.as_tensor(values, dtype=torch.int32)
 
-    ends = [length + (s.appended or 0) for length in s.lengths]
+    def tokens(count, heads, channels):
+        if not packed:
+            return normal(batch, count, heads, channels)
+        before, after = s.spare_rows
+        padding = (0, 0, 0, 0, before, after)
+        return torch.nn.functional.pad(normal(sum(s.queries), heads, channels), padding, value=nan)
+
+    packed = isinstance(s.queries, tuple)
+    added = s.queries if packed and s.appended is not None else [s.appended or 0] * batch
+    ends = [length + count for length, count in zip(s.lengths, added, strict=True)]
     slots = max(ends, default=0) + 5
-    call = {
-        "q": normal(batch, s.queries, s.heads, s.head_dim),
-        "cache_seqlens": integers(s.lengths),
-    }
+    call = {"q": tokens(s.queries, s.heads, s.head_dim), "cache_seqlens": integers(s.lengths)}
+    if packed:
+        call["cu_seqlens_q"] = integers([*itertools.accumulate(s.queries, initial=s.spare_rows[0])])
     if s.page_size:
         counts = [-(-end // s.page_size) for end in ends]
         shape = (sum(counts) + 2, s.page_size)
@@ -72,16 +89,38 @@ def build(scenario, device="cpu", dtype=torch.bfloat16):
             first = s.leftpad[b] if s.leftpad else 0
             cache[address(call, b, first, length)] = normal(length - first, s.kv_heads, dim)
         if s.appended is not None:
-            call[name] = normal(batch, s.appended, s.kv_heads, dim)
+            call[name] = tokens(s.appended, s.kv_heads, dim)
     if s.rotary_dim:
-        angles = 6.3 * torch.rand(slots + s.queries, s.rotary_dim // 2, generator=generator)
+        positions = POSITIONS if s.positions else slots + (0 if packed else s.queries)
+        angles = 6.3 * torch.rand(positions, s.rotary_dim // 2, generator=generator)
         call["rotary_cos"] = angles.cos().to(s.rotary_dtype or dtype)
         call["rotary_sin"] = angles.sin().to(s.rotary_dtype or dtype)
     if s.alibi:
         call["alibi_slopes"] = 0.1 * torch.rand(batch, s.heads, generator=generator)
     if s.sink:
         call["learnable_sink"] = normal(s.heads).float() + 3
-    return {name: x.to(device) for name, x in call.items()} | s.options
+    if s.positions:
+        positions = torch.randint(POSITIONS, call["q"].shape[:-2], generator=generator)
+        call["rotary_positions"] = integers(positions.masked_fill(call["q"][..., 0, 0].isnan(), -9))
+    if s.trees:
+        trees = torch.rand(s.trees, s.queries, s.queries, generator=generator) < 0.5
+        call["tree_mask"] = trees.squeeze(0)
+    call = {name: x.to(device) for name, x in call.items()}
+    call["k_cache"], call["v_cache"] = laid_out(call["k_cache"], call["v_cache"], s.cache_layout)
+    return call | s.options
+
+
+def laid_out(k, v, layout):
+    """The same values, as engines store them."""
+    if layout.startswith("heads-first"):
+        rest = layout.removeprefix("heads-first").strip("-")
+        parts = laid_out(k.transpose(1, 2).contiguous(), v.transpose(1, 2).contiguous(), rest)
+        return [x.transpose(1, 2) for x in parts]
+    if layout == "halves":
+        return torch.cat([k, v], -1).split([k.shape[-1], v.shape[-1]], -1)
+    if layout == "stacked" and k.shape == v.shape:
+        return torch.stack([k, v], 1).unbind(1)
+    return k, v
 
 
 def build_on(target, scenario):
@@ -97,6 +136,20 @@ def address(call, sequence, first, end):
     if "block_table" in call:
         return call["block_table"][sequence].cpu()[slots // page_size].long(), slots % page_size
     return int(call["cache_batch_idx"][sequence]) if "cache_batch_idx" in call else sequence, slots
+
+
+def rows_of(call, sequence):
+    """Indexes q, the new tokens or `out` at a sequence's tokens."""
+    if "cu_seqlens_q" not in call:
+        return sequence
+    return slice(*call["cu_seqlens_q"][sequence : sequence + 2].tolist())
+
+
+def new_tokens(call):
+    """Of each sequence."""
+    if "k" not in call:
+        return 0
+    return call["cu_seqlens_q"].diff() if "cu_seqlens_q" in call else call["k"].shape[1]
 
 
 def copy_of(call):
@@ -120,17 +173,21 @@ def rotated(call, tokens, positions):
 
 def problem_of(call):
     left, right = call.get("window_size", (-1, -1))
+    tree = call.get("tree_mask")
     return Problem(
         call.get("softmax_scale", call["q"].shape[-1] ** -0.5),
         None if left < 0 else -left,
         0 if call.get("causal") else None if right < 0 else right,
-        seqused_k=call["cache_seqlens"] + (call["k"].shape[1] if "k" in call else 0),
+        cu_seqlens_q=call.get("cu_seqlens_q"),
+        seqused_q=call.get("seqused_q"),
+        seqused_k=call["cache_seqlens"] + new_tokens(call),
         softcap=call.get("softcap", 0.0),
         alibi_slopes=call.get("alibi_slopes"),
         sink=call.get("learnable_sink"),
         block_table=call.get("block_table"),
         cache_batch_idx=call.get("cache_batch_idx"),
         leftpad_k=call.get("cache_leftpad"),
+        tree_mask=tree[None] if tree is not None and tree.dim() == 2 else tree,
     )
 
 
@@ -139,13 +196,29 @@ def after_append(call):
     expected, problem = copy_of(call), problem_of(call)
     advances = problem.lower is not None or problem.upper is not None
     for b, length in enumerate(call["cache_seqlens"].tolist() if "k" in call else ()):
-        end = length + call["k"].shape[1]
-        slots = address(call, b, length, end)
-        expected["k_cache"][slots] = rotated(call, call["k"][b], torch.arange(length, end))
-        expected["v_cache"][slots] = call["v"][b]
-        positions = length + torch.arange(call["q"].shape[1]) * advances
-        expected["q"][b] = rotated(call, call["q"][b], positions)
+        rows = rows_of(call, b)
+        q, k, v = (call[name][rows] for name in "qkv")
+        if length < 0:  # it only pads the batch
+            continue
+        q_positions = length + torch.arange(len(q)) * advances
+        k_positions = length + torch.arange(len(k))
+        if "rotary_positions" in call:
+            q_positions = k_positions = call["rotary_positions"][rows].long()
+        slots = address(call, b, length, length + len(k))
+        expected["k_cache"][slots] = rotated(call, k, k_positions)
+        expected["v_cache"][slots] = v
+        expected["q"][rows] = rotated(call, q, q_positions)
     return expected
+
+
+def through_varlen(
+    q, k_cache, v_cache, cu_seqlens_q, cache_seqlens, return_softmax_lse=False, **options
+):
+    """A packed, paged call that appends nothing, as vLLM makes it."""
+    return flash_attn_varlen_func(
+        q, k_cache, v_cache, cu_seqlens_q, None, None, None,
+        seqused_k=cache_seqlens, return_lse=return_softmax_lse, **options,
+    )  # fmt: skip
 
 
 def assert_same(actual, expected):

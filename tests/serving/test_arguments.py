@@ -30,6 +30,15 @@ def caches(*shape):
     return {"k_cache": zeros(*shape), "v_cache": zeros(*shape)}
 
 
+def tree(*shape):
+    return zeros(*shape, dtype=torch.bool)
+
+
+PACKED = {"q": zeros(5, 4, 64), "k": zeros(5, 1, 64), "v": zeros(5, 1, 64)}
+PACKED["cu_seqlens_q"] = torch.tensor([0, 1, 5])
+DRAFTS = {"q": zeros(2, 2, 4, 64), "rotary_positions": integers(2, 2)}
+NO_TABLES = {"rotary_cos": None, "rotary_sin": None}
+
 BAD_ARGUMENTS = [
     ({"q": None}, TypeError, "q must be a torch.Tensor"),
     ({"q": zeros(2, 4, 64)}, ValueError, r"q must have shape .* not \(2, 4, 64\)"),
@@ -62,6 +71,28 @@ BAD_ARGUMENTS = [
     ({"block_table": integers(2, 1), "cache_batch_idx": integers(2)}, ValueError, "exclude each"),
     ({"num_splits": -1}, ValueError, "num_splits must be from 1 to 128"),
     ({"num_splits": 2.0}, TypeError, "num_splits must be an integer"),
+    ({"cu_seqlens_q": integers(3)}, ValueError, r"\(tokens, heads, head size\) with cu_seqlens_q"),
+    (PACKED | {"cu_seqlens_q": [0, 1, 5]}, TypeError, "cu_seqlens_q must be a torch.Tensor"),
+    (
+        PACKED | {"cu_seqlens_q": integers(0)},
+        ValueError,
+        r"cu_seqlens_q must have shape \(batch \+",
+    ),
+    (PACKED | {"cu_seqlens_q": integers(4)}, ValueError, r"cache_seqlens must have shape .*\(3,\)"),
+    (PACKED | {"k": zeros(4, 1, 64)}, ValueError, r"k must have shape \(q's tokens.* \(5, 1, 64\)"),
+    (PACKED | {"cache_seqlens": 17}, ValueError, "cache_seqlens is 17, but must be from 0 to 16"),
+    (PACKED | {"tree_mask": tree(5, 5)}, ValueError, "tree_mask and cu_seqlens_q exclude each"),
+    (PACKED | {"rotary_positions": integers(1, 5)}, ValueError, r"must have shape \(tokens,\)"),
+    ({"rotary_positions": integers(2, 2)}, ValueError, "as many queries as new keys"),
+    (DRAFTS | {"rotary_positions": integers(2)}, ValueError, "rotary_positions must have shape"),
+    (DRAFTS | {"rotary_positions": zeros(2, 2)}, TypeError, "rotary_positions must be int32"),
+    (DRAFTS | NO_TABLES, ValueError, "rotary_positions needs rotary_cos and rotary_sin"),
+    (DRAFTS | NO_TABLES | {"k": None, "v": None}, ValueError, "rotary_positions needs new k"),
+    ({"tree_mask": zeros(1, 1)}, TypeError, "tree_mask must be bool"),
+    (DRAFTS | {"tree_mask": tree(1, 1)}, ValueError, r"tree_mask must have shape .* not \(1, 1\)"),
+    (DRAFTS | {"tree_mask": tree(3, 2, 2)}, ValueError, "tree_mask must have shape"),
+    ({"q": zeros(2, 65, 4, 64), "tree_mask": tree(65, 65)}, ValueError, "takes up to 64 queries"),
+    ({"tree_mask": tree(1, 1), "backend": "aten"}, ValueError, "it takes no tree_mask"),
     ({"softcap": -1.0}, ValueError, "softcap must be"),
     ({"learnable_sink": zeros(3)}, ValueError, "learnable_sink must have shape"),
     ({"backend": "fast"}, ValueError, "must be one of"),

@@ -28,6 +28,11 @@ def check_corrupt_cache_indices(backend, device, count, seed=0):
     _repeat(_corrupt_cache_index, backend, device, count, seed)
 
 
+def check_corrupt_mixes(backend, device, count, seed=0):
+    """Corrupts an offset, a length or a rotary position of a packed cache call."""
+    _repeat(_corrupt_mix, backend, device, count, seed)
+
+
 def _repeat(attempt, backend, device, count, seed):
     space, done = draws.space_of(backend, device), 0
     # On the CPU a bad index would be refused before it reached the backend.
@@ -103,10 +108,47 @@ def _corrupt_cache_index(rng, space, device):
     assert out[victim, -1].isnan().all(), note
     out[victim] = expected[victim]
     assert _close(out, expected).all(), note
-    for cache in ("k_cache", "v_cache"):
-        found, old, new = (bits(x[cache]) for x in (call, before, good))
-        assert ((found == old) | (found == new)).all(), note
+    assert _has_no_stray_write(call, before, good), note
     return True
+
+
+def _corrupt_mix(rng, space, device):
+    scenario = draws.mixed_cache(rng, space).scenario
+    if not any(scenario.queries):
+        return False
+    call = calls.build(scenario, device)
+    before, good = calls.copy_of(call), calls.copy_of(call)
+    expected = flash_attn_with_kvcache(**good, backend=space.backend)
+
+    victim = rng.choice([b for b, count in enumerate(scenario.queries) if count])
+    rows = calls.rows_of(call, victim)
+    added = scenario.queries[victim] * ("k" in call)
+    room = call["k_cache"].shape[1] * (call["block_table"].shape[1] if scenario.page_size else 1)
+    targets = {
+        "cu_seqlens_q": (victim + rng.randint(0, 1), len(call["q"])),
+        "cache_seqlens": (victim, room - added),
+        "rotary_positions": (rng.randrange(rows.start, rows.stop), calls.POSITIONS - 1),
+    }
+    name = rng.choice([name for name in targets if name in call])
+    entry, limit = targets[name]
+    value = _beyond(rng, limit)
+    call[name][entry] = value - (name == "cache_seqlens" and value == -added)
+    out = flash_attn_with_kvcache(**call, backend=space.backend)
+
+    note = f"{name}[{entry}] = {call[name][entry]} in {scenario}"
+    assert out[rows].isnan().all(), note
+    if name == "cu_seqlens_q":
+        good = before
+    else:
+        out[rows] = expected[rows]
+        assert _close(out, expected).all(), note
+    assert _has_no_stray_write(call, before, good), note
+    return True
+
+
+def _has_no_stray_write(call, before, good):
+    caches = ([bits(x[name]) for x in (call, before, good)] for name in ("k_cache", "v_cache"))
+    return all(((found == old) | (found == new)).all() for found, old, new in caches)
 
 
 def _close(found, expected):

@@ -4,8 +4,8 @@ import dataclasses
 from typing import NamedTuple
 
 import torch
-from conformance.lacking import fitted, fitted_options
-from serving.calls import Scenario
+from conformance.lacking import fitted, fitted_options, lacks
+from serving.calls import CACHE_LAYOUTS, Scenario
 
 from flash_attn._verify.cases import Case
 
@@ -145,8 +145,47 @@ def paged_varlen(rng, space):
     return Serving(scenario, layouts, queries)
 
 
+def used_varlen(rng, space):
+    case, layouts, _ = varlen(rng, space)
+    q_used, k_used = (
+        tuple(rng.randint(0, n) for n in lengths) if rng.randint(0, 3) else None
+        for lengths in (case.q_length, case.k_length or case.q_length)
+    )
+    parts = _sometimes(rng, "kv")
+    case = case.but(q_used=q_used, k_used=k_used)
+    if parts:
+        return Training(case.but(value_dim=None), layouts, parts)
+    return Training(fitted(case.but(num_splits=rng.choice((0, 0, 1, 5))), space.backend), layouts)
+
+
+def mixed_cache(rng, space):
+    scenario, layouts, _ = cache(rng, space)
+    scenario = dataclasses.replace(
+        scenario,
+        queries=tuple(rng.choice((1, 1, 3, _length(rng, space))) for _ in scenario.lengths),
+        spare_rows=_sometimes(rng, (rng.randint(0, 3), rng.randint(0, 70))) or (0, 0),
+        positions=scenario.rotary_dim > 0 and _coin(rng),
+        cache_layout=rng.choice(CACHE_LAYOUTS),
+    )
+    return Serving(scenario, layouts)
+
+
+def drafts(rng, space):
+    scenario, layouts, _ = cache(rng, space)
+    count = rng.choice((1, 2, 5, 17, 33, 64))
+    scenario = dataclasses.replace(
+        scenario,
+        queries=count,
+        appended=None if scenario.appended is None else count,
+        positions=scenario.rotary_dim > 0,
+        trees=0 if "tree_mask" in lacks(space.backend) else rng.choice((1, len(scenario.lengths))),
+    )
+    return Serving(scenario, layouts | _layouts(rng, ("tree_mask", "rotary_positions")))
+
+
 TRAINING, SERVING = (dense, varlen, stacked), (cache, paged_varlen)
 KINDS = TRAINING + SERVING
+ENGINES = (mixed_cache, drafts, used_varlen)
 
 
 def _case(rng, space):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from .corruption import check_corrupt_cache_indices, check_corrupt_offsets
+from .corruption import check_corrupt_cache_indices, check_corrupt_mixes, check_corrupt_offsets
+from .draws import ENGINES
 from .trials import check_random_calls
 
 
@@ -12,8 +13,17 @@ def test_random_calls(backend, device, times, seed):
     check_random_calls(backend, device, times(170, 10), seed)
 
 
+def test_random_calls_of_engines(backend, device, times):
+    count = 6 if backend == "triton" else times(90, 15)  # which compiles for most of them
+    check_random_calls(backend, device, count, kinds=ENGINES)
+
+
 def test_corrupt_offsets(backend, device, times):
     check_corrupt_offsets(backend, device, times(100, 15))
+
+
+def test_corrupt_mixes(backend, device, times):
+    check_corrupt_mixes(backend, device, 3 if backend == "triton" else times(100, 12))
 
 
 def test_corrupt_cache_indices(backend, device, times):

@@ -118,8 +118,9 @@ def update(
             checks.check_shape("v", v_shape, v_needed, _NEW_LAYOUT)
     else:
         count, tokens = 0, q.shape[0]  # each sequence's count lies on the device
-        checks.check_shape("k", k_shape, (tokens, heads, head_dim), _PACKED_LAYOUT)
-        checks.check_shape("v", v_shape, (tokens, heads, value_dim), _PACKED_LAYOUT)
+        for name, new, channels in (("k", k, head_dim), ("v", v, value_dim)):
+            arguments.match_sizes(new, q, 1)
+            checks.check_shape(name, new.shape, (tokens, heads, channels), _PACKED_LAYOUT)
     if not (k_cache.is_contiguous() and v_cache.is_contiguous()):
         _check_not_expanded("k_cache", k_cache)
         _check_not_expanded("v_cache", v_cache)
@@ -158,7 +159,7 @@ def ends(
     if not (0 <= end <= slots - count or end == -count):
         raise ValueError(
             f"cache_seqlens is {end}, but must be from 0 to {slots - count}: a sequence has "
-            f"{slots} slots, and {count} tokens are appended"
+            f"{slots} slots" + (f", and {count} tokens are appended" if count else "")
         )
     cos = new.cos if new is not None and new.positions is None else None
     if cos is not None and end + count > cos.shape[0]:
@@ -207,6 +208,7 @@ def _rotary_positions(positions: Tensor, q: Tensor, k: Tensor, cos: Tensor | Non
     if cos is None:
         raise ValueError("rotary_positions needs rotary_cos and rotary_sin")
     positions = arguments.indices("rotary_positions", positions, q)
+    arguments.match_sizes(positions, q, q.dim() - 2)
     if q.shape[-3] != k.shape[-3]:
         raise ValueError(
             f"rotary_positions needs as many queries as new keys, but q has {q.shape[-3]} and k "
