@@ -19,8 +19,10 @@ class Trial(NamedTuple):
     numbers: Mapping[str, Any] = {}
     # Each as its dtype's name and a nested list.
     arrays: Mapping[str, tuple[str, list[Any]]] = {}
-    # Keys that each sequence appends, with rotary embedding.
+    # Keys that each sequence appends, or all together if packed, with rotary embedding.
     appended: int = 0
+    # Of the new keys, in place of their slots.
+    positions: tuple[int, ...] = ()
     has_backward: bool = True
     # Of the output's gradient, for each head.
     dout_scales: tuple[float, ...] = (1.0,)
@@ -92,6 +94,20 @@ TORCH_ONLY = (
         {"upper": 0, "num_splits": 2},
         {"seqused_k": ("int32", [95, 7]), "block_table": ("int32", [[4, 0, 3], [1, 5, 2]])},
         appended=2,
+        has_backward=False,
+    ),
+    Trial(
+        "packed append",
+        (77, 2),
+        (8, 24, 1),
+        {"upper": 0},
+        {
+            "cu_seqlens_q": ("int32", [0, 1, 1, 72, 75]),
+            "seqused_k": ("int32", [50, 3, 0, 22]),
+            "block_table": ("int32", [[4, 0, 3], [3, 3, 3], [1, 5, 2], [7, 6, 6]]),
+        },
+        appended=77,
+        positions=tuple(token * 37 % 101 for token in range(77)),
         has_backward=False,
     ),
     Trial(

@@ -75,7 +75,7 @@ def _inputs(trial: Trial, dtype: torch.dtype, dims: Dims) -> dict[str, Tensor]:
     inputs = {name: normal(shape) for name, shape in trial.shapes(*dims).items()}
     inputs["dout"] *= torch.tensor(trial.dout_scales, dtype=dtype, device="cpu")[:, None]
     if trial.appended:
-        new = (trial.q_shape[0], trial.appended, trial.kv_shape[-1])
+        new = (*trial.q_shape[:-2], trial.appended, trial.kv_shape[-1])
         angles = normal(trial.kv_shape[0] * trial.kv_shape[1], dims[0] // 4)
         inputs |= {"new_k": normal(*new, dims[0]), "new_v": normal(*new, dims[1])}
         inputs |= {"cos": angles.cos(), "sin": angles.sin()}
@@ -98,7 +98,8 @@ def _results(
     lse = torch.full_like(q[..., 0].mT, torch.nan, dtype=torch.float32).contiguous()
     results = {"out": out}
     if new:
-        update = portable_append.Update(new[0], new[1], new[2], new[3], interleaved=False)
+        positions = q.new_tensor(trial.positions, dtype=torch.int32) if trial.positions else None
+        update = portable_append.Update(new[0], new[1], new[2], new[3], False, positions)
         portable_append.of(backend)(q, k, v, update, problem, out, lse)
         results |= {"k_cache": k, "v_cache": v}
     else:
