@@ -27,7 +27,7 @@ TEMPLATES = {
     "dkv": ("backward", "KeyGradients"),
 }
 TILE_DIMS = (64, 128, 192, 256)
-_DECODE = (TRAINING | CACHES) - {"bias", "dropout", "packed_keys", "segment_ids"}
+_DECODE = (TRAINING | CACHES | {"tree_mask"}) - {"bias", "dropout", "segment_ids"}
 
 
 def _rows(

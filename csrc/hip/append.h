@@ -3,7 +3,7 @@
 #pragma once
 
 #include "hip/decode_params.h"
-#include "hip/global_rows.h"
+#include "hip/schedule.h"
 
 namespace flash::hip {
 
@@ -51,45 +51,74 @@ struct Rotation {
   }
 };
 
-// A workgroup takes one token of one sequence. A sequence that does not fit is left alone, and so
-// is a page that does not exist: attention meets the same indices, and gives NaN.
+// A workgroup takes one token of one sequence, and the first also says where that sequence ends. A
+// sequence that does not fit is left alone. So is a page that does not exist: attention meets it
+// too, and gives NaN.
 template <DType kType>
 struct Append {
   using Params = AppendParams;
-  struct Shared {};
+  using Shared = Vote;
   static constexpr int kWavesPerSimd = 1;
 
-  static FLASH_DEVICE void run(const Params& params, Shared&) {
+  static FLASH_DEVICE void run(const Params& params, Vote& vote) {
     const AppendArgs& args = params.args;
     const Problem& problem = args.forward.problem;
     const CacheLayout& cache = args.forward.cache;
-    const int sequence = workgroup_index() / params.tokens,
-              token = workgroup_index() % params.tokens;
+    const Rotary& rotary = args.rotary;
+    const TileFinder finder = {problem, params.tokens, 1, 1};
+    const TilePosition tile = finder.find(workgroup_index(), params.scratch);
+    if (!tile.in_sequence) return;
+    const Span& tokens = tile.tokens;
+    const int sequence = tile.sequence, token = tile.index;
+
+    const int keys = problem.packed() ? tokens.length : args.new_keys;
+    const int queries = problem.packed() ? tokens.length : problem.queries.rows;
     const int old_end = problem.keys.used[sequence];
     const int first_slot = cache.first_slots ? cache.first_slots[sequence] : 0;
-    if (first_slot < 0 || old_end < first_slot || old_end > problem.keys.most_before) return;
+    bool fits = 0 <= first_slot && first_slot <= old_end && old_end <= cache.capacity() - keys;
+    const int32_t* positions = rotary.token_positions;
+    if (positions) {
+      positions += problem.packed() ? tokens.start : int64_t{sequence} * keys;
+      fits &= !vote.any(finds_stray(positions, keys, rotary.positions));
+    } else if (rotary.dim > 0) {
+      fits &= old_end <= rotary.positions - greater(keys, rotary.queries_advance ? queries : 1);
+    }
+    if (token == 0 && thread_index() == 0) {
+      const bool only_pads = keys > 0 && old_end == -keys;
+      params.new_ends[sequence] = fits || only_pads ? old_end + keys : -1;
+    }
+    if (!fits) return;
 
+    const int own_row = tokens.start + token;
     const auto copy = [&](const HeadTensor& from, const HeadTensor& to, int entry, int row,
                           int heads, int channels, auto read) {
       const int chunks = channels / 8;
       for (int64_t index = thread_index(); index < int64_t{heads} * chunks; index += kThreads) {
         const int head = index / chunks, channel = index % chunks * 8;
-        const GlobalRow source = {row_at(from, sequence, token, head), channels};
+        const GlobalRow source = {row_at(from, sequence, own_row, head), channels};
         GlobalRow{row_at(to, entry, row, head), channels}.store(channel, read(source, channel));
       }
     };
     const int slot = old_end + token;
-    if (params.rotated_q.data && token < problem.queries.rows) {
-      copy(args.forward.q, params.rotated_q, sequence, token, problem.heads, problem.head_dim,
-           Rotation<kType>{args.rotary, args.rotary.queries_advance ? slot : old_end});
+    if (params.rotated_q.data && token < queries) {
+      const int position = positions ? positions[token] : rotary.queries_advance ? slot : old_end;
+      copy(args.forward.q, params.rotated_q, sequence, own_row, problem.heads, problem.head_dim,
+           Rotation<kType>{rotary, position});
     }
-    if (token >= args.new_keys) return;
+    if (token >= keys) return;
     const int page = cache.page_of(sequence, slot / cache.page_size), row = slot % cache.page_size;
     if (!cache.has_page(page)) return;
     copy(args.k, args.forward.k, page, row, problem.kv_heads, problem.head_dim,
-         Rotation<kType>{args.rotary, slot});
+         Rotation<kType>{rotary, positions ? positions[token] : slot});
     copy(args.v, args.forward.v, page, row, problem.kv_heads, problem.value_dim,
          [](GlobalRow source, int channel) { return source.load(channel); });
+  }
+
+  // Whether this thread's share of `count` positions has one outside the tables.
+  static FLASH_DEVICE bool finds_stray(const int32_t* positions, int count, unsigned table_rows) {
+    bool found = false;
+    for (int i = thread_index(); i < count; i += kThreads) found |= unsigned(positions[i]) >= table_rows;
+    return found;
   }
 };
 

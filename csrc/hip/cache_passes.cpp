@@ -1,16 +1,27 @@
 // The launches of calls over a KV cache.
+#include <algorithm>
+
 #include "hip/decode_params.h"
 #include "hip/passes.h"
 
 namespace flash::hip {
 namespace {
 
+// Bounds the workspace that `num_splits` asks for: a sequence of many queries has tiles enough.
+constexpr int kMostFixedResults = 256;
+
 // Lengths are on the device, so this goes by the cache's capacity. There a short sequence makes
 // fewer pieces, and the workgroups of the others end at once.
 Splits choose_splits(const ForwardArgs& args, int64_t tiles, int tile_keys, const Device& device) {
   const Problem& problem = args.problem;
   const int key_tiles = greater(ceil_div(args.cache.capacity(), tile_keys), 1);
-  if (args.num_splits > 0) return {.most_pieces = lesser(args.num_splits, key_tiles)};
+  if (args.num_splits > 0) {
+    Splits fixed = {.most_pieces = lesser(args.num_splits, key_tiles),
+                    .most_results = kMostFixedResults};
+    const bool ragged = problem.packed() || problem.queries.used;
+    fixed.most_pieces = fixed.most_pieces_of(ragged ? 1 : problem.queries.rows);
+    return fixed;
+  }
 
   const auto cut = [&](int64_t pieces, int least_keys) {
     const int least_tiles = least_keys / tile_keys;
@@ -30,7 +41,8 @@ Splits choose_splits(const ForwardArgs& args, int64_t tiles, int tile_keys, cons
 
 }  // namespace
 
-void enqueue_decode(const KernelRow& row, const ForwardArgs& forward, const Call& call) {
+void enqueue_decode(const KernelRow& row, const ForwardArgs& forward, const Scratch& scratch,
+                    const Call& call) {
   DecodeArgs args = {forward};
   const Problem& problem = args.problem;
   if (!args.cache.has_table()) {  // each sequence owns one page
@@ -44,12 +56,13 @@ void enqueue_decode(const KernelRow& row, const ForwardArgs& forward, const Call
   const int tile_keys = tiling(call.device.generation, row.pass, row.head_dim, true).streamed_rows;
   Splits& splits = args.splits = choose_splits(args, tiles.size(), tile_keys, call.device);
   if (splits.most_pieces > 1) {
-    const int64_t places = problem.statistic_count() * splits.most_pieces;
-    splits.pieces = call.workspace.take<int>(problem.statistic_count());
+    const int64_t queries = problem.stored_batch() * problem.queries.rows;
+    const int64_t places = splits.results_before(problem.batch, queries) * problem.heads;
+    splits.pieces = call.workspace.take<RowPieces>(problem.statistic_count());
     splits.totals = call.workspace.take<RowTotal>(places);
     splits.outputs = call.workspace.take<float>(places * problem.value_dim);
   }
-  call.launch(row.name, args, call.prepare(problem),
+  call.launch(row.name, args, scratch,
               {tiles, {0, problem.kv_heads}, splits.most_pieces, 1});
   if (splits.most_pieces > 1) {
     call.launch(typed("merge_pieces", problem), args, problem.statistic_count());
@@ -57,27 +70,28 @@ void enqueue_decode(const KernelRow& row, const ForwardArgs& forward, const Call
 }
 
 void enqueue(const AppendArgs& args, const Call& call) {
-  AppendParams params = {.args = args, .tokens = args.new_keys};
   ForwardArgs attention = args.forward;
   Problem& problem = attention.problem;
   require(problem.types.q == problem.types.kv, "append only to a cache of the queries' type");
+  require(!problem.keys.starts, "cannot append to packed keys");
+  require(!args.rotary.token_positions || problem.packed() || args.new_keys == problem.queries.rows,
+          "take rotary positions only with a query for each new key");
 
-  int room = attention.cache.capacity() - args.new_keys;
-  if (args.rotary.dim > 0) {
-    const int query_positions = args.rotary.queries_advance ? problem.queries.rows : 1;
-    room = lesser(room, args.rotary.positions - greater(args.new_keys, query_positions));
+  const bool rotates = args.rotary.dim > 0;
+  const Side dense_tokens = {.rows = std::max({1, args.new_keys, rotates ? problem.queries.rows : 0})};
+  AppendParams params = {.args = args,
+                         .scratch = call.prepare(problem),
+                         .tokens = problem.packed() ? problem.queries : dense_tokens,
+                         .new_ends = call.workspace.take<int32_t>(problem.batch)};
+  problem.keys.used = params.new_ends;
+  if (rotates) {
     const int64_t token = int64_t{problem.heads} * problem.head_dim;
-    const int64_t sequence = token * problem.queries.rows;
-    attention.q = params.rotated_q = {call.workspace.take<uint16_t>(problem.batch * sequence),
-                                      sequence, token, problem.head_dim};
-    params.tokens = greater(args.new_keys, problem.queries.rows);
+    const int64_t entry = token * problem.queries.rows;
+    attention.q = params.rotated_q = {call.workspace.take<uint16_t>(problem.stored_batch() * entry),
+                                      problem.packed() ? 0 : entry, token, problem.head_dim};
   }
-  problem.keys.appended = args.new_keys;
-  problem.keys.most_before = room;
-  params.args.forward.problem = problem;
-
-  call.launch(typed("append", problem), params, int64_t{problem.batch} * params.tokens);
-  enqueue(attention, call);
+  call.launch(typed("append", problem), params, tiles_of(problem, params.tokens.rows, 1).size());
+  enqueue_forward(attention, params.scratch, call);
 }
 
 }  // namespace flash::hip

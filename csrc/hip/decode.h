@@ -46,7 +46,8 @@ class Piece {
 
     const Interval keys = sight(tile_first_, C::kResidentRows).of_any;
     const int tiles = ceil_div(greater(keys.size(), 0), C::kStreamedRows);
-    const int each = greater(ceil_div(tiles, args.splits.most_pieces), args.splits.least_tiles);
+    const int most = args.splits.most_pieces_of(resident.length);
+    const int each = greater(ceil_div(tiles, most), args.splits.least_tiles);
     index = place.member;
     count = greater(ceil_div(tiles, each), 1);
     const int first = keys.begin + lesser(index, count) * each * C::kStreamedRows;
@@ -71,15 +72,24 @@ class Piece {
     return {row_at(tensor, sequence, resident.start + token_, head), channels};
   }
 
+  // Where this lane's row leaves its first piece. Only if it is used, and cut.
+  FLASH_DEVICE int64_t first_place(const DecodeArgs& args) const {
+    const Problem& problem = args.problem;
+    const int64_t earlier_queries =
+        problem.packed() ? resident.start : int64_t{sequence} * problem.queries.rows;
+    return args.splits.results_before(sequence, earlier_queries) * problem.heads +
+           (int64_t{token_} * problem.heads + head) * args.splits.most_pieces_of(resident.length);
+  }
+
  private:
   // A sequence's keys lie in the slots from `start` on.
   static FLASH_DEVICE Span slots_of(const ForwardArgs& args, int sequence) {
     const Side& keys = args.problem.keys;
+    if (keys.starts) return span_of(keys, sequence);
     const int capacity = args.cache.capacity();
     const int first = args.cache.first_slots ? args.cache.first_slots[sequence] : 0;
-    const int end = keys.used ? keys.used_rows(sequence) : capacity;
-    const bool valid =
-        0 <= end && end <= capacity && 0 <= first && first <= greater(end - keys.appended, 0);
+    const int end = keys.used ? keys.used[sequence] : capacity;
+    const bool valid = 0 <= first && first <= end && end <= capacity;
     return valid ? Span{first, end - first, capacity - first, true} : Span{};
   }
 
@@ -168,14 +178,16 @@ struct Decode {
                  [&](const TilePair<C>& tiles, int first) { wave.attend(tiles, first); });
 
     const RowTotal total = wave.softmax.total(0);
-    if (!work.exists()) return;
+    const int pieces = work.is_used() ? work.count : 1;
+    if (!work.exists() || work.index >= pieces) return;
     const int64_t row =
         problem.statistic_index(work.sequence, work.head, work.resident.start + work.token());
-    if (args.splits.pieces && work.index == 0) args.splits.pieces[row] = work.count;
-    if (work.count == 1) {
+    const int64_t first_place = work.first_place(args);
+    if (args.splits.pieces && work.index == 0) args.splits.pieces[row] = {first_place, pieces};
+    if (pieces == 1) {
       finish(args, work, row, total, wave.out);
     } else {
-      leave(args, row * args.splits.most_pieces + work.index, total, wave.out);
+      leave(args, first_place + work.index, total, wave.out);
     }
   }
 

@@ -31,6 +31,9 @@ class Mask {
     if constexpr (kHasSegments) {
       if (scratch_.key_segments) flags |= segments().classify(first);
     }
+    if constexpr (kHasTree) {
+      if (problem_.tree_mask && first + C::kStreamedRows > first_draft()) flags |= kHoldsDrafts;
+    }
     return flags;
   }
 
@@ -39,10 +42,15 @@ class Mask {
     if constexpr (kHasSegments) {
       if (flags & kMixesSegments) segments().mask(scores, first);
     }
+    if constexpr (kHasTree) {
+      if (flags & kHoldsDrafts) apply_tree(scores, first);
+    }
   }
 
  private:
   static constexpr bool kHasSegments = C::kHasEveryOption;
+  static constexpr bool kHasTree = C::kPass == Pass::kDecode;
+  static constexpr uint32_t kHoldsDrafts = kFirstFreeFlag;
   // Their recomputed weights may overflow, and this pass sums over resident rows too.
   static constexpr bool kMasksAbsentRows = C::kPass == Pass::kAllGradients;
 
@@ -56,6 +64,19 @@ class Mask {
       if (unsigned(row - seen.begin) >= count) {
         scores.values[block][slot] = -kInfinity;
       }
+    });
+  }
+
+  FLASH_DEVICE int first_draft() const { return work_.keys().length - problem_.queries.rows; }
+
+  // Rows that do not exist stand for the last that does.
+  FLASH_DEVICE void apply_tree(Scores<C>& scores, int first) const {
+    const int drafts = problem_.queries.rows;
+    const uint8_t* tree = problem_.tree_mask + int64_t{work_.sequence} * problem_.tree_batch_stride;
+    scores.for_each(first - first_draft(), [&](int block, int slot, int draft) {
+      const unsigned row = lesser(work_.token(block), drafts - 1);
+      const bool keeps = tree[row * drafts + clamp(draft, 0, drafts - 1)];
+      if (draft >= 0 && !keeps) scores.values[block][slot] = -kInfinity;
     });
   }
 

@@ -33,13 +33,13 @@ struct MergePieces {
     const Problem& problem = args.problem;
     const Splits& splits = args.splits;
     const uint32_t row = workgroup_index(), thread = thread_index();
-    const int pieces = splits.pieces[row];
+    const auto [first_place, pieces] = splits.pieces[row];
     if (pieces == 1) return;
 
     const int channel = lesser<int>(thread % kTeamThreads * 8, problem.value_dim - 8);
     Partial own;
     for (int piece = thread / kTeamThreads; piece < pieces; piece += kTeams) {
-      const int64_t place = int64_t{row} * splits.most_pieces + piece;
+      const int64_t place = first_place + piece;
       const float* output = splits.outputs + place * problem.value_dim + channel;
       own.absorb({splits.totals[place], *reinterpret_cast<const Float8*>(output)});
     }

@@ -83,17 +83,21 @@ void run_over_keys(const KernelRow& row, const BackwardArgs& args, const Scratch
 }  // namespace
 
 void enqueue(const ForwardArgs& args, const Call& call) {
+  if (args.problem.statistic_count() > 0) enqueue_forward(args, call.prepare(args.problem), call);
+}
+
+void enqueue_forward(const ForwardArgs& args, const Scratch& scratch, const Call& call) {
   const Problem& problem = args.problem;
   if (problem.statistic_count() == 0) return;
   const Features needed = features_of(args);
-  // An empty batch's table is null, and its packed queries are all padding.
   const bool only_queries_packed = problem.packed() && !problem.keys.starts;
-  if (needed.has_any(kCacheFeatures) || only_queries_packed || suits_decode(problem)) {
+  if (needed.has_any(kCacheFeatures) || only_queries_packed || problem.tree_mask ||
+      suits_decode(problem)) {
     const KernelRow* decode = call.find("decode", Pass::kDecode, problem, needed);
-    if (decode) return enqueue_decode(*decode, args, call);
+    if (decode) return enqueue_decode(*decode, args, scratch, call);
   }
   const KernelRow& row = choose(Pass::kForward, problem, needed, streams_keys_plainly(args), call);
-  run_pass(row, args, call.prepare(problem), call);
+  run_pass(row, args, scratch, call);
 }
 
 void enqueue(const BackwardArgs& args, const Call& call) {

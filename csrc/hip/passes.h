@@ -13,6 +13,8 @@ void enqueue(const AppendArgs& args, const Call& call);
 // Fewer keys take less time than the launch that would merge their pieces.
 inline constexpr int kFewestSplitKeys = 256;
 
-void enqueue_decode(const KernelRow& row, const ForwardArgs& args, const Call& call);
+// These two come after Call::prepare().
+void enqueue_forward(const ForwardArgs& args, const Scratch& scratch, const Call& call);
+void enqueue_decode(const KernelRow& row, const ForwardArgs& args, const Scratch& scratch, const Call& call);
 
 }  // namespace flash::hip

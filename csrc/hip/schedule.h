@@ -12,23 +12,17 @@ namespace flash::hip {
 // Decides once per packed call whether `starts` can be searched.
 struct CheckStarts {
   using Params = Launch<Problem>;
-  struct Shared {
-    bool bad[kThreads];
-  };
+  using Shared = Vote;
   static constexpr int kWavesPerSimd = 1;
 
-  static FLASH_DEVICE void run(const Params& params, Shared& shared) {
+  static FLASH_DEVICE void run(const Params& params, Vote& vote) {
     const Problem& problem = params.args;
     bool bad = false;
     for (int sequence = thread_index(); sequence < problem.batch; sequence += kThreads) {
       bad |= !has_valid_bounds(problem.queries, sequence);
       bad |= !has_valid_bounds(problem.keys, sequence);
     }
-    shared.bad[thread_index()] = bad;
-    workgroup_barrier();
-    if (thread_index() != 0) return;
-    for (bool found : shared.bad) bad |= found;
-    *params.scratch.bad_starts = bad;
+    *params.scratch.bad_starts = vote.any(bad);
   }
 };
 

@@ -50,7 +50,7 @@ struct Config : Shape<kType, kDim, ceil_div(resident_rows(kItsPass, kDim), kWave
                       tiling(kGeneration, kItsPass, kDim, kIsGeneral).streamed_rows> {
   static constexpr Pass kPass = kItsPass;
   static constexpr bool kGeneral = kIsGeneral;
-  // The decode kernel is general, but for bias, dropout and segments.
+  // The decode kernel is general, but for bias, dropout and segments. It alone has trees.
   static constexpr bool kHasEveryOption = kGeneral && kPass != Pass::kDecode;
   static constexpr bool kKeysResident = keeps_keys_resident(kPass);
   static constexpr bool kShortOfRegisters =

@@ -77,6 +77,21 @@ FLASH_DEVICE float max_over_groups(float value) {
   return value;
 }
 
+// In LDS. Every thread of the workgroup must call any() together, and only once.
+class Vote {
+ public:
+  FLASH_DEVICE bool any(bool condition) {
+    of_wave_[wave_index()] = ballot(condition) != 0;
+    workgroup_barrier();
+    bool found = false;
+    for (bool each : of_wave_) found |= each;
+    return __builtin_amdgcn_readfirstlane(found);
+  }
+
+ private:
+  bool of_wave_[kWaves];
+};
+
 FLASH_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 FLASH_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2e); }
 FLASH_DEVICE float fast_log(float x) { return __builtin_amdgcn_logf(x) * kLn2; }
