@@ -83,6 +83,7 @@ class EntryPoint:
 
 # Each with its header.
 _TYPED_HELPERS = {
+    "refine_lse": "coarse_lse",
     "begin_backward": "query_sums",
     "finish_backward": "query_sums",
     "merge_pieces": "merge",

@@ -117,7 +117,8 @@ struct Append {
   // Whether this thread's share of `count` positions has one outside the tables.
   static FLASH_DEVICE bool finds_stray(const int32_t* positions, int count, unsigned table_rows) {
     bool found = false;
-    for (int i = thread_index(); i < count; i += kThreads) found |= unsigned(positions[i]) >= table_rows;
+    for (int i = thread_index(); i < count; i += kThreads)
+      found |= unsigned(positions[i]) >= table_rows;
     return found;
   }
 };

@@ -33,7 +33,7 @@ struct Derivative {
     mask.apply(weights, first, flags);
     weights.for_each([&](int block, int slot) {
       float& weight = weights.values[block][slot];
-      weight = fast_exp(weight - statistics(block, slot).lse);
+      weight = statistics(block, slot).weight(weight);
     });
 
     const auto differentiate = [&](int block, int slot, float factor) {
@@ -73,7 +73,7 @@ struct QueryGradients {
     QueryStatistics statistics[C::kBlocks];
     FLASH_UNROLL
     for (int block = 0; block < C::kBlocks; ++block) {
-      statistics[block] = write_delta(args, work, block);
+      statistics[block] = write_delta(params, work, block);
     }
     const ResidentRows<C> q = work.load(args.q, problem.head_dim);
     const ResidentRows<C> dout = work.load(args.dout, problem.value_dim);
@@ -153,7 +153,7 @@ struct KeyGradients {
     const int first_head = work.kv_head * problem.group();
     for (int head = first_head; head < first_head + problem.group(); ++head) {
       Derivative<C> derivative(problem, kKeys ? args.dbias : ScoreTensor{}, work, mask, head);
-      QueryLoader<C> loader(args, work, head, queries.end);
+      QueryLoader<C> loader(args, params.scratch, work, head, queries.end);
       const auto consume = [&](Stage& tiles, int first) {
         const uint32_t flags = mask.classify(first);
         // The single pass needs a hidden wave's zeros.

@@ -62,8 +62,7 @@ void enqueue_decode(const KernelRow& row, const ForwardArgs& forward, const Scra
     splits.totals = call.workspace.take<RowTotal>(places);
     splits.outputs = call.workspace.take<float>(places * problem.value_dim);
   }
-  call.launch(row.name, args, scratch,
-              {tiles, {0, problem.kv_heads}, splits.most_pieces, 1});
+  call.launch(row.name, args, scratch, {tiles, {0, problem.kv_heads}, splits.most_pieces, 1});
   if (splits.most_pieces > 1) {
     call.launch(typed("merge_pieces", problem), args, problem.statistic_count());
   }
@@ -78,7 +77,8 @@ void enqueue(const AppendArgs& args, const Call& call) {
           "take rotary positions only with a query for each new key");
 
   const bool rotates = args.rotary.dim > 0;
-  const Side dense_tokens = {.rows = std::max({1, args.new_keys, rotates ? problem.queries.rows : 0})};
+  const Side dense_tokens = {.rows =
+                                 std::max({1, args.new_keys, rotates ? problem.queries.rows : 0})};
   AppendParams params = {.args = args,
                          .scratch = call.prepare(problem),
                          .tokens = problem.packed() ? problem.queries : dense_tokens,

@@ -97,12 +97,18 @@ struct RowTotal {
   float reference, sum;
 };
 
+// An LSE as a sum of two terms, so that a weight is exp(score - high) / 2^low.
+struct alignas(8) SplitLse {
+  float high, low;
+};
+
 // What small kernels leave in the workspace for the attention kernels. Each is null if unneeded.
 struct Scratch {
   int32_t* bad_starts = nullptr;           // the verdict of CheckStarts
   SegmentRange* query_segments = nullptr;  // (batch, runs)
   SegmentRange* key_segments = nullptr;
-  float* query_sums = nullptr;  // dQ in fp32: `sum_width` channels for each element of the LSE
+  SplitLse* split_lse = nullptr;  // in a backward, for each element of the LSE that is used
+  float* query_sums = nullptr;    // dQ in fp32: `sum_width` channels for each element of the LSE
   int sum_width = 0;
 };
 

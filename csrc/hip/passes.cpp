@@ -52,14 +52,26 @@ void run_pass(const KernelRow& row, const Args& args, const Scratch& scratch, co
   call.launch(row.name, args, scratch, work_of(row.pass, row.head_dim, args.problem));
 }
 
+// The tiles of the small kernels of a backward.
+Work query_work(const Problem& problem) {
+  return work_of(Pass::kQueryGradient, kWidestSinglePass, problem);
+}
+
+Scratch prepare_backward(const BackwardArgs& args, const Call& call) {
+  Scratch scratch = call.prepare(args.problem);
+  scratch.split_lse = call.workspace.take<SplitLse>(args.problem.statistic_count());
+  call.launch(typed("refine_lse", args.problem), args, scratch, query_work(args.problem));
+  return scratch;
+}
+
 void run_single_pass(const KernelRow& row, const BackwardArgs& args, const Call& call) {
   const Problem& problem = args.problem;
-  Scratch scratch = call.prepare(problem);
+  Scratch scratch = prepare_backward(args, call);
   scratch.sum_width = row.head_dim;
   const int overhang = tiling(call.device.generation, row.pass, row.head_dim, false).streamed_rows;
   scratch.query_sums =
       call.workspace.take<float>((problem.statistic_count() + overhang) * row.head_dim);
-  const Work queries = work_of(Pass::kQueryGradient, kWidestSinglePass, problem);
+  const Work queries = query_work(problem);
   call.launch(typed("begin_backward", problem), args, scratch, queries);
   run_pass(row, args, scratch, call);
   call.launch(typed("finish_backward", problem), args, scratch, queries);
@@ -112,7 +124,7 @@ void enqueue(const BackwardArgs& args, const Call& call) {
   }
   const KernelRow& over_queries =
       choose(Pass::kQueryGradient, problem, needed, streams_keys_plainly(args), call);
-  const Scratch scratch = call.prepare(problem);
+  const Scratch scratch = prepare_backward(args, call);
   run_pass(over_queries, args, scratch, call);
   run_over_keys(over_keys, args, scratch, call);
 }

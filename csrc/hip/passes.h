@@ -15,6 +15,7 @@ inline constexpr int kFewestSplitKeys = 256;
 
 // These two come after Call::prepare().
 void enqueue_forward(const ForwardArgs& args, const Scratch& scratch, const Call& call);
-void enqueue_decode(const KernelRow& row, const ForwardArgs& args, const Scratch& scratch, const Call& call);
+void enqueue_decode(const KernelRow& row, const ForwardArgs& args, const Scratch& scratch,
+                    const Call& call);
 
 }  // namespace flash::hip

@@ -90,7 +90,7 @@ struct AroundSinglePass {
 
     const int width = params.scratch.sum_width;
     for (int block = 0; block < C::kBlocks; ++block) {
-      if constexpr (kBefore) write_delta(args, work, block);
+      if constexpr (kBefore) write_delta(params, work, block);
       float* row = params.scratch.query_sums +
                    work.statistic_index(problem, work.head, work.token(block)) * width;
       for (int channel = lane_group() * 8; channel < width; channel += kDepth) {

@@ -71,7 +71,8 @@ struct TileFinder {
  private:
   FLASH_DEVICE int begin(int run) const {
     if (run == 0) return 0;
-    return run > problem.batch + 1 || problem.batch == 0 ? side.rows : side.starts[run - 1];
+    const int rows = side.rows;  // or one flat load would serve both cases
+    return run > problem.batch + 1 || problem.batch == 0 ? rows : side.starts[run - 1];
   }
 
   FLASH_DEVICE int first_tile(int run) const {

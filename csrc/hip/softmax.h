@@ -14,13 +14,18 @@ FLASH_DEVICE Vector<float, 2> combine(RowTotal& total, RowTotal other) {
   return {own, others};
 }
 
+// The sink as a row's further weight, which is 0 without one.
+FLASH_DEVICE RowTotal sink_of(const Problem& problem, int head) {
+  return {problem.sink ? problem.sink[head] : -kInfinity, 1.f};
+}
+
 struct FinishedRow {
   float factor;  // normalises the output
   float lse;
 
   // Takes in the sink, if there is one.
   static FLASH_DEVICE FinishedRow of(RowTotal total, const Problem& problem, int head) {
-    const float decay = combine(total, {problem.sink ? problem.sink[head] : -kInfinity, 1.f})[0];
+    const float decay = combine(total, sink_of(problem, head))[0];
     return {total.sum == 0.f ? 0.f : decay * problem.keep_scale / total.sum,
             total.reference + fast_log(total.sum)};
   }
@@ -38,8 +43,9 @@ class OnlineSoftmax {
     for (float& limit : limit_) limit = -kInfinity;
   }
 
-  // Turns scores into weights, and rescales `out` to match.
-  FLASH_DEVICE void absorb(Scores<C>& scores, Accumulator<C>& out) {
+  // Turns scores into weights. rescale(block, factor) keeps sums of earlier weights in step.
+  template <class Rescale>
+  FLASH_DEVICE void absorb(Scores<C>& scores, Rescale rescale) {
     float largest[C::kBlocks];
     bool outgrown = false;
     FLASH_UNROLL
@@ -53,7 +59,7 @@ class OnlineSoftmax {
     if (__builtin_expect(ballot(outgrown) != 0, false)) {
       FLASH_UNROLL
       for (int block = 0; block < C::kBlocks; ++block) {
-        out.scale(block, raise(block, max_over_groups(largest[block])));
+        rescale(block, raise(block, max_over_groups(largest[block])));
       }
     }
     scores.for_each([&](int block, int slot) {

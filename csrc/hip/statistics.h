@@ -7,19 +7,25 @@
 namespace flash::hip {
 
 struct QueryStatistics {
-  float lse, delta;
+  SplitLse lse;
+  float delta;
 
   // A row that is absent or saw no key gets weights of exp(-inf) rather than exp(-inf + inf).
-  static FLASH_DEVICE QueryStatistics of(float lse, float delta) {
-    if (lse == -kInfinity) return {kInfinity, 0.f};
-    return {plain_nan(lse), plain_nan(delta)};
+  static FLASH_DEVICE QueryStatistics of(SplitLse lse, float delta, bool exists) {
+    const bool sees = exists && lse.high != -kInfinity;
+    return {{sees ? lse.high : kInfinity, lse.low}, sees ? plain_nan(delta) : 0.f};
+  }
+
+  FLASH_DEVICE float weight(float score) const {
+    return fast_exp2(__builtin_fmaf(score - lse.high, kLog2e, -lse.low));
   }
 };
 
 // For this lane's resident query in a block.
 template <class C>
-FLASH_DEVICE QueryStatistics write_delta(const BackwardArgs& args, const Assignment<C>& work,
-                                         int block) {
+FLASH_DEVICE QueryStatistics write_delta(const Launch<BackwardArgs>& params,
+                                         const Assignment<C>& work, int block) {
+  const BackwardArgs& args = params.args;
   const Problem& problem = args.problem;
   const GlobalRow out = work.query_rows(args.out, work.head, problem.value_dim)[work.token(block)];
   const GlobalRow dout =
@@ -33,32 +39,36 @@ FLASH_DEVICE QueryStatistics write_delta(const BackwardArgs& args, const Assignm
     FLASH_UNROLL
     for (int i = 0; i < 8; ++i) lane_sum += products[i];
   }
-  float lse = -kInfinity, delta = sum_over_groups(lane_sum);
+  SplitLse lse = {};
+  float delta = sum_over_groups(lane_sum);
   if (work.is_used(block)) {
     const int64_t index = work.statistic_index(problem, work.head, work.token(block));
-    lse = args.lse[index];
+    lse = params.scratch.split_lse[index];
     if (args.dlse != nullptr) delta -= args.dlse[index];
   }
   work.store_statistic(args.delta, problem, block, delta, 0.f);
-  return QueryStatistics::of(lse, delta);
+  return QueryStatistics::of(lse, delta, work.is_used(block));
 }
 
 // A tile of queries in LDS.
 template <class C>
 struct QueryTiles : TilePair<C> {
-  alignas(16) float lse[C::kStreamedRows], delta[C::kStreamedRows];
+  alignas(16) float high[C::kStreamedRows], low[C::kStreamedRows], delta[C::kStreamedRows];
 
-  FLASH_DEVICE QueryStatistics statistics(int row) const { return {lse[row], delta[row]}; }
+  FLASH_DEVICE QueryStatistics statistics(int row) const {
+    return {{high[row], low[row]}, delta[row]};
+  }
 };
 
 // Brings one head's Q and dO with their statistics.
 template <class C>
 class QueryLoader {
  public:
-  FLASH_DEVICE QueryLoader(const BackwardArgs& args, const Assignment<C>& work, int head, int end)
+  FLASH_DEVICE QueryLoader(const BackwardArgs& args, const Scratch& scratch,
+                           const Assignment<C>& work, int head, int end)
       : rows_(work.query_rows(args.q, head, args.problem.head_dim),
               work.query_rows(args.dout, head, args.problem.value_dim), end),
-        lse_(args.lse + work.statistic_index(args.problem, head, 0)),
+        lse_(scratch.split_lse + work.statistic_index(args.problem, head, 0)),
         delta_(args.delta + work.statistic_index(args.problem, head, 0)),
         end_(end) {}
 
@@ -72,8 +82,9 @@ class QueryLoader {
   FLASH_DEVICE void commit(QueryTiles<C>& tiles) {
     rows_.commit(tiles);
     // Several threads write each, alike. A branch here would make later loads wait for atomics.
-    const auto [lse, delta] = QueryStatistics::of(exists_ ? next_.lse : -kInfinity, next_.delta);
-    tiles.lse[own_row()] = lse;
+    const auto [lse, delta] = QueryStatistics::of(next_.lse, next_.delta, exists_);
+    tiles.high[own_row()] = lse.high;
+    tiles.low[own_row()] = lse.low;
     tiles.delta[own_row()] = delta;
   }
 
@@ -81,7 +92,8 @@ class QueryLoader {
   static FLASH_DEVICE int own_row() { return thread_index() % C::kStreamedRows; }
 
   StridedLoader<C> rows_;
-  const float *lse_, *delta_;
+  const SplitLse* lse_;
+  const float* delta_;
   int end_;
   bool exists_;
   QueryStatistics next_;
