@@ -27,7 +27,7 @@ TEMPLATES = {
     "dkv": ("backward", "KeyGradients"),
 }
 TILE_DIMS = (64, 128, 192, 256)
-_DECODE = (TRAINING | CACHES) - {"bias", "dropout", "packed_keys", "segment_ids"}
+_DECODE = (TRAINING | CACHES | {"tree_mask"}) - {"bias", "dropout", "segment_ids"}
 
 
 def _rows(
@@ -83,6 +83,7 @@ class EntryPoint:
 
 # Each with its header.
 _TYPED_HELPERS = {
+    "refine_lse": "coarse_lse",
     "begin_backward": "query_sums",
     "finish_backward": "query_sums",
     "merge_pieces": "merge",
