@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from flash_attn._problem import Gradients, Problem
 from flash_attn._torch.buffers import empty_results
-from flash_attn.backends.triton import _backward, _bias_gradient, _forward, _merge, _plan
+from flash_attn.backends.triton import _backward, _bias_gradient, _forward, _plan, _splits
 from flash_attn.backends.triton._device import Gpu
 from flash_attn.backends.triton._launch import compile_kernel
 from flash_attn.backends.triton._tiles import Tile
@@ -35,7 +35,7 @@ GPUS = {
     "sm100": Gpu(GPUTarget("cuda", 100, 32), 148, 232448),
     "sm120": Gpu(GPUTarget("cuda", 120, 32), 170, 101376),
 }
-KERNELS = ("forward", "dq", "dkdv", "dbias", "decode", "prefill", "merge", "plan")
+KERNELS = ("forward", "laps", "dq", "dkdv", "dbias", "decode", "prefill", "tree", "join", "plan")
 
 
 def record_launches(gpu, call):
@@ -46,7 +46,7 @@ def record_launches(gpu, call):
         launches[kernel.__name__.removesuffix("_kernel")] = (kernel, variant, arguments)
 
     with contextlib.ExitStack() as patches:
-        for module in (_forward, _backward, _bias_gradient, _merge, _plan):
+        for module in (_forward, _backward, _bias_gradient, _plan, _splits):
             patches.enter_context(mock.patch.object(module, "launch", record))
         for module in (_forward, _backward):
             patches.enter_context(mock.patch.object(module, "describe", lambda device: gpu))
@@ -71,8 +71,10 @@ def sample_launch(gpu, kernel, dtype, width, options, large=False):
     """A launch of one of `KERNELS`. Its tensors hold no memory."""
     x = torch.empty(1 << 20 if large else 1, 64, 2, width, dtype=dtype, device="meta")
     problem = Problem(0.1, softcap=float(options != "none"))
-    if kernel in ("decode", "prefill", "merge", "plan"):
-        q = x[:1] if kernel == "prefill" else x[:1, :1]
+    if kernel == "tree":
+        problem = problem._replace(tree_mask=torch.ones(1, 64, 64, dtype=torch.bool))
+    if kernel in ("decode", "prefill", "tree", "join", "plan"):
+        q = x[:1] if kernel in ("prefill", "tree") else x[:1, :1]
         launches = record_launches(gpu, lambda: serve(q, x, problem))
         return launches.get(kernel, launches["forward"])
     if options != "none":
@@ -80,14 +82,18 @@ def sample_launch(gpu, kernel, dtype, width, options, large=False):
     if options != "none" or kernel == "dbias":
         bias = torch.empty(1, 1, 64, 64 + (options == "unaligned"), dtype=dtype)
         problem = problem._replace(bias=bias[..., :64])
-    return record_launches(gpu, lambda: train(x, problem))[kernel]
+    launches = record_launches(gpu, lambda: train(x, problem))
+    if kernel == "laps":
+        function, variant, arguments = launches["forward"]
+        return function, replace(variant, laps=True), arguments
+    return launches[kernel]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("gpus", nargs="+", choices=GPUS)
-    add("--kernels", nargs="+", choices=KERNELS, default=KERNELS, help="decode and prefill page")
+    add("--kernels", nargs="+", choices=KERNELS, default=KERNELS, help="decode to tree page")
     add("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     add("--tf32", action="store_true", help="allow it in products of float32")
     add("--width", type=int, nargs="+", default=[128])

@@ -2,10 +2,14 @@
 
 import pytest
 import torch
+import triton.language as tl
 from conformance import catalog, checks
+from conformance import test_large_scores as large_scores
 
 from flash_attn import flash_attn_func
 from flash_attn._verify import cases
+from flash_attn.backends import triton as backend
+from flash_attn.backends.triton import _forward
 
 # What SMALL leaves to hardware, but takes a path of its own in these kernels.
 FROM_STANDARD = {
@@ -66,6 +70,32 @@ def test_huge_scores(sign):
     out = flash_attn_func(x * sign, x, v, softmax_scale=0.1, backend="triton")
     out.sum().backward()
     assert torch.equal(out, x) and (v.grad == 1).all()
+
+
+def test_large_scores():
+    large_scores.test_equal_scores_share_the_gradient(
+        "triton", "cpu", *large_scores.EQUAL_SCORES[2]
+    )
+    large_scores.test_pieces_of_equal_scores_weigh_by_their_keys("triton", "cpu")
+    large_scores.test_rows_hidden_by_a_finite_bias_have_eager_gradients("triton", "cpu", -1e30)
+    large_scores.test_a_large_lse_of_more_keys_is_trusted("triton", "cpu")
+
+
+def test_a_large_sink_counts_as_one_more_key():
+    case = cases.Case("sink", 3, batch=1, heads=1, sink=True)
+    inputs = large_scores.with_equal_scores(case, 4096, "cpu")
+    inputs.problem.sink.fill_(inputs.q[0, 0, 0].double() @ inputs.k[0, 0, 0].double() / 8)
+    dv = cases.run_backend(backend, inputs).dv
+    torch.testing.assert_close(dv, (inputs.dout.float().sum(1, True) / 4).half().expand_as(dv))
+
+
+def test_laps_are_right_and_change_no_short_sequence(monkeypatch):
+    case = cases.Case("laps", (3, 3), (128, 300), heads=1, causal=True, sink=True)
+    without = checks.check_case(interpretable(case), "triton", backward=False)
+    monkeypatch.setattr(_forward, "_MOST_KEYS_WITHOUT_LAPS", tl.constexpr(128))
+    monkeypatch.setattr(_forward, "_LAP_KEYS", tl.constexpr(64))
+    lse = checks.check_case(interpretable(case), "triton", backward=False).lse
+    assert torch.equal(lse[:, :3], without.lse[:, :3])
 
 
 def test_bf16_is_refused():

@@ -1,5 +1,7 @@
 """K and V as a cache: pages, splits and bad indices, which the shared cases leave out."""
 
+from itertools import accumulate
+
 import pytest
 import torch
 
@@ -94,6 +96,52 @@ def test_fixed_splits_make_a_sequence_independent_of_its_batch(device):
         strict=True,
     ):
         assert torch.equal(whole[:1], part)
+
+
+@pytest.mark.parametrize("layout", ["pages", "rows", "packed"])
+def test_fixed_splits_give_a_sequence_its_own_bits_in_a_mixed_batch(device, layout):
+    """Its queries choose the tile and the pieces: three for 2 queries, two for 90, one for 129."""
+    used = {"pages": (2, 0, 129), "rows": (90, 3, 1), "packed": (8, 2, 9)}[layout]
+    if layout == "pages":
+        k, v, problem = paged_cache(device, 16)
+    else:
+        k, v = dense_cache(device)
+        problem = Problem(0.125, upper=0, seqused_k=indices(LENGTHS, device))
+    k, v = k[:, :, :1], v[:, :, :1]
+    problem = problem._replace(num_splits=3, sink=torch.randn(2, device=device))
+    # Every sequence is followed by a row that it does not use, and the first has one before it.
+    starts = list(accumulate((length + 1 for length in used), initial=1))
+    q = normal(device, starts[-1] + 1, 2)
+    mixed = problem._replace(cu_seqlens_q=indices(starts, device), seqused_q=indices(used, device))
+    caches = k, v
+    if layout == "packed":
+        caches = k.flatten(0, 1), v.flatten(0, 1)
+        mixed = mixed._replace(cu_seqlens_k=indices([CAPACITY * b for b in range(4)], device))
+    out, lse = cases.run_forward(backend, q, *caches, mixed)
+    oracle.verify(Results(out, lse), q, *caches, mixed)
+
+    for b in (0, 2):
+        own, rows = slice(b, b + 1), slice(starts[b], starts[b] + used[b])
+        alone, caches = problem._replace(seqused_k=problem.seqused_k[own]), (k[own], v[own])
+        if layout == "pages":
+            alone, caches = alone._replace(block_table=problem.block_table[own]), (k, v)
+        own_out, own_lse = cases.run_forward(backend, q[None, rows], *caches, alone)
+        assert torch.equal(own_out[0], out[rows]) and torch.equal(own_lse[0], lse[:, rows])
+
+
+def test_fixed_splits_of_dense_queries_with_used_lengths(device):
+    k, v = dense_cache(device)
+    lengths = {"seqused_q": indices([2, 12, 9], device), "seqused_k": indices(LENGTHS, device)}
+    check(normal(device, 3, 12, HEADS), k, v, Problem(0.125, upper=0, num_splits=2, **lengths))
+
+
+@pytest.mark.parametrize(("queries", "splits", "trees"), [(5, 2, 3), (64, 0, 1)])
+def test_trees(device, queries, splits, trees):
+    """The last sequence has fewer keys than 64 drafts."""
+    k, v, problem = paged_cache(device, 16)
+    tree = torch.rand(trees, queries, queries, device=device) < 0.5
+    problem = problem._replace(upper=None, num_splits=splits, tree_mask=tree)
+    check(normal(device, 3, queries, KV_HEADS), k, v, problem)
 
 
 @pytest.mark.parametrize(("page", "splits"), [(-1, 1), (3 * CAPACITY // 8, 2), (2**31 - 1, 1)])

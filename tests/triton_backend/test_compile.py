@@ -24,7 +24,7 @@ MATRIX_INSTRUCTIONS = {
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MANY = pytest.mark.cross_compile
 TRAINING = ("forward", "dq", "dkdv")
-WITHOUT_PRODUCTS = ("merge", "plan")
+WITHOUT_PRODUCTS = ("join", "plan")
 
 
 def compile_ahead(*arguments):
@@ -45,6 +45,11 @@ def test_every_kernel_compiles(gpu):
     for kernel, report in zip(kernels, reports, strict=True):
         assert report["matrix"] == [MATRIX_INSTRUCTIONS[gpu]] * (kernel not in WITHOUT_PRODUCTS)
         assert report["scratch"] == 0, report
+
+
+def test_laps_and_trees_keep_spills_out_of_the_steady_loop():
+    for report in compile_ahead("sm90", "--width", "64", "--kernels", "laps", "tree"):
+        assert report["matrix"] == ["wgmma"] and report["steady_spills"] == 0, report
 
 
 def test_lifting_kernels_compile():

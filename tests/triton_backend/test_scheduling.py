@@ -49,6 +49,25 @@ def test_work_items_cover_each_packed_row_once(device, by_keys):
     assert tiles(starts)[:, 8].all()
 
 
+@pytest.mark.parametrize(
+    ("shape", "sequences", "rows"),
+    [((1, 2048), None, 0), ((3, 100), None, 600), ((2051,), 4, 4 * 256), ((3,), 50, 3 * 128)],
+)
+def test_the_workspace_of_fixed_splits_is_bounded(shape, sequences, rows):
+    from flash_attn.backends.triton import _forward
+
+    from .compile_ahead import GPUS, record_launches
+
+    q, k = (torch.empty(*x, 2, 64, dtype=FP16, device="meta") for x in (shape, (50, 4096)))
+    starts = sequences and torch.empty(sequences + 1, dtype=torch.int32)
+    problem = Problem(1.0, cu_seqlens_q=starts, num_splits=128)
+    launches = record_launches(
+        GPUS["sm90"], lambda: _forward.run_forward(q, k, k, problem, q, None)
+    )
+    workspace = launches["forward"][2][1].out
+    assert (0 if workspace is None else workspace.numel()) == rows * 2 * 64
+
+
 def test_a_position_stride_beyond_32_bit_tiles(device):
     case = Case("stride", 3, batch=1, heads=1, dtype=FP16)
     inputs = cases.build(case, device)

@@ -40,7 +40,7 @@ def machine_refusal(device: torch.device, needs: Needs) -> str | None:
 
 def capabilities() -> tuple[Capability, ...]:
     dtypes = ("float16", "bfloat16", "float32")
-    return for_each_type(dtypes, features.TRAINING | features.CACHES, WIDTHS[-1])
+    return for_each_type(dtypes, features.TRAINING | features.CACHES | {"tree_mask"}, WIDTHS[-1])
 
 
 def length_refusal(q: Tensor, k: Tensor, problem: Problem) -> str | None:
@@ -74,7 +74,7 @@ def backward(
 ) -> None:
     from flash_attn.backends.triton._backward import run_backward
 
-    for name in ("block_table", "cache_batch_idx", "leftpad_k"):
+    for name in ("block_table", "cache_batch_idx", "leftpad_k", "tree_mask"):
         if getattr(problem, name) is not None:
             raise ValueError(f"attention with {name} has no backward pass")
     run_backward(dout, dlse, q, k, v, out, lse, problem, delta, gradients)

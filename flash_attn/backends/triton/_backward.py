@@ -13,12 +13,12 @@ import triton
 import triton.language as tl
 
 from flash_attn.backends.triton._bias_gradient import fill_bias_gradient
+from flash_attn.backends.triton._coarse_lse import Sink, is_coarse, refine
 from flash_attn.backends.triton._device import describe
-from flash_attn.backends.triton._dropout import streams_of
 from flash_attn.backends.triton._gradients import (
     Backward,
-    Head,
     differentiate,
+    head_of,
     load_side,
     make_statistics,
     statistics_start,
@@ -42,7 +42,7 @@ from flash_attn.backends.triton._schedule import (
     make_schedule,
     statistic_index,
 )
-from flash_attn.backends.triton._scores import Scoring, make_scoring, slope_of
+from flash_attn.backends.triton._scores import Scoring, make_scoring
 from flash_attn.backends.triton._tiles import choose_variant
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ class QuerySide(NamedTuple):
     dlse: Floats
     has_dlse: Int
     delta: Floats
+    sink: Sink
 
 
 class KeySide(NamedTuple):
@@ -85,7 +86,8 @@ def run_backward(
     statistics = make_statistics(schedule, q.device)
     call = Backward(readable(q), readable(k), readable(v), readable(dout), statistics)
     dq = writable(gradients.dq)
-    queries = QuerySide(dq, readable(out), lse, dlse, int(dlse is not None), delta)
+    sink = Sink(problem.sink, int(problem.sink is not None))
+    queries = QuerySide(dq, readable(out), lse, dlse, int(dlse is not None), delta, sink)
     launch(dq_kernel, variant, count_programs(schedule), q.device, call, queries, scoring, schedule)
 
     variant = choose_variant("dkdv", gpu, q, v, problem)
@@ -129,11 +131,19 @@ def dq_kernel(
     tl.store(side.delta + index, delta + work.fill, mask=owned)
     index = statistics_start(call.statistics, schedule, work, head) + query
     tl.store(call.statistics.delta + index, delta)
+
+    begin, end = columns_to_visit(scoring.mask, schedule, work, False, variant)
+    shifted = tl.max(is_coarse(divisor).to(tl.int32)) != 0
+    state = head_of(head, shifted, call.statistics, scoring, schedule, work, variant)
+    if shifted:
+        shift, divisor = refine(
+            divisor, q, (begin, end), state, side.sink, call, scoring, schedule, work, variant
+        )
+        tl.store(call.statistics.shift + index, shift)
+        tl.store(call.statistics.any_shift, 1.0)
+        tl.debug_barrier()  # other threads read the shifts back
     tl.store(call.statistics.divisor + index, divisor)
 
-    slope = slope_of(scoring.alibi, work, head, variant)
-    state = Head(head, slope, streams_of(scoring.dropout, work.sequence, head, variant))
-    begin, end = columns_to_visit(scoring.mask, schedule, work, False, variant)
     stats = (divisor, delta)
     dq = tl.zeros([variant.rows, variant.width], tl.float32)
     for start in range(begin, end, variant.step):
@@ -156,14 +166,14 @@ def dkdv_kernel(
     if work.first >= work.owned:
         return
 
+    shifted = tl.load(call.statistics.any_shift) != 0
     k, v = load_side(call, work, work.first, key_head, True, variant.rows, variant)
     begin, end = columns_to_visit(scoring.mask, schedule, work, True, variant)
     dk = tl.zeros([variant.rows, variant.width], tl.float32)
     dv = tl.zeros([variant.rows, variant.width], tl.float32)
     for member in range(scoring.group):
         head = key_head * scoring.group + member
-        slope = slope_of(scoring.alibi, work, head, variant)
-        state = Head(head, slope, streams_of(scoring.dropout, work.sequence, head, variant))
+        state = head_of(head, shifted, call.statistics, scoring, schedule, work, variant)
         first_statistic = statistics_start(call.statistics, schedule, work, head)
         for start in range(begin, end, variant.step):
             q, dout = load_side(call, work, start, head, False, variant.step, variant)

@@ -12,18 +12,17 @@ import torch
 import triton
 import triton.language as tl
 
-from flash_attn.backends.triton._dropout import streams_of
 from flash_attn.backends.triton._gradients import (
     Backward,
-    Head,
     differentiate,
+    head_of,
     load_side,
     statistics_start,
 )
 from flash_attn.backends.triton._launch import Floats, Int, launch
 from flash_attn.backends.triton._mask import band_of
 from flash_attn.backends.triton._schedule import Schedule, work_of
-from flash_attn.backends.triton._scores import Scoring, slope_of
+from flash_attn.backends.triton._scores import Scoring
 from flash_attn.backends.triton._tiles import Variant
 
 
@@ -87,6 +86,7 @@ def dbias_kernel(
 ) -> None:
     own = _unravel(tl.program_id(0), gradient.programs)
     visits = gradient.visits
+    shifted = tl.load(call.statistics.any_shift) != 0
     total = tl.zeros([variant.rows, variant.step], tl.float32)
     for number in range(visits.batch * visits.heads * visits.queries * visits.keys):
         visit = _unravel(number, visits)
@@ -105,8 +105,7 @@ def dbias_kernel(
             index = statistics_start(call.statistics, schedule, work, head) + query
             divisor = tl.load(call.statistics.divisor + index, mask=used, other=0.0)
             stats = (divisor, tl.load(call.statistics.delta + index, mask=used, other=0.0))
-            slope = slope_of(scoring.alibi, work, head, variant)
-            state = Head(head, slope, streams_of(scoring.dropout, work.sequence, head, variant))
+            state = head_of(head, shifted, call.statistics, scoring, schedule, work, variant)
             dscores = differentiate(
                 (q, dout), (k, v), stats, start, state, scoring, schedule, work, False, variant
             )[1]

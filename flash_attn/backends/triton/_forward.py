@@ -1,11 +1,15 @@
 """The forward pass: online softmax over tiles of keys (Dao, 2023).
 
 A tile's rows are pairs of a query and a head, so that with few queries one read of K and V serves
-a whole group. With few tiles the keys are split among programs, and `_merge` joins the results.
+a whole group. With few tiles the keys are split among programs, and `_splits` joins the results.
+
+Matrix instructions truncate their accumulator, which over a million keys loses half a percent. So
+a program with very many keys takes them in laps, and adds up the laps with ordinary rounding.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -25,9 +29,8 @@ from flash_attn.backends.triton._heads import (
     write_back,
 )
 from flash_attn.backends.triton._launch import Floats, Int, Int32s, launch
-from flash_attn.backends.triton._mask import columns_to_visit, hide
-from flash_attn.backends.triton._merge import Splits, make_splits, merge, store_split
-from flash_attn.backends.triton._plan import key_capacity
+from flash_attn.backends.triton._mask import columns_to_visit, hidden_drafts, hide, hide_drafts
+from flash_attn.backends.triton._plan import UNDIVIDED, Division, key_capacity
 from flash_attn.backends.triton._products import add_weighted, dot_rows
 from flash_attn.backends.triton._schedule import (
     Schedule,
@@ -38,6 +41,14 @@ from flash_attn.backends.triton._schedule import (
     statistic_index,
 )
 from flash_attn.backends.triton._scores import LOG2_E, Scoring, make_scoring, slope_of, transform
+from flash_attn.backends.triton._splits import (
+    Splits,
+    fixed_pieces,
+    join,
+    make_splits,
+    pieces_of,
+    store_piece,
+)
 from flash_attn.backends.triton._tiles import SMALLEST_TILE, choose_variant
 
 if TYPE_CHECKING:
@@ -47,6 +58,8 @@ if TYPE_CHECKING:
 _MANY_KEYS = 256
 _MOST_SPLITS = 128
 _PROGRAMS_PER_PROCESSOR = 4
+_MOST_KEYS_WITHOUT_LAPS = tl.constexpr(32768)
+_LAP_KEYS = tl.constexpr(16384)
 
 
 class Pages(NamedTuple):
@@ -68,6 +81,18 @@ class Forward(NamedTuple):
     pages: Pages
 
 
+class Rows(NamedTuple):
+    """What a program knows of its tile."""
+
+    q: tl.tensor
+    query: tl.tensor
+    head: tl.tensor
+    key_head: tl.tensor
+    slope: tl.tensor
+    streams: tl.tuple
+    hidden_drafts: tl.tensor
+
+
 def run_forward(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -85,38 +110,63 @@ def run_forward(
     gpu = describe(q.device)
     # Dropout draws the keys' bits per head, so a tile cannot mix heads.
     group = heads // k.shape[-2] if problem.rng_state is None else 1
-    kernel = "decode" if _is_decoding(q, k, problem, group) else "forward"
-    variant = choose_variant(kernel, gpu, q, v, problem)
-    together = next(n for n in range(min(group, variant.rows), 0, -1) if group % n == 0)
-    schedule = make_schedule(q, k, problem, heads // together, variant.rows // together)
-    programs = count_programs(schedule)
-    count = problem.num_splits or _count_splits(gpu, programs, schedule.key_rows, kernel)
-
     pages = Pages()
     if (table := problem.block_table) is not None:
         pages = Pages(table, table.shape[1], k.shape[0], k.shape[1])
     inputs = readable(q), readable(k), readable(v)
     result, sink = writable(out), problem.sink
-    call = Forward(*inputs, result, lse, sink, int(sink is not None), together, pages)
-    splits = make_splits(count, lse, result)
     scoring = make_scoring(q, k, problem)
-    launch(forward_kernel, variant, programs * count, q.device, call, splits, scoring, schedule)
-    if count > 1:
-        merge(splits, result, lse, variant)
+
+    for kernel, division in _choose_kernels(q, k, problem, group):
+        variant = choose_variant(kernel, gpu, q, v, problem)
+        together = next(n for n in range(min(group, variant.rows), 0, -1) if group % n == 0)
+        span = variant.rows // together
+        schedule = make_schedule(q, k, problem, heads // together, span, division=division)
+        if (programs := count_programs(schedule)) == 0:
+            continue
+        if problem.num_splits:
+            count = fixed_pieces(problem.num_splits, _fewest_queries(q, problem, division))
+            most_keys = schedule.key_rows
+        else:
+            count = _count_splits(gpu, programs, schedule.key_rows, kernel)
+            most_keys = -(-schedule.key_rows // count)
+        if most_keys > _MOST_KEYS_WITHOUT_LAPS.value:
+            variant = dataclasses.replace(variant, laps=True)
+
+        call = Forward(*inputs, result, lse, sink, int(sink is not None), together, pages)
+        splits = make_splits(count, problem, lse, result)
+        launch(forward_kernel, variant, programs * count, q.device, call, splits, scoring, schedule)
+        if count > 1:
+            join(splits, result, lse, schedule, variant)
     write_back(result, out)
 
 
-def _is_decoding(q: torch.Tensor, k: torch.Tensor, problem: Problem, group: int) -> bool:
-    # With `num_splits` fixed, a sequence's bits must not depend on the others in its batch.
-    if problem.cu_seqlens_q is not None:
-        sequences = problem.cu_seqlens_q.numel() - 1
-        return (
-            problem.block_table is not None
-            and not problem.num_splits
-            and q.shape[0] * group <= SMALLEST_TILE * sequences
-        )
-    long = problem.num_splits > 0 or key_capacity(k, problem) >= _MANY_KEYS
-    return long and q.shape[1] * group <= SMALLEST_TILE
+def _choose_kernels(
+    q: torch.Tensor, k: torch.Tensor, problem: Problem, group: int
+) -> tuple[tuple[str, Division], ...]:
+    short = SMALLEST_TILE // group
+    if problem.num_splits:
+        # A sequence's bits depend on its tile, so only its own queries may choose that.
+        decodes = q.shape[-3] <= short
+        if short > 0 and not decodes and _lengths_vary(problem):
+            return ("decode", Division(short, 1)), ("forward", Division(short, 0))
+    elif (starts := problem.cu_seqlens_q) is not None:
+        few = q.shape[0] * group <= SMALLEST_TILE * (len(starts) - 1)
+        decodes = few and problem.cu_seqlens_k is None
+    else:
+        decodes = q.shape[1] <= short and key_capacity(k, problem) >= _MANY_KEYS
+    return (("decode" if decodes else "forward", UNDIVIDED),)
+
+
+def _lengths_vary(problem: Problem) -> bool:
+    return problem.cu_seqlens_q is not None or problem.seqused_q is not None
+
+
+def _fewest_queries(q: torch.Tensor, problem: Problem, division: Division) -> int:
+    """Of a sequence that a launch attends for."""
+    if not _lengths_vary(problem):
+        return q.shape[1]
+    return 1 if division.takes_short else int(division.short) + 1
 
 
 def _count_splits(gpu: Gpu, programs: int, keys: int, kernel: str) -> int:
@@ -156,17 +206,99 @@ def _load_step(
 
 
 @triton.jit
+def _exponent_scale(scoring: Scoring, variant: tl.constexpr) -> tl.tensor:
+    """Plain variants leave the scale out of the scores, and apply it with the change of base."""
+    return LOG2_E if variant.transforms else scoring.scale * LOG2_E
+
+
+@triton.jit
+def _attend(
+    rows: Rows,
+    row_max: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    call: Forward,
+    scoring: Scoring,
+    schedule: Schedule,
+    work: Work,
+    variant: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The new `row_max`, and relative to it the sums of these keys' weights and weighted values."""
+    query, head = rows.query[:, None], rows.head[:, None]
+    row_sum = tl.zeros([variant.rows], tl.float32)
+    total = tl.zeros([variant.rows, variant.width], tl.float32)
+    for start in range(begin, end, variant.step):
+        key = tl.multiple_of(start, variant.step) + tl.arange(0, variant.step)
+        k = _load_step(call.k, call.pages, work, start, rows.key_head, variant)
+        scores = dot_rows(rows.q, k, variant)
+        if variant.transforms:
+            scores = transform(
+                scores, query, key[None, :], head, rows.slope, scoring, work, variant
+            )[0]
+        if variant.paged:
+            # A bad page spoils exactly the rows that the mask lets see it.
+            found = _look_up(call.pages, work, key)[2]
+            scores = tl.where(found[None, :], scores, float("nan"))
+        scores = hide(scores, rows.query, start, scoring.mask, schedule, work, False, variant)
+        if variant.tree:
+            scores = hide_drafts(scores, rows.hidden_drafts, start, schedule, work, variant)
+
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        base = tl.where(new_max == float("-inf"), 0.0, new_max)
+        weights = tl.exp2((scores - base[:, None]) * _exponent_scale(scoring, variant))
+        rescale = tl.exp2((row_max - base) * _exponent_scale(scoring, variant))
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        row_max = new_max
+        if variant.dropout:
+            kept = keeps(scoring.dropout, rows.streams, query, key[None, :])
+            weights = tl.where(kept, weights, 0.0)
+        v = _load_step(call.v, call.pages, work, start, rows.key_head, variant)
+        total *= rescale[:, None]
+        total = add_weighted(total, weights, v, variant)
+    return row_max, row_sum, total
+
+
+@triton.jit
+def _attend_in_laps(
+    rows: Rows,
+    row_max: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    call: Forward,
+    scoring: Scoring,
+    schedule: Schedule,
+    work: Work,
+    variant: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    row_sum = tl.zeros([variant.rows], tl.float32)
+    total = tl.zeros([variant.rows, variant.width], tl.float32)
+    # A single lap gives the bits of the other variant, which a longer neighbour must not change.
+    lap = tl.where(end - begin > _MOST_KEYS_WITHOUT_LAPS, _LAP_KEYS, _MOST_KEYS_WITHOUT_LAPS)
+    for start in range(begin, end, lap):
+        stop = tl.minimum(start + lap, end)
+        new_max, lap_sum, lap_total = _attend(
+            rows, row_max, start, stop, call, scoring, schedule, work, variant
+        )
+        base = tl.where(new_max == float("-inf"), 0.0, new_max)
+        rescale = tl.exp2((row_max - base) * _exponent_scale(scoring, variant))
+        row_sum = row_sum * rescale + lap_sum
+        total = total * rescale[:, None] + lap_total
+        row_max = new_max
+    return row_max, row_sum, total
+
+
+@triton.jit
 def forward_kernel(
     call: Forward, splits: Splits, scoring: Scoring, schedule: Schedule, variant: tl.constexpr
 ) -> None:
-    split = tl.program_id(0) % splits.number
+    piece = tl.program_id(0) % splits.number
     work, head_block = locate(schedule, tl.program_id(0) // splits.number, True)
-    if work.first >= work.owned:
+    pieces = pieces_of(splits, work)
+    if (work.first >= work.owned) | (piece >= pieces):
         return
 
     row = tl.arange(0, variant.rows)
     first_head = head_block * call.heads_per_tile
-    key_head = first_head // scoring.group
     head = first_head + row % call.heads_per_tile
     query = work.first + row // call.heads_per_tile
     owned = query < tl.minimum(work.first + schedule.span, work.owned)
@@ -175,61 +307,41 @@ def forward_kernel(
     q = load_rows(call.q, offset_of(call.q, work.sequence, position, head), used, variant)
     slope = slope_of(scoring.alibi, work, head[:, None], variant)
     streams = streams_of(scoring.dropout, work.sequence, first_head, variant)
+    drafts = hidden_drafts(scoring.mask, schedule, work, query, variant)
+    rows = Rows(q, query, head, first_head // scoring.group, slope, streams, drafts)
 
     begin, end = columns_to_visit(scoring.mask, schedule, work, False, variant)
-    share = tl.cdiv(tl.maximum(end - begin, 0), splits.number * variant.step) * variant.step
-    begin += split * share
+    share = tl.cdiv(tl.maximum(end - begin, 0), pieces * variant.step) * variant.step
+    begin += piece * share
     end = tl.minimum(begin + share, end)
 
-    # Plain variants leave the scale out of the scores, and apply it with the change of base.
-    unit = 1.0 if variant.transforms else scoring.scale
     row_max = tl.full([variant.rows], float("-inf"), tl.float32)
-    row_sum = tl.zeros([variant.rows], tl.float32)
-    total = tl.zeros([variant.rows, variant.width], tl.float32)
-    for start in range(begin, end, variant.step):
-        key = tl.multiple_of(start, variant.step) + tl.arange(0, variant.step)
-        k = _load_step(call.k, call.pages, work, start, key_head, variant)
-        scores = dot_rows(q, k, variant)
-        if variant.transforms:
-            scores = transform(
-                scores, query[:, None], key[None, :], head[:, None], slope, scoring, work, variant
-            )[0]
-        if variant.paged:
-            # A bad page spoils exactly the rows that the mask lets see it.
-            found = _look_up(call.pages, work, key)[2]
-            scores = tl.where(found[None, :], scores, float("nan"))
-        scores = hide(scores, query, start, scoring.mask, schedule, work, False, variant)
-
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        base = tl.where(new_max == float("-inf"), 0.0, new_max)
-        weights = tl.exp2((scores - base[:, None]) * (unit * LOG2_E))
-        rescale = tl.exp2((row_max - base) * (unit * LOG2_E))
-        row_sum = row_sum * rescale + tl.sum(weights, 1)
-        row_max = new_max
-        if variant.dropout:
-            kept = keeps(scoring.dropout, streams, query[:, None], key[None, :])
-            weights = tl.where(kept, weights, 0.0)
-        v = _load_step(call.v, call.pages, work, start, key_head, variant)
-        total *= rescale[:, None]
-        total = add_weighted(total, weights, v, variant)
+    if variant.laps:
+        row_max, row_sum, total = _attend_in_laps(
+            rows, row_max, begin, end, call, scoring, schedule, work, variant
+        )
+    else:
+        row_max, row_sum, total = _attend(
+            rows, row_max, begin, end, call, scoring, schedule, work, variant
+        )
+    if not variant.transforms:
+        row_max *= scoring.scale
 
     sink = tl.full([variant.rows], float("-inf"), tl.float32)
-    if (call.has_sink != 0) & (split == 0):
+    if (call.has_sink != 0) & (piece == 0):
         sink = tl.load(call.sink + head)
-    row_max *= unit
     top = tl.maximum(row_max, sink)
-    top = tl.where(top == float("-inf"), 0.0, top)
-    key_share = tl.exp(row_max - top)
-    denominator = row_sum * key_share + tl.exp(sink - top)
+    base = tl.where(top == float("-inf"), 0.0, top)
+    key_share = tl.exp(row_max - base)
+    denominator = row_sum * key_share + tl.exp(sink - base)
     factor = tl.where(denominator == 0, 0.0, key_share * scoring.dropout.keep_scale / denominator)
     out = tl.where(used[:, None], total * factor[:, None], work.fill)
-    lse = tl.where(used, top + tl.log(denominator), work.fill + float("-inf"))
 
-    index = statistic_index(schedule, work, head, query)
-    if splits.number > 1:
-        store_split(splits, split, index, out, lse, owned, variant)
+    if pieces > 1:
+        store_piece(splits, work, piece, head, query, (out, top, denominator), used, variant)
     else:
         store_rows(
             call.out, offset_of(call.out, work.sequence, position, head), out, owned, variant
         )
-        tl.store(call.lse + index, lse, mask=owned)
+        lse = tl.where(used, base + tl.log(denominator), work.fill + float("-inf"))
+        tl.store(call.lse + statistic_index(schedule, work, head, query), lse, mask=owned)

@@ -8,25 +8,28 @@ import torch
 import triton
 import triton.language as tl
 
-from flash_attn.backends.triton._dropout import keeps
+from flash_attn.backends.triton._dropout import keeps, streams_of
 from flash_attn.backends.triton._heads import Heads, load_tile, offset_of
-from flash_attn.backends.triton._launch import AlignedFloats, AlignedInt, AlignedStride
+from flash_attn.backends.triton._launch import AlignedFloats, AlignedInt, AlignedStride, Floats
 from flash_attn.backends.triton._mask import hide
 from flash_attn.backends.triton._plan import first_item
 from flash_attn.backends.triton._products import dot_rows
 from flash_attn.backends.triton._schedule import Schedule, Work
-from flash_attn.backends.triton._scores import LOG2_E, Scoring, transform
+from flash_attn.backends.triton._scores import LOG2_E, Scoring, slope_of, transform
 
 
 class Statistics(NamedTuple):
-    """Two numbers per query, which the dq kernel leaves for the others.
+    """Three numbers per query, which the dq kernel leaves for the others.
 
     They are stored in that kernel's whole tiles, so that reading them needs no mask. `divisor` is
-    the LSE, but +inf for a row that has no keys or does not exist.
+    the LSE less `shift`, but +inf for a row that has no keys or does not exist. `shift` is 0 unless
+    the LSE is coarse, and is read only if the call has such a row.
     """
 
     divisor: AlignedFloats
     delta: AlignedFloats
+    shift: AlignedFloats
+    any_shift: Floats
     batch_stride: AlignedStride
     head_stride: AlignedStride
     span: AlignedInt
@@ -44,14 +47,17 @@ class Head(NamedTuple):
     number: tl.tensor
     slope: tl.tensor
     streams: tl.tuple
+    shifts: tl.tensor  # points to that of the sequence's first query
+    shifted: tl.tensor
 
 
 def make_statistics(schedule: Schedule, device: torch.device) -> Statistics:
     head_stride = schedule.tiles * schedule.span
     shape = (schedule.batch, schedule.heads, head_stride)
     divisor, delta = (torch.empty(shape, dtype=torch.float32, device=device) for _ in range(2))
+    zeros = divisor.new_zeros(divisor.numel() + 1)
     batch_stride = 0 if schedule.packed else schedule.heads * head_stride
-    return Statistics(divisor, delta, batch_stride, head_stride, schedule.span)
+    return Statistics(divisor, delta, zeros, zeros[-1:], batch_stride, head_stride, schedule.span)
 
 
 @triton.jit
@@ -62,6 +68,22 @@ def statistics_start(
     tile = schedule.packed * first_item(work.query_start, work.sequence, statistics.span)
     start = work.sequence * statistics.batch_stride + head * statistics.head_stride
     return start + tile.to(tl.int64) * statistics.span
+
+
+@triton.jit
+def head_of(
+    number: tl.tensor,
+    shifted: tl.tensor,
+    statistics: Statistics,
+    scoring: Scoring,
+    schedule: Schedule,
+    work: Work,
+    variant: tl.constexpr,
+) -> Head:
+    slope = slope_of(scoring.alibi, work, number, variant)
+    streams = streams_of(scoring.dropout, work.sequence, number, variant)
+    shifts = statistics.shift + statistics_start(statistics, schedule, work, number)
+    return Head(number, slope, streams, shifts, shifted)
 
 
 @triton.jit
@@ -88,6 +110,40 @@ def load_side(
 
 
 @triton.jit
+def _positions(
+    start: tl.tensor, work: Work, by_keys: tl.constexpr, variant: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's rows, and its queries and keys in the form that broadcasts to it."""
+    # The rounding changes nothing, but shows the compiler that a bias can be read in vectors.
+    row = work.first // variant.rows * variant.rows + tl.arange(0, variant.rows)
+    column = tl.multiple_of(start, variant.step) + tl.arange(0, variant.step)
+    if by_keys:
+        query, key = column[None, :], row[:, None]
+    else:
+        query, key = row[:, None], column[None, :]
+    return row, query, key
+
+
+@triton.jit
+def scores_of(
+    products: tl.tensor,
+    start: tl.tensor,
+    head: Head,
+    scoring: Scoring,
+    schedule: Schedule,
+    work: Work,
+    by_keys: tl.constexpr,
+    variant: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The masked scores of the columns from `start` on, and the softcap's derivative."""
+    row, query, key = _positions(start, work, by_keys, variant)
+    scores, derivative = transform(
+        products, query, key, head.number, head.slope, scoring, work, variant
+    )
+    return hide(scores, row, start, scoring.mask, schedule, work, by_keys, variant), derivative
+
+
+@triton.jit
 def differentiate(
     rows: tl.tuple,
     columns: tl.tuple,
@@ -108,23 +164,15 @@ def differentiate(
     products = dot_rows(rows[0], columns[0], variant)
     dweights = dot_rows(rows[1], columns[1], variant)
     divisor, delta = statistics
-    # The rounding changes nothing, but shows the compiler that a bias can be read in vectors.
-    row = work.first // variant.rows * variant.rows + tl.arange(0, variant.rows)
-    column = tl.multiple_of(start, variant.step) + tl.arange(0, variant.step)
     if by_keys:
-        query, key = column[None, :], row[:, None]
         divisor, delta = divisor[None, :], delta[None, :]
     else:
-        query, key = row[:, None], column[None, :]
         divisor, delta = divisor[:, None], delta[:, None]
 
-    if variant.transforms:
-        scores, derivative = transform(
-            products, query, key, head.number, head.slope, scoring, work, variant
-        )
-    else:
-        scores = products * scoring.scale
-    scores = hide(scores, row, start, scoring.mask, schedule, work, by_keys, variant)
+    _, query, key = _positions(start, work, by_keys, variant)
+    scores, derivative = scores_of(products, start, head, scoring, schedule, work, by_keys, variant)
+    if head.shifted:
+        scores -= tl.load(head.shifts + query, mask=query < work.query_length, other=0.0)
     weights = tl.exp2((scores - divisor) * LOG2_E)
     survivors = weights
     if variant.dropout:

@@ -35,6 +35,7 @@ Float = Annotated[Any, Declared("fp32")]
 Data = Annotated[Any, Declared(None)]
 AlignedData = Annotated[Any, Declared(None, 16)]
 # These may be None, provided that a flag keeps the kernel from reading them.
+Bytes = Annotated[Any, Declared("*u8")]
 Int32s = Annotated[Any, Declared("*i32")]
 Int64s = Annotated[Any, Declared("*i64")]
 Floats = Annotated[Any, Declared("*fp32")]

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from flash_attn._core.checks import MAX_ROWS
-from flash_attn.backends.triton._launch import Int, Int64s
+from flash_attn.backends.triton._launch import Bytes, Int, Int64s, Stride
 from flash_attn.backends.triton._schedule import Schedule, Work
 
 if TYPE_CHECKING:
     from flash_attn._problem import Problem
 
 _SEGMENT_SCAN = tl.constexpr(1024)
+_MOST_DRAFTS = tl.constexpr(64)
 
 
 class Mask(NamedTuple):
@@ -24,6 +26,8 @@ class Mask(NamedTuple):
     segmented: Int
     query_segments: Int64s
     key_segments: Int64s
+    tree: Bytes
+    tree_stride: Stride
 
 
 class Band(NamedTuple):
@@ -36,6 +40,7 @@ class Band(NamedTuple):
 
 
 def make_mask(problem: Problem) -> Mask:
+    tree = problem.tree_mask
     return Mask(
         -MAX_ROWS if problem.lower is None else max(-MAX_ROWS, min(problem.lower, MAX_ROWS)),
         MAX_ROWS if problem.upper is None else max(-MAX_ROWS, min(problem.upper, MAX_ROWS)),
@@ -43,6 +48,8 @@ def make_mask(problem: Problem) -> Mask:
         int(problem.segment_ids_q is not None),
         problem.segment_ids_q,
         problem.segment_ids_k,
+        None if tree is None else tree.view(torch.uint8),
+        0 if tree is None or len(tree) == 1 else tree.shape[1] * tree.shape[2],
     )
 
 
@@ -133,4 +140,37 @@ def hide(
         position = start + column[None, :]
         column_id = tl.load(column_ids + position, mask=position < band.columns)
         scores = tl.where(row_id == column_id, scores, float("-inf"))
+    return scores
+
+
+@triton.jit
+def hidden_drafts(
+    mask: Mask, schedule: Schedule, work: Work, query: tl.tensor, variant: tl.constexpr
+) -> tl.tensor:
+    """For each query, a bit for each of the last keys that the tree hides from it."""
+    bits = tl.zeros([variant.rows], tl.int64)
+    if variant.tree:
+        drafts, draft = schedule.query_rows, tl.arange(0, _MOST_DRAFTS)[None, :]
+        tree = mask.tree + work.sequence * mask.tree_stride
+        listed = (query[:, None] < work.query_length) & (draft < drafts)
+        kept = tl.load(tree + (query[:, None] * drafts + draft), mask=listed, other=1)
+        bits = tl.sum((kept == 0).to(tl.int64) << draft.to(tl.int64), 1)
+    return bits
+
+
+@triton.jit
+def hide_drafts(
+    scores: tl.tensor,
+    bits: tl.tensor,
+    start: tl.tensor,
+    schedule: Schedule,
+    work: Work,
+    variant: tl.constexpr,
+) -> tl.tensor:
+    first_draft = work.key_length - schedule.query_rows
+    if start + variant.step > first_draft:
+        draft = start - first_draft + tl.arange(0, variant.step)
+        bit = ((draft >= 0) & (draft < _MOST_DRAFTS)).to(tl.int64)
+        bit <<= (draft & (_MOST_DRAFTS - 1)).to(tl.int64)
+        scores = tl.where((bits[:, None] & bit[None, :]) == 0, scores, float("-inf"))
     return scores

@@ -43,12 +43,26 @@ class Cache(NamedTuple):
     has_leftpad: Int
 
 
+class Division(NamedTuple):
+    """A batch may leave its short sequences, of 1 to `short` queries, to a launch of their own.
+
+    That one has an item for each sequence, and the other keeps every unused row.
+    """
+
+    short: Int = 0
+    takes_short: Int = 0
+
+
+UNDIVIDED = Division()
+
+
 class Plan(NamedTuple):
     items: Int32s
     total: Int
     batch: Int
     span: Int
     bisections: Int
+    division: Division
 
 
 def key_capacity(k: torch.Tensor, problem: Problem) -> int:
@@ -57,7 +71,12 @@ def key_capacity(k: torch.Tensor, problem: Problem) -> int:
 
 
 def plan_items(
-    q: torch.Tensor, k: torch.Tensor, problem: Problem, span: int, by_keys: bool
+    q: torch.Tensor,
+    k: torch.Tensor,
+    problem: Problem,
+    span: int,
+    by_keys: bool,
+    division: Division = UNDIVIDED,
 ) -> torch.Tensor | None:
     """The items for tiles of `span` queries or keys, or None if the call has no indices."""
     starts, batch_index, leftpad = problem.cu_seqlens_q, problem.cache_batch_idx, problem.leftpad_k
@@ -68,9 +87,9 @@ def plan_items(
     keys = _side(key_capacity(k, problem), problem.cu_seqlens_k, problem.seqused_k)
     tiled = keys if by_keys else queries
     batch = q.shape[0] if starts is None else starts.numel() - 1
-    count = batch if starts is None else tiled.rows // span + batch + 2
+    count = batch if starts is None or division.takes_short else tiled.rows // span + batch + 2
     items = torch.empty((count, ITEM_FIELDS.value), dtype=torch.int32, device=q.device)
-    plan = Plan(items, count, batch, span, (batch + 2).bit_length())
+    plan = Plan(items, count, batch, span, (batch + 2).bit_length(), division)
     cache = Cache(
         k.shape[0], batch_index, int(batch_index is not None), leftpad, int(leftpad is not None)
     )
@@ -136,7 +155,7 @@ def plan_kernel(
 
     sequence = item
     first = zero
-    if tiled.packed != 0:
+    if (tiled.packed != 0) & (plan.division.takes_short == 0):
         sequence = zero - 1
         beyond = zero + batch + 1
         for _ in range(plan.bisections):
@@ -163,12 +182,22 @@ def plan_kernel(
     bad = (bad & real) | broken
     live = real & ~bad
 
+    query_length = tl.where(live, query_length, 0)
+    short_length = tl.where(query_length <= plan.division.short, query_length, 0)
+    if plan.division.takes_short != 0:
+        owned = short_length
+        query_length = short_length
+    else:
+        owned -= short_length
+        query_start += short_length
+        query_length -= short_length
+
     fields = (
         sequence,
         first,
         owned,
         query_start,
-        tl.where(live, query_length, 0),
+        query_length,
         key_start + tl.where(live, leftpad, 0),
         tl.where(live, key_end - leftpad, 0),
         tl.where(live, key_batch, sequence),

@@ -10,7 +10,13 @@ import triton
 import triton.language as tl
 
 from flash_attn.backends.triton._launch import Int, Int32s, Stride
-from flash_attn.backends.triton._plan import ITEM_FIELDS, key_capacity, plan_items
+from flash_attn.backends.triton._plan import (
+    ITEM_FIELDS,
+    UNDIVIDED,
+    Division,
+    key_capacity,
+    plan_items,
+)
 
 if TYPE_CHECKING:
     from flash_attn._problem import Problem
@@ -23,7 +29,7 @@ _SECTION_HEADS = 8
 class Schedule(NamedTuple):
     items: Int32s
     planned: Int
-    packed: Int
+    packed: Int  # whether the tiles of all sequences form one list
     batch: Int  # 1 if packed
     heads: Int
     section: Int
@@ -54,26 +60,36 @@ class Work(NamedTuple):
 
 
 def make_schedule(
-    q: torch.Tensor, k: torch.Tensor, problem: Problem, heads: int, span: int, by_keys: bool = False
+    q: torch.Tensor,
+    k: torch.Tensor,
+    problem: Problem,
+    heads: int,
+    span: int,
+    by_keys: bool = False,
+    division: Division = UNDIVIDED,
 ) -> Schedule:
     """Tiles of `span` queries, or keys, for each of `heads` heads."""
-    items = plan_items(q, k, problem, span, by_keys)
-    packed = problem.cu_seqlens_q is not None
+    items = plan_items(q, k, problem, span, by_keys, division)
     query_rows, key_rows = q.shape[-3], key_capacity(k, problem)
     rows = key_rows if by_keys else query_rows
+    packed, batch, tiles = False, q.shape[0], -(-rows // span)
+    if items is not None and division.takes_short:
+        batch, tiles = len(items), 1
+    elif items is not None and problem.cu_seqlens_q is not None:
+        packed, batch, tiles = True, 1, len(items)
     return Schedule(
         items=items,
         planned=int(items is not None),
         packed=int(packed),
-        batch=1 if packed else q.shape[0],
+        batch=batch,
         heads=heads,
         section=math.gcd(heads, _SECTION_HEADS),
-        tiles=items.shape[0] if packed and items is not None else -(-rows // span),
+        tiles=tiles,
         span=span,
         rows=rows,
         query_rows=query_rows,
         key_rows=key_rows,
-        statistic_batch_stride=0 if packed else q.shape[-2] * query_rows,
+        statistic_batch_stride=0 if q.dim() == 3 else q.shape[-2] * query_rows,
         statistic_head_stride=query_rows,
     )
 

@@ -51,6 +51,9 @@ class Variant:
     bias: str = ""
     bias_aligned: bool = False
     paged: bool = False
+    tree: bool = False
+    # Whether a program may have so many keys that it takes them in laps. See `_forward`.
+    laps: bool = False
 
     @property
     def transforms(self) -> bool:
@@ -153,6 +156,7 @@ def choose_variant(
         None if bias is None else bias.dtype,
         bias is not None and bias_is_aligned(bias),
         problem.block_table is not None,
+        problem.tree_mask is not None,
     )
 
 
@@ -196,6 +200,7 @@ def _variant(
     bias: torch.dtype | None,
     bias_aligned: bool,
     paged: bool,
+    tree: bool,
 ) -> Variant:
     width = next(width for width in WIDTHS if head_size <= width)
     crowded = general or dropout or lifts or bias is not None
@@ -208,7 +213,7 @@ def _variant(
     else:
         tile = _SIXTEEN_BIT_TILES[family][kernel][width]
     # Each option takes registers, and softcap's derivative takes a whole tile of them.
-    if crowded or paged:
+    if crowded or paged or tree:
         tile = tile._replace(step=min(tile.step, 64), registers=None)
     if general and kernel in ("dq", "dkdv"):
         shortest = kernel == "dkdv" and width > WIDTHS[0]
@@ -231,4 +236,5 @@ def _variant(
         bias="" if bias is None else str(bias),
         bias_aligned=bias_aligned,
         paged=paged,
+        tree=tree,
     )
