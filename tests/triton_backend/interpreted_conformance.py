@@ -2,10 +2,17 @@
 
 import pytest
 import torch
+import triton.language as tl
 from conformance import catalog, checks
+from conformance import test_large_scores as large_scores
+from distributed_attention import test_accumulate
+from frontend import test_merge
 
 from flash_attn import flash_attn_func
+from flash_attn._torch import merge
 from flash_attn._verify import cases
+from flash_attn.backends import triton as backend
+from flash_attn.backends.triton import _forward
 
 # What SMALL leaves to hardware, but takes a path of its own in these kernels.
 FROM_STANDARD = {
@@ -66,6 +73,44 @@ def test_huge_scores(sign):
     out = flash_attn_func(x * sign, x, v, softmax_scale=0.1, backend="triton")
     out.sum().backward()
     assert torch.equal(out, x) and (v.grad == 1).all()
+
+
+def test_large_scores():
+    large_scores.test_equal_scores_share_the_gradient(
+        "triton", "cpu", *large_scores.EQUAL_SCORES[2]
+    )
+    large_scores.test_pieces_of_equal_scores_weigh_by_their_keys("triton", "cpu")
+    large_scores.test_rows_hidden_by_a_finite_bias_have_eager_gradients("triton", "cpu", -1e30)
+    large_scores.test_a_large_lse_of_more_keys_is_trusted("triton", "cpu")
+
+
+def test_a_large_sink_counts_as_one_more_key():
+    case = cases.Case("sink", 3, batch=1, heads=1, sink=True)
+    inputs = large_scores.with_equal_scores(case, 4096, "cpu")
+    inputs.problem.sink.fill_(inputs.q[0, 0, 0].double() @ inputs.k[0, 0, 0].double() / 8)
+    dv = cases.run_backend(backend, inputs).dv
+    torch.testing.assert_close(dv, (inputs.dout.float().sum(1, True) / 4).half().expand_as(dv))
+
+
+def test_laps_are_right_and_change_no_short_sequence(monkeypatch):
+    case = cases.Case("laps", (3, 3), (128, 300), heads=1, causal=True, sink=True)
+    without = checks.check_case(interpretable(case), "triton", backward=False)
+    monkeypatch.setattr(_forward, "_MOST_KEYS_WITHOUT_LAPS", tl.constexpr(128))
+    monkeypatch.setattr(_forward, "_LAP_KEYS", tl.constexpr(64))
+    lse = checks.check_case(interpretable(case), "triton", backward=False).lse
+    assert torch.equal(lse[:, :3], without.lse[:, :3])
+
+
+def test_the_merge_kernel(monkeypatch):
+    monkeypatch.setattr(merge, "_is_on_gpu", lambda tensor: True)
+    monkeypatch.setattr(merge, "_plain", None)
+    monkeypatch.setattr(backend, "can_merge", lambda device, rows: True)
+    for name in sorted(test_merge.PARTS.keys() - {"packed"}):  # which has bf16
+        test_merge.test_lists("cpu", name)
+    test_merge.test_stacks_and_strides("cpu")
+    test_merge.test_large_lses_and_nan("cpu")
+    test_merge.test_more_parts_than_one_launch_takes("cpu", monkeypatch)
+    test_accumulate.test_merge_with_huge_and_absent_sums("cpu")
 
 
 def test_bf16_is_refused():
