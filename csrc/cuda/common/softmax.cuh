@@ -197,12 +197,12 @@ FLASH_DEVICE float exact_exponent(float score, float scale, float lse, float res
 template <int kColumns>
 class SoftmaxRecomputation {
  public:
-  template <class Lse>
-  FLASH_DEVICE void prepare(Fragment<kColumns>& scores, float scale, const Lse& lse, const Lse& residue, bool extreme) {
+  template <class Lse, class Residue>
+  FLASH_DEVICE void prepare(Fragment<kColumns>& scores, float scale, const Lse& lse, Residue residue, bool extreme) {
     scale_log2_ = scale * kLog2e;
     offsets_.each([&](float& offset, Slot at) { offset = exponent_offset(lse[at]); });
     if (!extreme) return;
-    scores.each([&](float& score, Slot at) { score = exact_exponent(score, scale, lse[at], residue[at], 1.f); });
+    scores.each([&](float& score, Slot at) { score = exact_exponent(score, scale, lse[at], residue(at), 1.f); });
     scale_log2_ = kLog2e;
     offsets_.clear();
   }

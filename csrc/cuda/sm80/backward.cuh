@@ -31,7 +31,7 @@ struct BackwardStorage {
   static constexpr int kQueries = Config::kKeysResident ? Config::kColumns : Config::kRows;
 
   struct alignas(8) Statistics {
-    float lse[kQueries], residue[kQueries], delta[kQueries];
+    float lse[kQueries], delta[kQueries];
   };
 
   // All by Role.
@@ -131,7 +131,6 @@ class Backward {
       ptx::copy_or_zero<4>(ptx::shared_address(to + query), from + index, exists);
     };
     copy(shared_.statistics[stage].lse, params_.lse);
-    copy(shared_.statistics[stage].residue, params_.residues);
     copy(shared_.statistics[stage].delta, params_.delta);
   }
 
@@ -176,7 +175,7 @@ class Backward {
     }
 #pragma unroll
     for (int i = 0; i < Scores::kFragments; ++i) {
-      softmax[i].prepare(weights[i], options.scale(), of_queries(statistics.lse, i), of_queries(statistics.residue, i), extreme);
+      softmax[i].prepare(weights[i], options.scale(), of_queries(statistics.lse, i), [&](Slot at) { return residue_at(step, i, at); }, extreme);
     }
     if constexpr (!Config::kGeneral) start_gradients();
 
@@ -205,6 +204,19 @@ class Backward {
     } else {
       const int row = Scores::first_row(warp_index()) + 16 * fragment + lane_row();
       return RowValues<float>{{values[row], values[row + 8]}};
+    }
+  }
+
+  // Seldom needed, so it is not staged. Past the sequence's end it reads the last query's.
+  FLASH_DEVICE float residue_at(Step step, int fragment, Slot at) const {
+    const Tile& tile = assignment_.tile();
+    if constexpr (Config::kKeysResident) {
+      const int column = Scores::first_column(warp_index()) + lane_column() + at.column;
+      const float* residues = params_.residues + assignment_.first_statistic(params_, step);
+      return residues[lesser(column, tile.column_length - step.column - 1)];
+    } else {
+      const int row = tile.row + Scores::first_row(warp_index()) + 16 * fragment + lane_row() + 8 * at.half;
+      return params_.residues[params_.problem.statistic_index(tile.batch, step.head, tile.row_start + lesser(row, tile.row_length - 1))];
     }
   }
 

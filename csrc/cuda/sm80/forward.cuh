@@ -24,7 +24,6 @@ struct ForwardStorage {
   SharedTile<typename Config::KeyValue, Config::kColumns, Config::kDim> streamed[2];  // K and V
   typename PatchOptions<Config>::Values options;
   Assignment<Config> assignment;
-  RowSums carried[Config::kRows];  // at the end of the last leg, or a sum of 0 before it
 };
 
 template <class Config>
@@ -51,13 +50,14 @@ class Forward {
                                                 params_.problem.head_dim);
       load(kScore, step);
     }
+    // Each row's maximum and sum after the last leg. Volatile, so that they take no registers.
+    volatile float carried[kHasLegs ? 2 * kFragments : 1][2];
     if constexpr (kHasLegs) {
-      for (int row = threadIdx.x; row < Config::kRows; row += Config::kThreads) shared_.carried[row] = {};
-      __syncthreads();
+      for (auto& row : carried) row[1] = 0.f;
     }
     while (!step.has(Step::kStop)) {
       step = sum_leg(step);
-      if constexpr (kHasLegs) carry(/*goes_on=*/!step.has(Step::kStop));
+      if constexpr (kHasLegs) carry(carried, /*goes_on=*/!step.has(Step::kStop));
     }
     store();
   }
@@ -89,23 +89,22 @@ class Forward {
     return step;
   }
 
-  FLASH_DEVICE void carry(bool goes_on) {
+  FLASH_DEVICE void carry(volatile float (&last_sums)[2 * kFragments][2], bool goes_on) {
     const auto [tile, head] = assignment_.work();
     if (tile.column_length <= longest_leg(Config::kRow.types.out)) return;
     const HeadTensor& to = params_.out;
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
-      const int in_tile = assignment_.anew(Patches::first_row(warp_index())) + 8 * i + lane_row(), row = tile.row + in_tile;
+      const int row = tile.row + assignment_.anew(Patches::first_row(warp_index())) + 8 * i + lane_row();
       const CarriedRow<Output> carried{
           static_cast<Output*>(to.data) + to.offset(tile.batch, tile.row_start + row, head) + lane_column(),
           row < tile.row_length ? params_.problem.value_dim : 0, i % 2};
-      const RowSums then = shared_.carried[in_tile];
       const RowSums now = softmax_[i / 2].sums(i % 2, remaining_scale<Config>(params_.problem));
-      if (then.sum != 0.f) carried.take_back(out_[i / 2], then, now);
-      __syncwarp();
+      if (last_sums[i][1] != 0.f) carried.take_back(out_[i / 2], {last_sums[i][0], last_sums[i][1]}, now);
       if (!goes_on) continue;
       carried.put_aside(out_[i / 2], now);
-      if (lane_column() == 0) shared_.carried[in_tile] = now;
+      last_sums[i][0] = now.max;
+      last_sums[i][1] = now.sum;
     }
   }
 
