@@ -34,11 +34,6 @@ inline int visible_keys(const Problem& problem, int tokens) {
   return clamp<int64_t>(band, 0, problem.keys.rows);
 }
 
-struct PieceSchedule {
-  Schedule schedule;
-  PiecePlan plan;
-};
-
 // How many teams the call should have, or 0 if a list would gain more than it costs.
 inline int teams_for(const Problem& problem, const Schedule& schedule, int blocks, Machine machine) {
   constexpr int kMostSequences = 1024;  // every thread block reads all their lengths

@@ -117,4 +117,9 @@ struct PiecePlan {
   int64_t first_carry;
 };
 
+struct PieceSchedule {
+  Schedule schedule;
+  PiecePlan plan;
+};
+
 }  // namespace flash

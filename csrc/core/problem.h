@@ -33,15 +33,6 @@ struct Side {
   const int32_t* used = nullptr;         // (batch)
   const int64_t* segment_ids = nullptr;  // (batch, rows)
   int offset = 0;                        // of row 0 in a larger call, for dropout and ALiBi
-  // An append has put `appended` rows after those of `used`, if they were at most `most_before`.
-  int appended = 0, most_before = kMaxRows;
-
-  // Needs `used`. Negative if that is out of range. An entry of -appended pads a batch: no rows.
-  FLASH_INLINE int used_rows(int sequence) const {
-    const int before = used[sequence];
-    const bool pads = before < 0 && before == -appended;
-    return (0 <= before && before <= most_before) || pads ? before + appended : -1;
-  }
 };
 
 struct Problem {

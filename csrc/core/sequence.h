@@ -23,7 +23,7 @@ FLASH_INLINE Span span_of(const Side& side, int sequence) {
   if (!has_valid_bounds(side, sequence)) return {0, 0, 0, false};
   const int start = side.starts ? side.starts[sequence] : 0;
   const int capacity = side.starts ? side.starts[sequence + 1] - start : side.rows;
-  const int length = side.used ? side.used_rows(sequence) : capacity;
+  const int length = side.used ? side.used[sequence] : capacity;
   const bool valid = 0 <= length && length <= capacity;
   return {start, valid ? length : 0, capacity, valid};
 }

@@ -26,6 +26,15 @@ def load():
 
 
 def build():
+    return link("emulated_cuda.so", units, "-shared")
+
+
+def build_program(source):
+    """A test of device code that needs no binding."""
+    return link(source.stem, lambda: [["-O1", source], *emulator_units()])
+
+
+def link(name, list_units, *options):
     host = compilers.find_host_compiler()
     (BUILD / "cuda" / "ptx").mkdir(parents=True, exist_ok=True)
     with open(BUILD / "lock", "w") as lock:
@@ -40,11 +49,11 @@ def build():
         # g++ would call an initialiser for `extern __shared__`, which has none.
         command += ["-fno-extern-tls-init", f"-I{cuda_include(host)}"]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            objects = list(pool.map(compile_once, ([*command, *unit] for unit in units())))
-        library = BUILD / f"emulated_cuda-{digest(repr(objects).encode())}.so"
-        if not library.exists():
-            subprocess.run([host.path, "-shared", *objects, "-o", library], check=True)
-    return library
+            objects = list(pool.map(compile_once, ([*command, *unit] for unit in list_units())))
+        linked = BUILD / f"{digest(repr(objects).encode())}-{name}"
+        if not linked.exists():
+            subprocess.run([host.path, *options, *objects, "-o", linked], check=True)
+    return linked
 
 
 def units():
@@ -55,9 +64,13 @@ def units():
         yield ["-O1", "-includecuda/common/device.h", *included, "-xc++", os.devnull]
     yield ["-O0", BUILD / "generated" / "table.cpp"]
     yield ["-O0", SOURCES / "module.cpp"]
+    yield ["-O2", SOURCES / "kernels.cpp"]
+    yield from emulator_units()
+
+
+def emulator_units():
     yield ["-O3", "-march=native", "-Wno-psabi", SOURCES / "instructions.cpp"]
-    for name in ("kernels.cpp", "threads.cpp"):
-        yield ["-O2", SOURCES / name]
+    yield ["-O2", SOURCES / "threads.cpp"]
 
 
 def cuda_include(host):

@@ -70,7 +70,8 @@ def test_each_native_forward_has_a_backward(name):
     rows = [kernel.as_python_sees_it() for kernel in KERNELS[name] if kernel.family == name]
     backward = Family(name, (row._replace(backward=False) for row in rows if row.backward))
     for row in rows:
-        needs = Needs(Types(*row.types), row.head_dim, row.value_dim, tuple(row.features))
+        trained = tuple(row.features - features.CACHES - {"tree_mask"})
+        needs = Needs(Types(*row.types), row.head_dim, row.value_dim, trained)
         assert refusal(backward.capabilities, needs) is None, row.name
 
 
@@ -107,10 +108,8 @@ def test_an_unknown_type_is_refused_by_every_declaration(name, types):
 
 
 def test_features_that_no_kernel_has_together_are_named():
-    needs = Needs(BF16, 8, 8, ("causal", "dropout", "block_table"))
-    assert (
-        refusal(declaration("sm90"), needs) == "it does not take block_table and dropout together"
-    )
+    needs = Needs(BF16, 8, 8, ("causal", "dropout", "tree_mask"))
+    assert refusal(declaration("sm80"), needs) == "it does not take dropout and tree_mask together"
 
 
 def test_each_head_size_has_its_own_limit():

@@ -31,10 +31,11 @@ int main(int count, char** words) {
                   .head_dim = given["head_dim"],
                   .value_dim = given["value_dim"] ? given["value_dim"] : given["head_dim"],
                   .queries = {given["queries"], indices("packed"), nullptr, pointer("segments")},
-                  .keys = {given["keys"], nullptr, indices("used")},
+                  .keys = {given["keys"], indices("packed_keys"), indices("used")},
                   .scale = float(given["scale"]),
                   .softcap = float(given["softcap"]),
                   .bias = {pointer("bias")},
+                  .tree_mask = reinterpret_cast<uint8_t*>(pointer("tree")),
                   .rng_state = pointer("dropout"),
                   .deterministic = given["deterministic"] != 0};
   CacheLayout cache{.first_slots = indices("leftpad")};
@@ -42,10 +43,12 @@ int main(int count, char** words) {
     cache = {1000, page, indices("page"), given["keys"] / page, cache.first_slots};
   }
   try {
-    const cuda::Family family = cuda::family_in(kTable, words[1], given["shared"] * 1024);
-    const ForwardArgs forward{.problem = problem, .cache = cache, .num_splits = given["splits"]};
+    cuda::Family family = cuda::family_in(kTable, words[1], given["shared"] * 1024);
+    family.multiprocessors = 132;
+    const ForwardArgs forward{.problem = problem, .cache = cache, .num_splits = given["splits"],
+                              .alignment = given["unaligned"] ? 8 : kChunkBytes};
     const BackwardArgs backward{.problem = problem, .dbias = {pointer("dbias")}};
-    for (const cuda::Kernel* kernel :
+    for (const auto& [kernel, share] :
          given["backward"] ? route(family, backward) : route(family, forward)) {
       std::printf("%s ", kernel->name);
     }

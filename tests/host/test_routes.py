@@ -12,7 +12,8 @@ def route(tmp_path_factory):
     folder, rows = tmp_path_factory.mktemp("routes"), []
     for kernel in (*decode_kernels.KERNELS, *sm90_kernels.KERNELS, *sm80_kernels.KERNELS):
         shared_bytes = (160 if kernel.variant.endswith("roomy") else 96) << 10
-        rows.append(f"{{{kernel.row()}, {{.tile_rows = 64, .shared_bytes = {shared_bytes}}}}},\n")
+        tile = f".tile_rows = {64 if kernel.family == 'decode' else 128}, .block_columns = 128"
+        rows.append(f"{{{kernel.row()}, {{{tile}, .shared_bytes = {shared_bytes}}}}},\n")
     (folder / "rows.h").write_text("".join(rows))
     program = build("routes", folder, CSRC / "cuda/host/router.cpp")
     return lambda call: output(program, *call.split()).replace("_bf16", "")
@@ -30,21 +31,34 @@ ROUTES = {
     "sm90 segments=1": "forward_d128_plain",
     "sm90 segments=1 head_dim=64": "forward_d64_general",
     "sm90 queries=16": "decode_d128",
-    "sm90 queries=17": "forward_d128_plain",
-    "sm90 queries=1 keys=255": "forward_d128_plain",
-    "sm90 queries=1 keys=255 used=1": "decode_d128",
-    "sm90 queries=1 bias=1": "forward_d128_general",
-    "sm90 queries=1 packed=1": "forward_d128_plain",
+    "sm90 queries=17": "split_d128_plain",
+    "sm90 queries=1 keys=255": "decode_d128",
+    "sm90 queries=16 keys=16 kv_heads=32": "forward_d128_plain",
+    "sm90 queries=1 keys=16 used=1": "decode_d128",
+    "sm90 queries=1 bias=1": "decode_d128_masked",
+    "sm90 queries=4 tree=1": "decode_d128_masked",
+    "sm90 queries=64 tree=1": "split_d128_plain",
+    "sm90 queries=1 keys=65536 dropout=1": "split_d128_general",
+    "sm90 queries=1 packed=1 packed_keys=1": "decode_d128",
     "sm90 queries=1 head_dim=192 value_dim=128": "decode_d192v128",
-    "sm90 page=16": "forward_d128_plain",
-    "sm90 page=16 softcap=30": "forward_d128_general",
-    "sm90 page=8": "decode_d128",
-    "sm90 page=1000 keys=1000": "forward_d128_plain",
-    "sm90 page=16 queries=127": "decode_d128",
-    "sm90 page=16 packed=1 batch=32": "forward_d128_plain",
-    "sm90 page=16 packed=1 batch=33": "decode_d128",
-    "sm90 page=16 leftpad=1": "decode_d128",
-    "sm90 splits=2": "decode_d128",
+    "sm90 queries=256 keys=65536 heads=8": "split_d128_plain",
+    "sm90 batch=41 queries=136 keys=136 kv_heads=2": "split_d128_plain",
+    "sm90 batch=16 queries=16384 keys=16384 packed=1 packed_keys=1": "forward_d128_plain",
+    "sm90 batch=16 queries=2048 keys=65536 packed=1 packed_keys=1": "split_d128_plain",
+    "sm90 queries=131072 keys=131072": "forward_d128_plain",
+    "sm90 queries=131073 keys=131073": "split_d128_plain",
+    "sm90 batch=64 queries=200000 keys=200000 packed=1 packed_keys=1": (
+        "forward_d128_plain split_d128_plain"
+    ),
+    "sm90 page=1": "split_d128_plain",
+    "sm90 page=16 softcap=30": "split_d128_general",
+    "sm90 page=16 packed=1 batch=1024": "split_d128_plain",
+    "sm90 page=16 leftpad=1": "split_d128_plain",
+    "sm90 page=16 unaligned=1": "split_d128_general",
+    "sm90 page=16 queries=1 unaligned=1": "decode_d128_masked",
+    "sm90 unaligned=1": "heads must lie on multiples of 16 bytes",
+    "sm90 splits=2": "split_d128_plain",
+    "sm90 splits=2 queries=1": "split_d128_plain",
     "sm90 backward=1": "dq_d128_plain dkv_d128_plain",
     "sm90 backward=1 keys=1025": "dqkv_d128_plain",
     "sm90 backward=1 keys=4096 deterministic=1": "dq_d128_plain dkv_d128_plain",
@@ -54,6 +68,11 @@ ROUTES = {
     "sm80": "forward_d128_plain_roomy",
     "sm80 shared=99": "forward_d128_plain_compact",
     "sm80 page=1": "forward_d128_general_roomy",
+    "sm80 page=16 queries=127": "decode_d128",
+    "sm80 page=16 packed=1 batch=64": "forward_d128_general_roomy decode_d128",
+    "sm80 page=16 leftpad=1": "decode_d128",
+    "sm80 splits=2 dropout=1": "forward_d128_general_roomy",
+    "sm80 queries=131073 keys=131073": "forward_d128_general_roomy",
     "sm80 queries=1": "decode_d128",
     "sm80 backward=1": "dqkv_d128_plain_roomy",
     "sm80 backward=1 deterministic=1": "dq_d128_plain_roomy dqkv_d128_plain_roomy",
@@ -71,7 +90,7 @@ def test_route(route, call):
     [
         ("sm90 head_dim=264", "head sizes 264 and 264"),
         ("sm90 kv_type=0", "bfloat16 queries, float16 keys"),
-        ("sm80 splits=2 dropout=1", "dropout, num_splits"),
+        ("sm80 tree=1 dropout=1", "dropout, tree_mask"),
         ("sm90 backward=1 kv_type=2", "float32 keys"),
     ],
 )

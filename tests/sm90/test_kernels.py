@@ -1,5 +1,7 @@
 """What is particular to the sm90 kernels: their choice of passes, orders and routes."""
 
+import re
+
 import pytest
 import torch
 from conformance.checks import check_case, check_usual_errors
@@ -60,10 +62,10 @@ def test_shifting_all_logits_leaves_dv_alone(head_dim, deterministic, shift):
     assert (dv(shift) - plain).norm() < 4e-3 * plain.norm()
 
 
-def test_short_sequences_need_no_helper_kernel():
+def test_short_sequences_need_no_sums_and_no_schedule():
     names = launched_kernels(Case("short", 512, head_dim=128, causal=True))
-    assert len(names) == 3
-    assert all("ward_kernel" in name for name in names)
+    kernels = [re.search(r"(\w+)_kernel", name)[1] for name in names]
+    assert sorted(kernels) == ["backward", "backward", "forward", "residue"]
 
 
 def test_streams_that_outgrow_l2():

@@ -113,7 +113,9 @@ Route route_without_split(const Problem& problem, Features needed, Forwards can)
   }
   // From here on, a sequence fills enough of the forward's tiles to pay.
   constexpr int kFewestTokens = 32, kFewestRows = 4096;
-  const int prompt = greater(kFewestTokens, ceil_div(kFewestRows, problem.heads));
+  const bool is_alone = problem.packed() || needed.has(Feature::kNumSplits);
+  const int64_t heads = int64_t{problem.heads} * (is_alone ? 1 : problem.batch);
+  const int prompt = greater<int64_t>(kFewestTokens, ceil_div<int64_t>(kFewestRows, heads));
   if (problem.queries.rows < prompt) return Route().add(*can.decode);
   if (!problem.packed()) return route_by_row_length(problem, can);
   const bool may_be_long = visible_keys(problem, 1) > longest_leg(problem.types.out);

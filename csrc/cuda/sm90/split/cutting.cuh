@@ -133,10 +133,10 @@ class PieceSearch {
       const float in_waves = ceil_div<unsigned>(long_pieces * units, plan.workers) * (typical + kPieceTime);
       const float busiest = fmaxf(fmaxf(even, in_waves), longest + kPieceTime);
       const bool fits = extra_pieces <= plan.extra_piece_capacity && partial_rows <= plan.partial_capacity;
-      // Even where DRAM sets the pace, it is kept busier by an even end.
-      const float waiting = load.distinct_blocks * per_worker * plan.block_wait;
+      // Where DRAM sets the pace, the last workers catch up, but too few cannot keep it busy.
+      const float waiting = load.distinct_blocks * per_worker * plan.block_wait + 0.5f * (busiest - load.steps * per_worker);
       const float merging = kMergeTime + kPartialTime / 128 * partial_rows * per_worker;
-      const float time = fmaxf(busiest, waiting) + 0.15f * busiest + (partial_rows ? merging : 0.f);
+      const float time = fmaxf(busiest, waiting) + (partial_rows ? merging : 0.f);
       return fits ? time : CUDART_INF_F;
     }
   };

@@ -4,7 +4,8 @@
 //
 //   cutting.cuh    how many pieces each tile gets
 //   list.cu        the order of the pieces, by a kernel before this one
-//   scheduler.cuh  a thread block's next piece, from that list or as one of a team
+//   sources.cuh    a thread block's next piece, from that list or as one of a team
+//   scheduler.cuh  its steps
 //   copiers.cuh    the loads, and the pages
 //   tiles.cuh      packed heads, and the epilogue
 //   merge.cu       the kernel after this one

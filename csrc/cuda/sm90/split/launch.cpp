@@ -21,19 +21,15 @@ int box_rows_for(const ForwardArgs& args, int block_columns) {
 }  // namespace
 
 void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
-  SplitParams params{{with_pages(args)}};
-  const Problem& problem = params.problem = as_tiles_see_it(args.problem, args.cache);
-  const auto [schedule, plan] =
-      plan_pieces(problem, args.num_splits, share, {kernel.tile_rows, kernel.block_columns, kernel.value_dim},
-                  call.machine(kernel), call.workspace);
+  ForwardArgs paged = with_pages(args);
+  const Problem& problem = paged.problem = as_tiles_see_it(args.problem, args.cache);
+  const TileShape shape{kernel.tile_rows, kernel.block_columns, kernel.value_dim};
+  const PieceSchedule planned = plan_pieces(problem, args.num_splits, share, shape, call.machine(kernel), call.workspace);
   if (!call.queue) return;
 
-  params.schedule = schedule;
-  params.plan = plan;
-  params.packed_heads = Divisor(schedule.heads_per_unit);
-  params.units = Divisor(schedule.units.size());
+  const auto& [schedule, plan] = planned;
+  SplitParams params{PieceParams::of(paged, planned)};
   params.units_per_stream = Divisor(schedule.units_per_stream);
-  params.members = Divisor(schedule.tiles_per_sequence * schedule.units.size());
   params.page_size = Divisor(greater(params.cache.page_size, 1));
   params.scale_log2 = problem.scale * kLog2e;
   params.outgrows_l2 = outgrows_l2(params, call.device);

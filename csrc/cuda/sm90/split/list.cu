@@ -13,18 +13,25 @@ constexpr int kListWarps = 16, kListThreads = 32 * kListWarps;
 // and coarse enough to leave a sequence's tiles together.
 constexpr int kQueueClasses = 32;
 
-FLASH_DEVICE int class_of(const Schedule& schedule, const CutTile& cut) {
-  const float blocks = pieces_under(cut.pieces, cut.blocks.size());
-  const int size_class = (__float_as_int(blocks) - __float_as_int(1.f)) >> 22;
-  const int queue = streams_alone(schedule, cut.tile) ? kStreamQueue : kComputeQueue;
-  return queue * kQueueClasses + greater(kQueueClasses - 1 - size_class, 0);
+FLASH_DEVICE int size_class(float blocks) {
+  const int doubled_log = (__float_as_int(fmaxf(blocks, 1.f)) - __float_as_int(1.f)) >> 22;
+  return greater(kQueueClasses - 1 - doubled_log, 0);
 }
 
-// Such that both queues would end together if DRAM kept up. If it does not, it is never idle.
-FLASH_DEVICE int streaming_workers(int workers, float steps, float streamed_steps) {
+FLASH_DEVICE int class_of(const Schedule& schedule, const CutTile& cut) {
+  const int queue = streams_alone(schedule, cut.tile) ? kStreamQueue : kComputeQueue;
+  return queue * kQueueClasses + size_class(pieces_under(cut.pieces, cut.blocks.size()));
+}
+
+// Such that both queues would end together if DRAM kept up. If it does not, it is never idle. But
+// first, each queue's `urgent` pieces, which no worker has time for two of, must start at once.
+FLASH_DEVICE int streaming_workers(int workers, float steps, float streamed_steps, const int (&urgent)[kPieceQueues]) {
   constexpr float kStreamedStep = 0.75f;  // few rows take less time
+  const int all_urgent = urgent[kComputeQueue] + urgent[kStreamQueue];
+  if (all_urgent > workers) return ceilf(workers * (urgent[kStreamQueue] * ptx::reciprocal(all_urgent)));
   const float streamed = kStreamedStep * streamed_steps;
-  return ceilf(workers * streamed * ptx::reciprocal(fmaxf(steps - streamed_steps + streamed, 1.f)));
+  const int even = ceilf(workers * streamed * ptx::reciprocal(fmaxf(steps - streamed_steps + streamed, 1.f)));
+  return clamp(even, urgent[kStreamQueue], workers - urgent[kComputeQueue]);
 }
 
 __global__ void __launch_bounds__(kListThreads) list_kernel(const __grid_constant__ PieceParams params) {
@@ -68,16 +75,20 @@ __global__ void __launch_bounds__(kListThreads) list_kernel(const __grid_constan
   __syncthreads();
 
   if (threadIdx.x < 32) {
-    int start = 0;
+    const int units = schedule.units.size();
+    const int last_urgent = size_class(0.6f * load.steps * units * ptx::reciprocal(plan.workers));
+    int start = 0, urgent[kPieceQueues];
+#pragma unroll
     for (int queue = 0; queue < kPieceQueues; ++queue) {
       int& cursor = cursors[queue * kQueueClasses + lane()];
       const int end = running_sum(cursor), listed = __shfl_sync(kAllLanes, end, 31);
       cursor = start + end - cursor;
       start += listed;
+      urgent[queue] = units * __shfl_sync(kAllLanes, end, last_urgent);
       if (lane() == 0) counts.listed[queue] = listed;
     }
     if (lane() == 0) {
-      counts.streaming_workers = streaming_workers(plan.workers, load.steps, load.streamed_steps);
+      counts.streaming_workers = streaming_workers(plan.workers, load.steps, load.streamed_steps, urgent);
       *plan.counts = counts;
     }
   }

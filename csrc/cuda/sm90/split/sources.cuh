@@ -1,0 +1,122 @@
+// The two ways in which a thread block comes by its pieces: from the list, or as one of a team. All
+// lanes of a warp call next() together, and one writes the piece. It is false after the last.
+#pragma once
+
+#include "core/blocks.h"
+#include "core/slots.h"
+#include "cuda/common/fragment.cuh"
+#include "cuda/sm90/split/params.h"
+
+namespace flash::sm90 {
+
+using namespace cuda;
+
+class ListedPieces {
+ public:
+  FLASH_DEVICE explicit ListedPieces(const PieceParams& params)
+      : params_(params), first_queue_(blockIdx.x < params.plan.counts->streaming_workers) {}
+
+  FLASH_DEVICE bool next(Piece& piece) {
+    const PiecePlan& plan = params_.plan;
+    for (; emptied_ < kPieceQueues; ++emptied_) {
+      const int queue = first_queue_ ^ emptied_;
+      const int listed = plan.counts->listed[queue];
+      if (listed == 0) continue;
+      const int ticket = uniform(lane() == 0 ? atomicAdd(&plan.counts->tickets[queue], 1) : 0);
+      if (ticket >= listed * params_.units.value()) continue;
+      // All heads of a stream start together, and so read DRAM in whole tokens.
+      const bool streams = queue == kStreamQueue;
+      const auto [entry, unit] = list_place(params_.schedule, streams ? 1 : params_.schedule.chunk_tiles, listed, ticket);
+      if (lane() == 0) {
+        piece = plan.list[(streams ? plan.counts->listed[kComputeQueue] : 0) + entry];
+        piece.unit = unit;
+      }
+      return true;
+    }
+    return false;
+  }
+
+ private:
+  const PieceParams& params_;
+  int first_queue_, emptied_ = 0;
+};
+
+// A lane stands for a sequence, 32 at a time.
+template <int kColumns>
+class TeamPieces {
+ public:
+  FLASH_DEVICE explicit TeamPieces(const PieceParams& params) : params_(params) {
+    int length = 0;
+#pragma unroll 1
+    for (int sequence = lane(); sequence < params.problem.batch; sequence += 32) length += length_of(sequence);
+    teams_ = Teams::for_line(params.plan.teams, __reduce_add_sync(kAllLanes, length));
+    if (lane() == 0 && files_tiles()) own_split_tile().pieces = 0;
+    __syncwarp();
+  }
+
+  FLASH_DEVICE bool next(Piece& piece) {
+      while (!waiting_) {
+        first_sequence_ += 32;
+        const int start = __shfl_sync(kAllLanes, stretch_.end, 31);
+        if (first_sequence_ >= params_.problem.batch) return false;
+        const int length = first_sequence_ + lane() < params_.problem.batch ? length_of(first_sequence_ + lane()) : 0;
+        stretch_.end = start + running_sum(length);
+        stretch_.begin = stretch_.end - length;
+        const Interval sharing = teams_.sharing(stretch_);
+        if (__shfl_sync(kAllLanes, sharing.begin, 0) > team()) return false;
+        waiting_ = __ballot_sync(kAllLanes, length > 0 && sharing.covers(team(), 1));
+      }
+      if (lane() == __ffs(waiting_) - 1) describe(piece);
+      waiting_ &= waiting_ - 1;
+      return true;
+  }
+
+ private:
+  FLASH_DEVICE int team() const { return params_.members.divide(blockIdx.x).quotient; }
+  FLASH_DEVICE Divisor::Result tile_and_unit() const {
+    return params_.units.divide(params_.members.divide(blockIdx.x).remainder);
+  }
+  FLASH_DEVICE bool files_tiles() const { return params_.plan.may_split && tile_and_unit().remainder == 0; }
+  FLASH_DEVICE CutTile& own_split_tile() const {
+    return params_.plan.split_tiles[params_.units.divide(blockIdx.x).quotient];
+  }
+
+  FLASH_DEVICE Tile tile_of(int sequence) const {
+    return SlotReader(params_.problem, params_.schedule, true, params_.cache.first_slots)
+        .in_sequence(sequence, tile_and_unit().quotient);
+  }
+
+  // That any of the sequence's tiles sees.
+  FLASH_DEVICE Interval blocks_of_sequence(const Tile& tile) const {
+    const Band band = band_of(params_.problem, tile, false);
+    const Interval blocks = blocks_of(Sight::of(band, 0, band.rows).of_any, kColumns);
+    return blocks.empty() ? Interval{0, 1} : blocks;
+  }
+
+  // 0 if another kernel has the sequence.
+  FLASH_DEVICE int length_of(int sequence) const {
+    const Tile tile = tile_of(sequence);
+    return tile.row_capacity ? Teams::length_of(blocks_of_sequence(tile)) : 0;
+  }
+
+  FLASH_DEVICE void describe(Piece& piece) const {
+    const Tile tile = tile_of(first_sequence_ + lane());
+    const Interval sharing = teams_.sharing(stretch_);
+    const auto [tile_index, unit] = tile_and_unit();
+    const int first_partial = teams_.first_place(tile_index, sharing) * params_.plan.tile_rows;
+    const int own_partial = first_partial + (team() - sharing.begin) * rows_in_use(params_.schedule, tile);
+    piece = {tile, teams_.part(team(), sharing, stretch_, blocks_of_sequence(tile)),
+             sharing.size() > 1 ? own_partial : kWholeTile, unit};
+    if (sharing.size() > 1 && team() == sharing.begin && files_tiles()) {
+      own_split_tile() = {tile, {}, first_partial, sharing.size()};
+    }
+  }
+
+  const PieceParams& params_;
+  Teams teams_;
+  int first_sequence_ = -32;
+  Interval stretch_ = {0, 0};
+  uint32_t waiting_ = 0;  // lanes with a piece for this team
+};
+
+}  // namespace flash::sm90
