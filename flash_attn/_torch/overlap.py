@@ -10,7 +10,7 @@ from torch import Tensor
 
 def check_out(out: Tensor, inputs: Iterable[tuple[str, object]]) -> None:
     """Raises if writing `out` could change another of its elements, or a named input."""
-    if out.numel() == 0 or out.is_xla:  # a lazy tensor has no memory
+    if out.numel() == 0 or out.is_xla:  # type: ignore[attr-defined]  # a lazy tensor has no memory
         return
     if not out.is_contiguous() and _folds_onto_itself(out):
         raise ValueError(

@@ -16,9 +16,9 @@ _CACHE_LAYOUT = "(rows or pages, slots, heads, head size)"
 _NEW_LAYOUT = "(batch, new tokens, heads, head size)"
 _PACKED_LAYOUT = "(q's tokens, heads, head size)"
 
-# Reading a shape takes time, so these are read once: the batch size, and the cache's rows or pages,
-# slots, heads and two head sizes.
-Sizes = tuple[int, int, int, int, int, int]
+# Reading a shape takes time, so these are read once: the batch size, the cache's rows or pages,
+# slots, heads and two head sizes, and q's tokens if they are packed.
+Sizes = tuple[int, int, int, int, int, int, int | None]
 
 
 def sizes_of(q: Tensor, k_cache: Tensor, v_cache: Tensor, starts: Tensor | None) -> Sizes:
@@ -37,9 +37,11 @@ def sizes_of(q: Tensor, k_cache: Tensor, v_cache: Tensor, starts: Tensor | None)
     q_shape, k_shape, v_shape = q.shape, k_cache.shape, v_cache.shape
     if starts is None and len(q_shape) == 4:
         batch, _, heads, head_dim = q_shape
+        tokens = None
     elif starts is not None and len(q_shape) == 3:
         arguments.check_tensor("cu_seqlens_q", starts, q)
-        batch, (_, heads, head_dim) = checks.packed_batch(starts.shape, starts.shape), q_shape
+        batch = checks.packed_batch(starts.shape, starts.shape)
+        tokens, heads, head_dim = q_shape
     else:
         raise ValueError(
             "q must have shape (batch, length, heads, head size), or (tokens, heads, head size) "
@@ -53,7 +55,7 @@ def sizes_of(q: Tensor, k_cache: Tensor, v_cache: Tensor, starts: Tensor | None)
     rows, slots, kv_heads, key_dim = k_shape
     value_dim = v_shape[3]
     checks.check_heads(heads, head_dim, kv_heads, key_dim, value_dim)
-    return batch, rows, slots, kv_heads, head_dim, value_dim
+    return batch, rows, slots, kv_heads, head_dim, value_dim, tokens
 
 
 def layout(
@@ -64,7 +66,7 @@ def layout(
     table: Tensor | None,
 ) -> dict[str, Any]:
     """The fields of `Problem` that say where each sequence's slots lie."""
-    batch, rows, slots, _, _, _ = sizes
+    batch, rows, slots, _, _, _, _ = sizes
     fields: dict[str, Any] = {}
     if table is not None:
         if batch_idx is not None:
@@ -108,16 +110,16 @@ def update(
     if not _are_ordinary(k, v, q):
         arguments.check_tensor("k", k, q)
         arguments.check_tensor("v", v, q)
-    batch, rows, _, heads, head_dim, value_dim = sizes
+    batch, rows, _, heads, head_dim, value_dim, tokens = sizes
     k_shape, v_shape = k.shape, v.shape
-    if q.dim() == 4:
+    if tokens is None:
         count = k_shape[1] if len(k_shape) > 1 else 1
         k_needed, v_needed = (batch, count, heads, head_dim), (batch, count, heads, value_dim)
         if k_shape != k_needed or v_shape != v_needed:
             checks.check_shape("k", k_shape, k_needed, _NEW_LAYOUT)
             checks.check_shape("v", v_shape, v_needed, _NEW_LAYOUT)
     else:
-        count, tokens = 0, q.shape[0]  # each sequence's count lies on the device
+        count = 0  # each sequence's lies on the device
         for name, new, channels in (("k", k, head_dim), ("v", v, value_dim)):
             arguments.match_sizes(new, q, 1)
             checks.check_shape(name, new.shape, (tokens, heads, channels), _PACKED_LAYOUT)

@@ -78,7 +78,7 @@ def flash_attn_with_kvcache(
         `out` of shape (B, Sq, H, Dv) or (T, H, Dv), alone or with the LSE.
     """
     sizes = cache_arguments.sizes_of(q, k_cache, v_cache, cu_seqlens_q)
-    batch, rows, _, _, head_dim, value_dim = sizes
+    batch, rows, _, _, head_dim, value_dim, _ = sizes
     if q.dtype is not k_cache.dtype:
         q = cache_arguments.typed_like_cache("q", q, k_cache)
     fields = cache_arguments.layout(q, sizes, cache_batch_idx, cache_leftpad, block_table)

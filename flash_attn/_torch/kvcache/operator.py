@@ -38,7 +38,9 @@ def attend(
                     results = attend(q, k_cache, v_cache, update, problem, backend, True, given)
                 return _WithoutBackward.apply(*results, *tracked)  # type: ignore[no-any-return]
 
-    way = dispatch.choose((*inputs, *given, out, update.positions if update else None))
+    if out is not None or (update is not None and update.positions is not None):
+        given = (*given, out, update.positions if update else None)
+    way = dispatch.choose((*inputs, *given))
     if way == dispatch.DIRECT:
         if update is None and indices.checks_enabled(q):
             portable_append.check_ends(q, k_cache, problem)
