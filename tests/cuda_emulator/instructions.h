@@ -110,6 +110,7 @@ inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits);
 
 namespace flash::ptx {
 
+inline void admit_next_kernel() {}
 inline void follow_previous_kernel() {}
 inline void pin(auto&) {}
 inline auto opaque(auto value) { return value; }

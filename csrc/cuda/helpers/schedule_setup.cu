@@ -2,6 +2,7 @@
 #include "core/slots.h"
 #include "cuda/common/device.h"
 #include "cuda/common/fragment.cuh"
+#include "cuda/common/start.cuh"
 #include "cuda/helpers/schedule_setup.h"
 #include "cuda/ptx/grid.cuh"
 
@@ -32,7 +33,8 @@ __global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant
   const auto& [problem, schedule] = setup;
   __shared__ int cursors[kCostClasses];
   if (threadIdx.x < kCostClasses) cursors[threadIdx.x] = 0;
-  ptx::follow_previous_kernel();
+  ptx::admit_next_kernel();
+  await_inputs(setup);
 
   const bool valid = starts_seem_valid(problem, schedule.rows_of(problem), threadIdx.x, kListThreads);
   const SlotReader tile_in(problem, schedule, __syncthreads_and(valid));
@@ -60,6 +62,7 @@ __global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant
 }
 
 __global__ void clear_counter(int* counter) {
+  ptx::admit_next_kernel();
   ptx::follow_previous_kernel();
   *counter = 0;
 }

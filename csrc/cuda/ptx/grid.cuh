@@ -5,13 +5,21 @@
 
 namespace flash::ptx {
 
-// Every kernel calls this before it touches global memory. It waits for the stream's earlier
-// kernels, and lets the next one start on its own set-up.
+// Lets the stream's next kernel start on its own set-up. A brief kernel does that first of all, so
+// that it does not hold up that launch.
+FLASH_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Every kernel calls this before it writes global memory or relies on what it reads there. It waits
+// for the stream's earlier kernels.
 FLASH_DEVICE void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  admit_next_kernel();
 }
 
 }  // namespace flash::ptx

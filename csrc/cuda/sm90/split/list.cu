@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(kListThreads) list_kernel(const __grid_constan
   __shared__ int cursors[kPieceQueues * kQueueClasses], partial_rows;
   if (threadIdx.x < kPieceQueues * kQueueClasses) cursors[threadIdx.x] = 0;
   if (threadIdx.x == 0) counts = {}, partial_rows = 0;
+  ptx::admit_next_kernel();
   await_inputs(params);
 
   const bool valid = starts_seem_valid(params.problem, params.problem.queries, threadIdx.x, kListThreads);
