@@ -43,7 +43,9 @@ def watched(inputs, backward=False):
 
 def test_it_declares_all_but_what_the_tests_leave_out():
     for capability in aten.capabilities():
-        assert (features.TRAINING | features.CACHES) - capability.features == lacks("aten")
+        assert (features.TRAINING | features.CACHES | {"tree_mask"}) - capability.features == lacks(
+            "aten"
+        )
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flash_attn import flash_attn_func, flash_attn_varlen_func
-from flash_attn._torch import operators
+from flash_attn._torch import operators, schema
 from flash_attn._verify import cases, oracle
 from flash_attn._verify.cases import Case
 from flash_attn._verify.oracle import Results
@@ -37,13 +37,18 @@ def small(count=3, **options):
 @both_kinds
 def test_opcheck(backend, device, case):
     q, k, v, problem, dout, dlse = cases.build(case.but(deterministic=True), device)
-    out, lse = operators.attention_forward(q, k, v, *problem, backend)
-    arguments = (dout, dlse, q, k, v, out, lse, problem.bias is not None, *problem, backend)
+    rest = schema.flatten(problem, backend)
+    out, lse = operators.attention_forward(q, k, v, *rest)
+    arguments = (dout, dlse, q, k, v, out, lse, problem.bias is not None, *rest)
     torch.library.opcheck(operators.attention_backward, arguments)
+    into = torch.ops.flash_attn.attention_forward_into.default
+    torch.library.opcheck(
+        into, (out, q, k, v, *rest), test_utils=("test_schema", "test_faketensor")
+    )
     for leaf in (q, k, v, problem.bias, problem.sink):
         if leaf is not None:
             leaf.requires_grad_()
-    torch.library.opcheck(operators.attention_forward, (q, k, v, *problem, backend))
+    torch.library.opcheck(operators.attention_forward, (q, k, v, *rest))
 
 
 @both_kinds
