@@ -33,7 +33,7 @@ struct Derivative {
     mask.apply(weights, first, flags);
     weights.for_each([&](int block, int slot) {
       float& weight = weights.values[block][slot];
-      weight = statistics(block, slot).weight(weight);
+      weight = weight_of(weight, statistics(block, slot));
     });
 
     const auto differentiate = [&](int block, int slot, float factor) {

@@ -46,7 +46,8 @@ struct RefineLse {
     if (work.idle()) return;
     const int64_t first_row = work.statistic_index(problem, work.head, 0);
     const auto given = [&](int token) {
-      return token < work.resident.length ? plain_nan(params.args.lse[first_row + token]) : 0.f;
+      const float lse = token < work.resident.length ? params.args.lse[first_row + token] : 0.f;
+      return lse == -kInfinity ? kInfinity : plain_nan(lse);
     };
 
     // Each wave looks at the whole tile, so all decide alike.
@@ -55,15 +56,15 @@ struct RefineLse {
     for (int row = 0; row < C::kResidentRows; row += kLanes) {
       coarse |= is_coarse(given(work.tile_first + row + lane_index()));
     }
-    SplitLse lse[C::kBlocks];
+    QueryStatistics lse[C::kBlocks];
     FLASH_UNROLL
-    for (int block = 0; block < C::kBlocks; ++block) lse[block] = {given(work.token(block)), 0.f};
+    for (int block = 0; block < C::kBlocks; ++block) lse[block] = {given(work.token(block))};
     if (ballot(coarse) != 0) refine(params, work, stages, lse);
 
     FLASH_UNROLL
     for (int block = 0; block < C::kBlocks; ++block) {
       if (work.is_used(block) && lane_group() == 0) {
-        params.scratch.split_lse[first_row + work.token(block)] = lse[block];
+        params.scratch.statistics[first_row + work.token(block)] = lse[block];
       }
     }
   }
@@ -73,7 +74,7 @@ struct RefineLse {
   }
 
   static FLASH_DEVICE void refine(const Params& params, const Assignment<C>& work, Shared& stages,
-                                  SplitLse (&lse)[C::kBlocks]) {
+                                  QueryStatistics (&lse)[C::kBlocks]) {
     const BackwardArgs& args = params.args;
     const Problem& problem = args.problem;
     const ResidentRows<C> q = work.load(args.q, problem.head_dim);
@@ -89,7 +90,7 @@ struct RefineLse {
       Scores<C> scores = dot_rows(tile, q);
       rules.apply(scores, first);
       mask.apply(scores, first, flags);
-      softmax.absorb(scores, [](int, float) {});
+      softmax.absorb(scores);
     });
 
     FLASH_UNROLL
@@ -99,7 +100,7 @@ struct RefineLse {
       const float given = lse[block].high, log_sum = fast_log(own.sum);
       const float excess = given - (own.reference + log_sum);
       if (is_coarse(given) && excess <= kAgreement * __builtin_fabsf(given)) {
-        lse[block] = {own.reference, log_sum * kLog2e};
+        lse[block] = {own.reference, -log_sum * kLog2e};
       }
     }
   }

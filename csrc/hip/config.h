@@ -26,6 +26,9 @@ inline constexpr int kSegmentRun = 32;
 // A plain kernel addresses a tile with 31-bit offsets, so its rows are fewer elements apart.
 inline constexpr int64_t kMaxBufferStride = 1 << 23;
 
+// No backward streams more rows at a time.
+inline constexpr int kBackwardRows = 32;
+
 // The single-pass backward has head sizes up to this.
 inline constexpr int kWidestSinglePass = 128;
 
@@ -61,7 +64,8 @@ constexpr Tiling tiling(Generation generation, Pass pass, int dim, bool general)
   }
   const int widest_shared =
       pass == Pass::kQueryGradient && generation != Generation::kCdna2 ? 128 : 64;
-  return {.streamed_rows = 32, .waves_per_simd = !general && dim <= widest_shared ? 2 : 1};
+  return {.streamed_rows = kBackwardRows,
+          .waves_per_simd = !general && dim <= widest_shared ? 2 : 1};
 }
 
 // The order of one launch's workgroups: KV heads count fastest, then the members that stream one
@@ -97,9 +101,11 @@ struct RowTotal {
   float reference, sum;
 };
 
-// An LSE as a sum of two terms, so that a weight is exp(score - high) / 2^low.
-struct alignas(8) SplitLse {
-  float high, low;
+// What the backward knows of a query. A score's weight is exp(score - high) · 2^low: two terms hold
+// what one LSE cannot. `high` is +inf for a query that sees no key.
+struct alignas(16) QueryStatistics {
+  float high = 0.f, low = 0.f;
+  float delta = 0.f;  // dO·O - dLSE
 };
 
 // What small kernels leave in the workspace for the attention kernels. Each is null if unneeded.
@@ -107,8 +113,9 @@ struct Scratch {
   int32_t* bad_starts = nullptr;           // the verdict of CheckStarts
   SegmentRange* query_segments = nullptr;  // (batch, runs)
   SegmentRange* key_segments = nullptr;
-  SplitLse* split_lse = nullptr;  // in a backward, for each element of the LSE that is used
-  float* query_sums = nullptr;    // dQ in fp32: `sum_width` channels for each element of the LSE
+  // For each element of the LSE that is used. Two tiles' rows after them may be read, unused.
+  QueryStatistics* statistics = nullptr;
+  float* query_sums = nullptr;  // dQ in fp32: `sum_width` channels for each element of the LSE
   int sum_width = 0;
 };
 

@@ -23,7 +23,7 @@ struct Attention {
     Scores<C> scores = dot_rows(tiles.scored, q);
     rules.apply(scores, first);
     mask.apply(scores, first, flags);
-    softmax.absorb(scores, [&](int block, float factor) { out.scale(block, factor); });
+    softmax.absorb(scores, out);
     if (rules.drops()) {
       rules.draw(first, [&](int block, int slot, bool kept) {
         if (!kept) scores.values[block][slot] = 0.f;

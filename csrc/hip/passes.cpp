@@ -59,7 +59,8 @@ Work query_work(const Problem& problem) {
 
 Scratch prepare_backward(const BackwardArgs& args, const Call& call) {
   Scratch scratch = call.prepare(args.problem);
-  scratch.split_lse = call.workspace.take<SplitLse>(args.problem.statistic_count());
+  scratch.statistics =
+      call.workspace.take<QueryStatistics>(args.problem.statistic_count() + 2 * kBackwardRows);
   call.launch(typed("refine_lse", args.problem), args, scratch, query_work(args.problem));
   return scratch;
 }

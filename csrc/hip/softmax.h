@@ -43,9 +43,9 @@ class OnlineSoftmax {
     for (float& limit : limit_) limit = -kInfinity;
   }
 
-  // Turns scores into weights. rescale(block, factor) keeps sums of earlier weights in step.
-  template <class Rescale>
-  FLASH_DEVICE void absorb(Scores<C>& scores, Rescale rescale) {
+  // Turns scores into weights, and rescales the Accumulator `out`, if there is one, to match.
+  template <class... Sums>
+  FLASH_DEVICE void absorb(Scores<C>& scores, Sums&... out) {
     float largest[C::kBlocks];
     bool outgrown = false;
     FLASH_UNROLL
@@ -59,7 +59,8 @@ class OnlineSoftmax {
     if (__builtin_expect(ballot(outgrown) != 0, false)) {
       FLASH_UNROLL
       for (int block = 0; block < C::kBlocks; ++block) {
-        rescale(block, raise(block, max_over_groups(largest[block])));
+        [[maybe_unused]] const float decay = raise(block, max_over_groups(largest[block]));
+        (out.scale(block, decay), ...);
       }
     }
     scores.for_each([&](int block, int slot) {

@@ -1,4 +1,4 @@
-// What the backward knows of each query: its LSE, and delta = dO·O - dLSE.
+// Completes each query's QueryStatistics, and brings them to the pass over keys.
 #pragma once
 
 #include "hip/schedule.h"
@@ -6,20 +6,9 @@
 
 namespace flash::hip {
 
-struct QueryStatistics {
-  SplitLse lse;
-  float delta;
-
-  // A row that is absent or saw no key gets weights of exp(-inf) rather than exp(-inf + inf).
-  static FLASH_DEVICE QueryStatistics of(SplitLse lse, float delta, bool exists) {
-    const bool sees = exists && lse.high != -kInfinity;
-    return {{sees ? lse.high : kInfinity, lse.low}, sees ? plain_nan(delta) : 0.f};
-  }
-
-  FLASH_DEVICE float weight(float score) const {
-    return fast_exp2(__builtin_fmaf(score - lse.high, kLog2e, -lse.low));
-  }
-};
+FLASH_DEVICE float weight_of(float score, const QueryStatistics& query) {
+  return fast_exp2(__builtin_fmaf(score - query.high, kLog2e, query.low));
+}
 
 // For this lane's resident query in a block.
 template <class C>
@@ -39,28 +28,33 @@ FLASH_DEVICE QueryStatistics write_delta(const Launch<BackwardArgs>& params,
     FLASH_UNROLL
     for (int i = 0; i < 8; ++i) lane_sum += products[i];
   }
-  SplitLse lse = {};
   float delta = sum_over_groups(lane_sum);
+  QueryStatistics query = {.high = kInfinity};
   if (work.is_used(block)) {
     const int64_t index = work.statistic_index(problem, work.head, work.token(block));
-    lse = params.scratch.split_lse[index];
     if (args.dlse != nullptr) delta -= args.dlse[index];
+    QueryStatistics& stored = params.scratch.statistics[index];
+    query = {stored.high, stored.low, stored.high == kInfinity ? 0.f : plain_nan(delta)};
+    if (lane_group() == 0) stored.delta = query.delta;
   }
   work.store_statistic(args.delta, problem, block, delta, 0.f);
-  return QueryStatistics::of(lse, delta, work.is_used(block));
+  return query;
 }
 
 // A tile of queries in LDS.
 template <class C>
 struct QueryTiles : TilePair<C> {
-  alignas(16) float high[C::kStreamedRows], low[C::kStreamedRows], delta[C::kStreamedRows];
+  static constexpr int kFields = sizeof(QueryStatistics) / sizeof(float);
+
+  alignas(16) float fields[kFields][C::kStreamedRows];
 
   FLASH_DEVICE QueryStatistics statistics(int row) const {
-    return {{high[row], low[row]}, delta[row]};
+    return {fields[0][row], fields[1][row], fields[2][row]};
   }
 };
 
-// Brings one head's Q and dO with their statistics.
+// Brings one head's Q and dO, and in each thread one field of one row's statistics. Rows that do
+// not exist get zeros, and the mask hides them.
 template <class C>
 class QueryLoader {
  public:
@@ -68,35 +62,35 @@ class QueryLoader {
                            const Assignment<C>& work, int head, int end)
       : rows_(work.query_rows(args.q, head, args.problem.head_dim),
               work.query_rows(args.dout, head, args.problem.value_dim), end),
-        lse_(scratch.split_lse + work.statistic_index(args.problem, head, 0)),
-        delta_(args.delta + work.statistic_index(args.problem, head, 0)),
+        fields_(&scratch.statistics[work.statistic_index(args.problem, head, 0)].high),
         end_(end) {}
 
   FLASH_DEVICE void fetch(int first) {
     rows_.fetch(first);
-    exists_ = first + own_row() < end_;
-    const unsigned row = lesser(first + own_row(), end_ - 1);
-    next_ = {lse_[row], delta_[row]};
+    exists_ = own_row() < end_ - first;
+    // Otherwise each thread would hold a pointer for the whole loop.
+    const unsigned index = dialect::opaque(unsigned(first + own_row()) * kFields + own_field());
+    next_ = fields_[index];
   }
 
   FLASH_DEVICE void commit(QueryTiles<C>& tiles) {
     rows_.commit(tiles);
     // Several threads write each, alike. A branch here would make later loads wait for atomics.
-    const auto [lse, delta] = QueryStatistics::of(next_.lse, next_.delta, exists_);
-    tiles.high[own_row()] = lse.high;
-    tiles.low[own_row()] = lse.low;
-    tiles.delta[own_row()] = delta;
+    tiles.fields[own_field()][own_row()] = exists_ ? next_ : 0.f;
   }
 
  private:
+  static constexpr int kFields = QueryTiles<C>::kFields;
+  static_assert(C::kStreamedRows <= kBackwardRows);
+
   static FLASH_DEVICE int own_row() { return thread_index() % C::kStreamedRows; }
+  static FLASH_DEVICE int own_field() { return thread_index() / C::kStreamedRows % kFields; }
 
   StridedLoader<C> rows_;
-  const SplitLse* lse_;
-  const float* delta_;
+  const float* fields_;
   int end_;
   bool exists_;
-  QueryStatistics next_;
+  float next_;
 };
 
 }  // namespace flash::hip

@@ -109,9 +109,9 @@ def test_self_check_runs_once_for_a_variant(amd_order, emulator):
         assert run_automatically(case) == {"hip"}
         return emulator.launches - before
 
-    assert launches(CASE) > 4
-    assert launches(CASE.but(head_dim=40, causal=True)) == 4
-    assert launches(CASE.but(dtype=torch.float16)) > 4
+    assert launches(CASE) > 5
+    assert launches(CASE.but(head_dim=40, causal=True)) == 5
+    assert launches(CASE.but(dtype=torch.float16)) > 5
 
 
 def test_self_check_neither_feels_nor_changes_global_state(emulated):

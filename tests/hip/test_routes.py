@@ -7,11 +7,13 @@ from conformance import checks
 from flash_attn._verify import cases, oracle
 
 CASE = cases.Case("route", 150, 170, batch=1, kv_heads=1, causal=True)
-SINGLE_PASS = ["begin_backward_bfloat16", "dqkv_bf16_d64_plain", "finish_backward_bfloat16"]
+REFINE = "refine_lse_bfloat16"
+SINGLE_PASS = [REFINE, "begin_backward_bfloat16", "dqkv_bf16_d64_plain", "finish_backward_bfloat16"]
 
 
-def names(variant, dim=64, passes=("forward", "dq", "dkv")):
-    return [f"{computes}_bf16_d{dim}_{variant}" for computes in passes]
+def names(variant, dim=64, forward=None):
+    backward = (f"{computes}_bf16_d{dim}_{variant}" for computes in ("dq", "dkv"))
+    return [f"forward_bf16_d{dim}_{forward or variant}", REFINE, *backward]
 
 
 def route(backend, emulator, inputs):
@@ -27,7 +29,7 @@ def route(backend, emulator, inputs):
         ({"deterministic": True}, names("plain")),
         ({"scale": -0.1}, names("general")),
         ({"bias": "1hqk"}, names("general")),
-        ({"head_dim": 136}, ["forward_bf16_d192_plain", *names("general", 192, ("dq", "dkv"))]),
+        ({"head_dim": 136}, names("general", 192, forward="plain")),
     ],
     ids=str,
 )
