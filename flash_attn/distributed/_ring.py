@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from flash_attn._problem import Gradients, Problem, tensor_fields
+from flash_attn._problem import Gradients, Problem, indices, tensor_fields
 from flash_attn._torch import operators, passes
 from flash_attn._torch.buffers import empty_gradients
 from flash_attn.distributed._accumulate import add, merge, wide_zeros
+from flash_attn.distributed._coarse_rows import CoarseRows
 from flash_attn.distributed._layout import Shard, size_of
 from flash_attn.distributed._schedule import Block, Geometry, plan
 from flash_attn.distributed._transport import Link
@@ -69,7 +70,8 @@ class _RingAttention(torch.autograd.Function):
         problem: Problem,
         ring: Ring,
     ) -> tuple[Tensor, Tensor]:
-        out, lse = forward(q, k, v, problem, ring)
+        ctx.coarse = CoarseRows() if indices.checks_enabled(q) else None
+        out, lse = forward(q, k, v, problem, ring, ctx.coarse)
         operators.save(ctx, (q, k, v, out, lse), problem, tensor_fields(problem))
         ctx.ring = ring
         return out, lse
@@ -82,15 +84,35 @@ class _RingAttention(torch.autograd.Function):
         needs_dbias, needs_dsink = ctx.needs_input_grad[3:5]
         dout = torch.zeros_like(out) if dout is None else dout.resolve_neg()
         dlse = None if dlse is None else dlse.resolve_neg()
-        gradients = backward(dout, dlse, q, k, v, out, lse, problem, ctx.ring, needs_dbias)
+        bias = problem.bias
+        is_per_row = needs_dbias and bias is not None and bias.shape[3] == 1
+        dq, dk, dv, dbias = backward(
+            dout, dlse, q, k, v, out, lse, problem, ctx.ring, needs_dbias and not is_per_row,
+            ctx.coarse,
+        )  # fmt: skip
         dsink = None
-        if problem.sink is not None and needs_dsink:
+        if needs_dsink or is_per_row:
             delta = (dout.to(lse.dtype) * out).sum(-1).mT - (0 if dlse is None else dlse)
-            dsink = passes.sink_gradient(problem.sink, lse, delta)
-        return *gradients, dsink, None, None
+            if problem.sink is not None and needs_dsink:
+                dsink = passes.sink_gradient(problem.sink, lse, delta)
+            if bias is not None and is_per_row:
+                own = passes._row_shift_gradient(problem.sink, lse, dlse, delta)
+                dbias = _among_all_queries(own, ctx.ring).sum_to_size(bias.shape)
+        return dq, dk, dv, dbias, dsink, None, None
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem, ring: Ring) -> tuple[Tensor, Tensor]:
+def _among_all_queries(own: Tensor, ring: Ring) -> Tensor:
+    """This rank's (B, H, rows, 1) at their positions, with zeros for the other ranks' rows."""
+    whole = own.new_zeros(*own.shape[:2], sum(map(size_of, ring.queries)), 1)
+    spans = ring.queries[ring.link.rank]
+    for span, rows in zip(spans, own.split([span.size for span in spans], 2), strict=True):
+        whole.narrow(2, *span).copy_(rows)
+    return whole
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, problem: Problem, ring: Ring, coarse: CoarseRows | None = None
+) -> tuple[Tensor, Tensor]:
     batch, length, heads, _ = q.shape
     out = wide_zeros((batch, length, heads, v.shape[3]), q)
     lse = out.new_full((batch, heads, length), -inf)
@@ -100,11 +122,13 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem, ring: Ring) -> tu
     def attend(call: _Call) -> None:
         rows = call.block.rows
         part, part_lse, _ = passes.forward(q[:, rows], call.k, call.v, call.problem, ring.backend)
+        if coarse:
+            part_lse = coarse.rebase(lse, rows, part_lse, (q[:, rows], call.k, call.problem))
         merge(out[:, rows], lse[:, :, rows], part, part_lse)
 
     for _ in _circulate(k, v, problem, ring, attend):
         pass
-    return out.to(q.dtype), lse
+    return out.to(q.dtype), coarse.finish(lse) if coarse else lse
 
 
 def backward(
@@ -118,6 +142,7 @@ def backward(
     problem: Problem,
     ring: Ring,
     needs_dbias: bool = False,
+    coarse: CoarseRows | None = None,
 ) -> Gradients:
     dq = wide_zeros(q.shape, q)
     dbias = lse.new_zeros(problem.bias.shape) if needs_dbias and problem.bias is not None else None
@@ -126,13 +151,19 @@ def backward(
         rows = call.block.rows
         inputs = q[:, rows], call.k, call.v
         parts = empty_gradients(*inputs, lse, None if dbias is None else call.problem.bias)
-        passes.backward(
-            dout[:, rows], None if dlse is None else dlse[:, :, rows], *inputs, out[:, rows],
-            lse[:, :, rows], call.problem, parts, ring.backend,
-        )  # fmt: skip
+        given = dout[:, rows], None if dlse is None else dlse[:, :, rows], lse[:, :, rows]
+        if coarse:
+            given = coarse.localise(rows, *given, (q[:, rows], call.k, call.problem))
+        own_dout, own_dlse, own_lse = given
+        delta = passes.backward(
+            own_dout, own_dlse, *inputs, out[:, rows], own_lse, call.problem, parts, ring.backend
+        )
         add(dq[:, rows], parts.dq)
-        if dbias is not None and parts.dbias is not None:
-            _bias_block(dbias, call.block).add_(parts.dbias)
+        if dbias is not None and (part := parts.dbias) is not None:
+            if part.shape[3] == 1:
+                column = _single_key_gradient(own_dout, q[:, rows], own_lse, delta, call, ring)
+                part = column.sum_to_size(part.shape)
+            _bias_block(dbias, call.block).add_(part)
         return call.block.columns, parts.dk, parts.dv
 
     last = len(ring.steps(problem)) - 1
@@ -158,6 +189,18 @@ class _Call(NamedTuple):
     k: Tensor
     v: Tensor
     problem: Problem
+
+
+def _single_key_gradient(
+    dout: Tensor, q: Tensor, lse: Tensor, delta: Tensor, call: _Call, ring: Ring
+) -> Tensor:
+    """The gradient of the bias of a block of one key, as (B, H, rows, 1).
+
+    `passes.backward` takes that bias for one that the whole row shares, which moves no weight.
+    """
+    part, part_lse, _ = passes.forward(q, call.k, call.v, call.problem, ring.backend)
+    share = torch.where(part_lse == -inf, 0.0, (part_lse - lse).clamp(max=0).exp())
+    return (share * ((dout.to(lse.dtype) * part).sum(-1).mT - delta))[..., None]
 
 
 def _add_key_parts(

@@ -55,6 +55,9 @@ CASES = [
     Case("alibi", lengths=(23, 37), alibi=True),
     Case("sink", CAUSAL, lengths=(37, 23), sink=True),
     Case("key-bias", lengths=ODD, bias="keys"),
+    Case("bias-of-single-keys", lengths=(5, 3), bias="full"),
+    Case("row-bias", CAUSAL, lengths=ODD, bias="rows", sink=True),
+    Case("row-bias-bf16", lengths=(3, 53), bias="rows", dtype=torch.bfloat16, with_lse=False),
     Case("mask", CAUSAL, "contiguous", ODD, bias="bool"),
     Case(
         "everything",
@@ -91,7 +94,7 @@ def check_case(case, strategy, ranks, device="cpu", backend=None):
     leaves = {"dq": q, "dk": k, "dv": v}
     leaves = {name: shard_sequence(x, **place).requires_grad_() for name, x in leaves.items()}
     options = {**case.options, "alibi_slopes": problem.alibi_slopes, "bias": problem.bias}
-    if case.bias in ("keys", "full"):
+    if case.bias in ("keys", "rows", "full"):
         options["bias"] = leaves["dbias"] = problem.bias.clone().requires_grad_()
     if case.sink:
         options["learnable_sink"] = leaves["dsink"] = problem.sink.clone().requires_grad_()
@@ -143,7 +146,8 @@ def _whole_inputs(case, device):
     if case.sink:
         fields["sink"] = normal(HEADS, dtype=wide)
     if case.bias:
-        shape = (BATCH, 1, 1, keys) if case.bias == "keys" else (1, HEADS, queries, keys)
+        shapes = {"keys": (BATCH, 1, 1, keys), "rows": (BATCH, 1, queries, 1)}
+        shape = shapes.get(case.bias, (1, HEADS, queries, keys))
         bias = normal(*shape, dtype=wide)
         fields["bias"] = bias > 0 if case.bias == "bool" else bias
     options = case.options
