@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from math import inf
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -134,14 +133,12 @@ class Mask:
 
 def from_tensor(mask: Tensor, shape: Any) -> Mask:
     """From a bool or additive mask that broadcasts to `shape`."""
-    hidden = None
-    if mask.is_floating_point():
-        # A row that is all `finfo.min` would overflow the LSE's precision.
-        hidden = mask == torch.finfo(mask.dtype).min
-        mask = mask.masked_fill(hidden, -inf)
     blind = None
-    if shape[2] > 1:  # a decoded token sees itself
-        blind = ~mask.any(-1) if hidden is None else hidden.all(-1)
+    if shape[2] > 1 and mask.dtype is torch.bool:  # a decoded token sees itself
+        blind = ~mask.any(-1)
+    elif shape[2] > 1 and mask.dtype is torch.float16:
+        # Its lowest value swallows the scores in eager attention's fp16, but not in our fp32.
+        blind = (mask == torch.finfo(mask.dtype).min).all(-1)
     return Mask(tuple(shape), shape[3], mask.device, written_out=mask, blind=blind)
 
 

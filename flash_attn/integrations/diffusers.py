@@ -17,18 +17,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.functional import pad
 
-from flash_attn._core import checks
-from flash_attn._problem import lse_dtype
-from flash_attn._torch import arguments
 from flash_attn.distributed import context_parallel_attention, gather_sequence
 from flash_attn.flash_attn_interface import flash_attn_func
 from flash_attn.integrations import _diffusers_processors as redirection
+from flash_attn.integrations._swallowed_rows import backward_needs_levelling, level
 
 __all__ = ["enable"]
 
 _NAME = "flash_attn_portable"
-# Where neighbouring floats are this far apart, adding a score changes nothing. -1e9 is, in fp32.
-_SWALLOWING_STEP = 64.0
 
 
 def enable(model: nn.Module, context_parallel: ContextParallelConfig | None = None) -> None:
@@ -167,32 +163,13 @@ def _on_one_device(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, options: dict[str, Any]
 ) -> Any:
     if not causal:
-        if torch.is_grad_enabled():  # the forward is right as it is
-            q, mask = _with_level_rows(q, mask, k.shape[1])
+        if backward_needs_levelling(q):
+            q, mask = level(q, mask, k.shape[1])
         return flash_attn_func(q, k, v, bias=mask, **options)
     # PyTorch's diagonal starts at the first key, and ours ends at the last.
     queries = q.shape[1]
     k, v, mask = k[:, :queries], v[:, :queries], None if mask is None else mask[..., :queries]
     return flash_attn_func(q, k, v, window_size=(-1, queries - k.shape[1]), bias=mask, **options)
-
-
-def _with_level_rows(q: Tensor, mask: Tensor | None, keys: int) -> tuple[Tensor, Tensor | None]:
-    """Restates the rows whose mask is so low, as `finfo.min` is, that it swallows every score.
-
-    Such a row weighs its keys equally, but its LSE cannot hold their count, which a backward and
-    a ring's merge both need. A query of zeros under a mask raised to 0 has the same weights.
-    """
-    if mask is None or not mask.is_floating_point() or mask.dtype is torch.float16:
-        return q, mask
-    arguments.check_tensor("attn_mask", mask, q)
-    shape = checks.bias_shape(mask.shape, (q.shape[0], q.shape[2], q.shape[1], keys))
-    if 0 in shape:
-        return q, mask
-    mask = arguments.unexpanded(mask.view(shape))
-    top = mask.detach().amax(-1, keepdim=True)
-    threshold = -_SWALLOWING_STEP / torch.finfo(lse_dtype(q.dtype)).eps
-    swallows = top.isfinite() & (top < threshold)
-    return q.masked_fill(swallows.transpose(1, 2), 0.0), mask - top.masked_fill(~swallows, 0.0)
 
 
 @torch.compiler.disable
@@ -219,7 +196,8 @@ def _across_ranks(
     if mask is not None:
         _check_follows_keys(mask, k)
         mask = gather_sequence(mask, dim=-1, length=length[1] if length else None, **place)
-        q, mask = _with_level_rows(q, mask, mask.shape[-1])
+        if ring > 1 or backward_needs_levelling(q):
+            q, mask = level(q, mask, mask.shape[-1])
     heads = q.shape[2]
     if heads % ulysses:
         q, k, v, mask = _with_spare_heads(q, k, v, mask, ulysses)

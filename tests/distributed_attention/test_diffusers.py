@@ -75,6 +75,16 @@ def test_call_means_what_native_means(mask, keys):
     assert_same(dispatch_attention_fn(q, k, v, backend=OURS, **options), expected)
 
 
+def test_a_row_hidden_by_a_finite_mask_has_the_gradients_of_plain_attention():
+    q, k, v, dout = torch.randn(4, 2, 7, 4, 8)
+    mask = torch.where(torch.arange(7) < torch.tensor([[0], [4]]), 0.0, -1e9)
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    weights = (torch.einsum("bihd,bjhd->bhij", q, k) + mask[:, None, None]).softmax(-1)
+    plain = torch.einsum("bhij,bjhd->bihd", weights, v)
+    ours = dispatch_attention_fn(q, k, v, mask, scale=1.0, backend=OURS)
+    assert_same(*(torch.autograd.grad(out, leaves, dout) for out in (ours, plain)))
+
+
 def test_lse_is_laid_out_by_token():
     q = torch.randn(2, 7, 4, 8)
     options = {"attention_kwargs": {"return_lse": True}, "scale": 1.0}

@@ -5,8 +5,10 @@ import torch
 import transformers
 from transformers import masking_utils
 
-from dropin.models import LAYERS, LENGTH, batch, build, check_against_eager
-from dropin.support import DEVICES, our_kernels
+from dropin.models import LAYERS, LENGTH, batch, build, check_against_eager, results
+from dropin.support import DEVICES, assert_as_accurate, our_kernels, working_dtype
+from flash_attn.backends.tiled import softmax
+from flash_attn.integrations import _swallowed_rows
 from flash_attn.integrations.transformers import register
 
 NAME = register()
@@ -68,11 +70,40 @@ def test_a_mask_cut_to_the_last_queries(layout, kept):
     assert_as_eager(run)
 
 
-def test_hidden_rows_of_a_tensor_mask_match_eager():
-    inputs, config = batch("left"), build("llama", "eager").config
-    embeddings = torch.empty(2, LENGTH, 0)
-    mask = masking_utils.create_causal_mask(config, embeddings, inputs["attention_mask"], None)
-    assert_as_eager(lambda name: build("llama", name)(inputs["input_ids"], mask)[0])
+def hidden_rows(implementation, lowest, device="cpu", dtype=torch.float32):
+    """The results of every token, under a 4-D mask in which the first five see no key."""
+    keeps = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril() & (torch.arange(LENGTH) >= 5)
+    mask = torch.where(keeps, 0.0, lowest).expand(2, 1, -1, -1).to(device, dtype)
+    model = build("llama", implementation, device, dtype)
+    return results(model, batch("full", device), attention_mask=mask)
+
+
+LOWEST = [-1e9, -1e30, torch.finfo(torch.bfloat16).min]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("lowest", LOWEST)
+def test_rows_hidden_by_a_finite_mask_have_eager_gradients(lowest, device):
+    dtype = working_dtype(device)
+    with our_kernels(device, LAYERS, LAYERS):
+        found = hidden_rows(NAME, lowest, device, dtype)
+    peer, exact = (hidden_rows("eager", lowest, device, x) for x in (dtype, torch.float32))
+    assert_as_accurate(found, peer, exact)
+
+
+def test_rows_hidden_in_fp16_give_the_mean_as_in_eager():
+    lowest = torch.finfo(torch.float16).min
+    found, eager = (hidden_rows(name, lowest, dtype=torch.float16) for name in (NAME, "eager"))
+    torch.testing.assert_close(found["out"], eager["out"], atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("lowest", LOWEST)
+def test_hidden_rows_are_levelled_for_a_backend_that_trusts_the_lse(monkeypatch, lowest):
+    monkeypatch.setattr(softmax, "COARSE", torch.inf)
+    monkeypatch.setattr(_swallowed_rows, "_NEURON_DEVICES", ("cpu",))
+    found, eager = (hidden_rows(name, lowest) for name in (NAME, "eager"))
+    for name in ("out", f"layers.{LAYERS - 1}.self_attn.v_proj.weight"):
+        torch.testing.assert_close(found[name], eager[name], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
