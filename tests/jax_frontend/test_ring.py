@@ -92,6 +92,12 @@ def test_a_ring_on_one_device_through_vmap(backend, length):
     verify(results, q, k, v, dout, upper=0, dropout_p=0.2, rng_state=torch_rng_state(key))
 
 
+def test_large_equal_scores_give_a_weighted_mean_of_the_values():
+    x = jnp.full((1, 32, 1, 16), 4096.0)
+    ring = in_ring(partial(ring_attention, axis_name="ring"), 4)
+    assert (jax.jit(ring)(x, x, jnp.ones_like(x)) == 1).all()
+
+
 @pytest.mark.parametrize("manual", [("data", "ring"), ("ring",)])
 def test_beside_a_sharded_batch_on_an_explicit_mesh(manual, host_kernels):
     devices = np.array(jax.devices("cpu")).reshape(2, 4)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from flash_attn._core import amd
+from flash_attn._core import amd, trials
 from flash_attn._core.capabilities import Needs
 from flash_attn.jax._backends.fused import local_devices
 from flash_attn.jax._backends.self_check import SelfCheckingBackend
@@ -15,6 +15,8 @@ def _architecture(device: Any) -> str:
 
 
 class HipBackend(SelfCheckingBackend):
+    own_trials = trials.HIP_ONLY
+
     def device_refusal(self, device: Any) -> str | None:
         if (architecture := _architecture(device)) in self.module.architectures():
             return None

@@ -22,6 +22,8 @@ from flash_attn.jax._backends.unfused import Unfused
 
 
 class SelfCheckingBackend(FusedBackend):
+    own_trials: tuple[Trial, ...] = ()
+
     def __init__(self, name: str, vendor: str, platform: str) -> None:
         super().__init__(name, vendor, platform)
         self._faults: dict[tuple[str, Dims], str | None] = {}
@@ -29,7 +31,7 @@ class SelfCheckingBackend(FusedBackend):
     def distrust(self, needs: Needs) -> str | None:
         variant = (needs.types.q, self.family.padded_dims(needs))
         if variant not in self._faults:
-            found = (self._disagreement(trial, *variant) for trial in trials.COMMON)
+            found = (self._disagreement(x, *variant) for x in trials.COMMON + self.own_trials)
             # A new thread is outside the caller's trace, so it really runs the kernels.
             with ThreadPoolExecutor(1) as pool:
                 self._faults[variant] = pool.submit(next, filter(None, found), None).result()

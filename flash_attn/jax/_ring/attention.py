@@ -27,7 +27,7 @@ from flash_attn.jax._backends.types import (
     untyped_forward,
     varying_like,
 )
-from flash_attn.jax._backends.unfused import finite_shift, row_factor
+from flash_attn.jax._backends.unfused import row_factor
 from flash_attn.jax._ring.layout import chunks_by_rank
 from flash_attn.jax._ring.schedule import Bounds, Meeting, Side, plan
 from flash_attn.jax._transforms import passes
@@ -226,8 +226,9 @@ def _forward(ring: _Ring, q: Array, k: Array, v: Array, problem: Problem) -> tup
         new_out, new_lse = passes.forward(ring.choice, ring.q_chunk(q, at), k, v, part)
         old_lse = ring.q_chunk(lse, at, axis=2)
         total = jnp.logaddexp(old_lse, new_lse)
-        old, new = (row_factor(jnp.exp(x - finite_shift(total))) for x in (old_lse, new_lse))
-        merged = ring.q_chunk(out, at) * old + new_out.astype(out.dtype) * new
+        # Not from `total`, whose rounding would keep the two shares from adding up to 1.
+        share = row_factor(jax.nn.sigmoid(new_lse - jnp.where(new_lse == -jnp.inf, 0, old_lse)))
+        merged = ring.q_chunk(out, at) * (1 - share) + new_out.astype(out.dtype) * share
         return (
             lax.dynamic_update_slice_in_dim(out, merged, at.q_slot, 1),
             lax.dynamic_update_slice_in_dim(lse, total, at.q_slot, 2),
