@@ -16,9 +16,9 @@ _CACHE_LAYOUT = "(rows or pages, slots, heads, head size)"
 _NEW_LAYOUT = "(batch, new tokens, heads, head size)"
 _PACKED_LAYOUT = "(q's tokens, heads, head size)"
 
-# Reading a shape takes time, so these are read once: the batch size, and the cache's rows or pages,
-# slots, heads and two head sizes.
-Sizes = tuple[int, int, int, int, int, int]
+# Reading a shape takes time, so these are read once: the batch size, the cache's rows or pages,
+# slots, heads and two head sizes, and q's tokens if they are packed.
+Sizes = tuple[int, int, int, int, int, int, int | None]
 
 
 def sizes_of(q: Tensor, k_cache: Tensor, v_cache: Tensor, starts: Tensor | None) -> Sizes:
@@ -37,9 +37,11 @@ def sizes_of(q: Tensor, k_cache: Tensor, v_cache: Tensor, starts: Tensor | None)
     q_shape, k_shape, v_shape = q.shape, k_cache.shape, v_cache.shape
     if starts is None and len(q_shape) == 4:
         batch, _, heads, head_dim = q_shape
+        tokens = None
     elif starts is not None and len(q_shape) == 3:
         arguments.check_tensor("cu_seqlens_q", starts, q)
-        batch, (_, heads, head_dim) = checks.packed_batch(starts.shape, starts.shape), q_shape
+        batch = checks.packed_batch(starts.shape, starts.shape)
+        tokens, heads, head_dim = q_shape
     else:
         raise ValueError(
             "q must have shape (batch, length, heads, head size), or (tokens, heads, head size) "
@@ -53,7 +55,7 @@ def sizes_of(q: Tensor, k_cache: Tensor, v_cache: Tensor, starts: Tensor | None)
     rows, slots, kv_heads, key_dim = k_shape
     value_dim = v_shape[3]
     checks.check_heads(heads, head_dim, kv_heads, key_dim, value_dim)
-    return batch, rows, slots, kv_heads, head_dim, value_dim
+    return batch, rows, slots, kv_heads, head_dim, value_dim, tokens
 
 
 def layout(
@@ -64,7 +66,7 @@ def layout(
     table: Tensor | None,
 ) -> dict[str, Any]:
     """The fields of `Problem` that say where each sequence's slots lie."""
-    batch, rows, slots, _, _, _ = sizes
+    batch, rows, slots, _, _, _, _ = sizes
     fields: dict[str, Any] = {}
     if table is not None:
         if batch_idx is not None:
@@ -108,18 +110,19 @@ def update(
     if not _are_ordinary(k, v, q):
         arguments.check_tensor("k", k, q)
         arguments.check_tensor("v", v, q)
-    batch, rows, _, heads, head_dim, value_dim = sizes
+    batch, rows, _, heads, head_dim, value_dim, tokens = sizes
     k_shape, v_shape = k.shape, v.shape
-    if q.dim() == 4:
+    if tokens is None:
         count = k_shape[1] if len(k_shape) > 1 else 1
         k_needed, v_needed = (batch, count, heads, head_dim), (batch, count, heads, value_dim)
         if k_shape != k_needed or v_shape != v_needed:
             checks.check_shape("k", k_shape, k_needed, _NEW_LAYOUT)
             checks.check_shape("v", v_shape, v_needed, _NEW_LAYOUT)
     else:
-        count, tokens = 0, q.shape[0]  # each sequence's count lies on the device
-        checks.check_shape("k", k_shape, (tokens, heads, head_dim), _PACKED_LAYOUT)
-        checks.check_shape("v", v_shape, (tokens, heads, value_dim), _PACKED_LAYOUT)
+        count = 0  # each sequence's lies on the device
+        for name, new, channels in (("k", k, head_dim), ("v", v, value_dim)):
+            arguments.match_sizes(new, q, 1)
+            checks.check_shape(name, new.shape, (tokens, heads, channels), _PACKED_LAYOUT)
     if not (k_cache.is_contiguous() and v_cache.is_contiguous()):
         _check_not_expanded("k_cache", k_cache)
         _check_not_expanded("v_cache", v_cache)
@@ -158,7 +161,7 @@ def ends(
     if not (0 <= end <= slots - count or end == -count):
         raise ValueError(
             f"cache_seqlens is {end}, but must be from 0 to {slots - count}: a sequence has "
-            f"{slots} slots, and {count} tokens are appended"
+            f"{slots} slots" + (f", and {count} tokens are appended" if count else "")
         )
     cos = new.cos if new is not None and new.positions is None else None
     if cos is not None and end + count > cos.shape[0]:
@@ -207,6 +210,7 @@ def _rotary_positions(positions: Tensor, q: Tensor, k: Tensor, cos: Tensor | Non
     if cos is None:
         raise ValueError("rotary_positions needs rotary_cos and rotary_sin")
     positions = arguments.indices("rotary_positions", positions, q)
+    arguments.match_sizes(positions, q, q.dim() - 2)
     if q.shape[-3] != k.shape[-3]:
         raise ValueError(
             f"rotary_positions needs as many queries as new keys, but q has {q.shape[-3]} and k "
