@@ -45,5 +45,5 @@ class Family:
 
 def _capability(row: Row) -> Capability:
     # Of the other calls, the router gives a decode kernel only those of certain lengths.
-    only_with = CACHES if row.family == "decode" else frozenset()
+    only_with = CACHES | {"tree_mask"} if row.family == "decode" else frozenset()
     return Capability(Types(*row.types), row.features, row.head_dim, row.value_dim, only_with)

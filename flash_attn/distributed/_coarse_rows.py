@@ -26,7 +26,7 @@ class CoarseRows:
         self._rest: Tensor | None = None
 
     def rebase(self, lse: Tensor, rows: slice, part_lse: Tensor, block: Scored) -> Tensor:
-        """Moves `lse` to the origin that suits it with this block, and gives the block's from there."""
+        """Moves `lse` to the origin that suits this block too, and gives the block's from there."""
         coarse = is_coarse(part_lse)
         high, low = torch.zeros_like(part_lse), part_lse
         if coarse.any():
