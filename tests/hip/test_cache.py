@@ -2,10 +2,19 @@
 
 import pytest
 import torch
-from serving import calls, test_cases, test_field_cases, test_indices
+from serving import (
+    calls,
+    test_cases,
+    test_field_cases,
+    test_fixed_splits,
+    test_indices,
+    test_mixed_batches,
+    test_mixed_indices,
+    test_trees,
+)
 from serving.calls import Scenario
 from serving.conftest import Target, unchecked  # noqa: F401
-from stress import corruption, trials
+from stress import corruption, draws, trials
 
 from flash_attn.backends import selection
 
@@ -15,7 +24,7 @@ test_one_length_for_all = test_cases.test_one_length_for_all
 test_views = test_cases.test_views
 test_mixed_prefill_and_decode = test_cases.test_small_mixed_prefill_and_decode
 test_bad_query_offsets = test_cases.test_bad_query_offsets_give_nan
-test_fixed_splits = test_cases.test_fixed_splits_make_a_sequence_independent_of_its_batch
+test_splits_of_a_dense_batch = test_cases.test_fixed_splits_make_a_sequence_independent_of_its_batch
 test_huge_equal_logits = test_cases.test_huge_equal_logits_average_the_values
 test_bad_index = test_indices.test_bad_index_gives_nan_and_writes_nothing
 test_bad_index_of_a_read = test_indices.test_bad_index_of_a_read_gives_nan
@@ -27,6 +36,18 @@ test_huge_window = test_field_cases.test_a_huge_window_turns_queries_like_any_ot
 test_nan_in_unused_slots = test_field_cases.test_nan_in_unused_slots
 test_queries_without_keys = test_field_cases.test_queries_without_keys
 test_full_page_table = test_field_cases.test_append_to_a_full_page_table
+test_small_step = test_mixed_batches.test_small_step
+test_step = test_mixed_batches.test_step
+test_random_mix = test_mixed_batches.test_short_random_mix
+test_used_queries = test_mixed_batches.test_used_queries_of_a_paged_call
+test_bad_index_of_a_mix = test_mixed_indices.test_bad_index_harms_no_other_sequence
+test_bad_offsets_of_an_append = test_mixed_indices.test_bad_offsets_append_nothing
+test_padding_in_a_mix = test_mixed_indices.test_padding_may_have_any_pages_and_positions
+test_no_tokens = test_mixed_indices.test_a_sequence_without_tokens_needs_no_position
+test_bad_length_without_tokens = test_mixed_indices.test_a_bad_sequence_without_tokens_harms_nothing
+test_splits_of_a_mix = test_fixed_splits.test_a_cache_call_is_the_same_in_any_batch
+test_tree = test_trees.test_tree
+test_positions = test_trees.test_positions_turn_each_query_and_free_the_slots_from_the_tables
 
 
 @pytest.fixture
@@ -74,8 +95,10 @@ def test_a_group_reads_its_keys_once(target, emulator, monkeypatch):
 
 def test_random_calls_stay_within_their_buffers(emulated):
     trials.check_random_calls("hip", "cpu", 30)
+    trials.check_random_calls("hip", "cpu", 10, kinds=draws.ENGINES)
 
 
 def test_corrupt_indices_stay_within_their_buffers(emulated):
     corruption.check_corrupt_offsets("hip", "cpu", 10)
     corruption.check_corrupt_cache_indices("hip", "cpu", 25)
+    corruption.check_corrupt_mixes("hip", "cpu", 10)
