@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import os
-import shutil
 from math import inf
 
 import torch
 from torch import Tensor
 
-from flash_attn._problem import Problem, lse_dtype
-from flash_attn.backends import selection
+from flash_attn._problem import lse_dtype
+from flash_attn.backends import triton
 
 
 def wide_zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -20,35 +17,22 @@ def wide_zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
 
 def merge(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
     """Folds attention over further keys into `out` and `lse`, in place."""
-    share = torch.where(part_lse == -inf, 0.0, torch.sigmoid(part_lse - lse)).mT
+    if triton.can_merge(part.device, lse.numel()):
+        triton.merge((out[None], part[None]), (lse[None], part_lse[None]), out, lse)
+        return
+    share = torch.where(part_lse == -inf, 0.0, torch.sigmoid(part_lse - lse)).mT[..., None]
     lse.copy_(torch.logaddexp(lse, part_lse))
-    if _has_kernel(part):
-        from flash_attn.distributed._accumulate_kernel import accumulate
-
-        accumulate(out, part, share.contiguous())
-    else:
-        out.mul_(1 - share[..., None]).addcmul_(part, share[..., None])
+    out.mul_(1 - share).addcmul_(part, share)
 
 
 def add(total: Tensor, part: Tensor) -> None:
     if _has_kernel(part):
         from flash_attn.distributed._accumulate_kernel import accumulate
 
-        accumulate(total, part, None)
+        accumulate(total, part)
     else:
         total.add_(part)
 
 
 def _has_kernel(part: Tensor) -> bool:
-    return (
-        part.is_cuda
-        and part.numel() > 0
-        and _has_c_compiler()
-        and selection.explain(part, part, part, Problem(1.0), "triton")[0].refusal is None
-    )
-
-
-@functools.cache
-def _has_c_compiler() -> bool:
-    """Triton builds its launchers with one, and a native backend runs without."""
-    return bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+    return part.numel() > 0 and part.dtype is not torch.float64 and triton.is_at_hand(part.device)

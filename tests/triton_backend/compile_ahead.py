@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from flash_attn._problem import Gradients, Problem
 from flash_attn._torch.buffers import empty_results
-from flash_attn.backends.triton import _backward, _bias_gradient, _forward, _plan, _splits
+from flash_attn.backends.triton import _backward, _bias_gradient, _forward, _merge, _plan, _splits
 from flash_attn.backends.triton._device import Gpu
 from flash_attn.backends.triton._launch import compile_kernel
 from flash_attn.backends.triton._tiles import Tile
@@ -35,7 +35,8 @@ GPUS = {
     "sm100": Gpu(GPUTarget("cuda", 100, 32), 148, 232448),
     "sm120": Gpu(GPUTarget("cuda", 120, 32), 170, 101376),
 }
-KERNELS = ("forward", "laps", "dq", "dkdv", "dbias", "decode", "prefill", "tree", "join", "plan")
+SERVING = ("decode", "prefill", "tree", "join", "plan")
+KERNELS = ("forward", "laps", "dq", "dkdv", "dbias", "merge", *SERVING)
 
 
 def record_launches(gpu, call):
@@ -46,7 +47,7 @@ def record_launches(gpu, call):
         launches[kernel.__name__.removesuffix("_kernel")] = (kernel, variant, arguments)
 
     with contextlib.ExitStack() as patches:
-        for module in (_forward, _backward, _bias_gradient, _plan, _splits):
+        for module in (_forward, _backward, _bias_gradient, _merge, _plan, _splits):
             patches.enter_context(mock.patch.object(module, "launch", record))
         for module in (_forward, _backward):
             patches.enter_context(mock.patch.object(module, "describe", lambda device: gpu))
@@ -71,9 +72,13 @@ def sample_launch(gpu, kernel, dtype, width, options, large=False):
     """A launch of one of `KERNELS`. Its tensors hold no memory."""
     x = torch.empty(1 << 20 if large else 1, 64, 2, width, dtype=dtype, device="meta")
     problem = Problem(0.1, softcap=float(options != "none"))
+    if kernel == "merge":
+        lse = empty_results(x, width)[1]
+        stacks = [x[None]] * 2, [lse[None]] * 2
+        return record_launches(gpu, lambda: _merge.merge(*stacks, x, lse))[kernel]
     if kernel == "tree":
         problem = problem._replace(tree_mask=torch.ones(1, 64, 64, dtype=torch.bool))
-    if kernel in ("decode", "prefill", "tree", "join", "plan"):
+    if kernel in SERVING:
         q = x[:1] if kernel in ("prefill", "tree") else x[:1, :1]
         launches = record_launches(gpu, lambda: serve(q, x, problem))
         return launches.get(kernel, launches["forward"])
@@ -93,7 +98,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("gpus", nargs="+", choices=GPUS)
-    add("--kernels", nargs="+", choices=KERNELS, default=KERNELS, help="decode to tree page")
+    add("--kernels", nargs="+", choices=KERNELS, default=KERNELS, help="from decode on, with pages")
     add("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     add("--tf32", action="store_true", help="allow it in products of float32")
     add("--width", type=int, nargs="+", default=[128])

@@ -5,8 +5,11 @@ import torch
 import triton.language as tl
 from conformance import catalog, checks
 from conformance import test_large_scores as large_scores
+from distributed_attention import test_accumulate
+from frontend import test_merge
 
 from flash_attn import flash_attn_func
+from flash_attn._torch import merge
 from flash_attn._verify import cases
 from flash_attn.backends import triton as backend
 from flash_attn.backends.triton import _forward
@@ -96,6 +99,18 @@ def test_laps_are_right_and_change_no_short_sequence(monkeypatch):
     monkeypatch.setattr(_forward, "_LAP_KEYS", tl.constexpr(64))
     lse = checks.check_case(interpretable(case), "triton", backward=False).lse
     assert torch.equal(lse[:, :3], without.lse[:, :3])
+
+
+def test_the_merge_kernel(monkeypatch):
+    monkeypatch.setattr(merge, "_is_on_gpu", lambda tensor: True)
+    monkeypatch.setattr(merge, "_plain", None)
+    monkeypatch.setattr(backend, "can_merge", lambda device, rows: True)
+    for name in sorted(test_merge.PARTS.keys() - {"packed"}):  # which has bf16
+        test_merge.test_lists("cpu", name)
+    test_merge.test_stacks_and_strides("cpu")
+    test_merge.test_large_lses_and_nan("cpu")
+    test_merge.test_more_parts_than_one_launch_takes("cpu", monkeypatch)
+    test_accumulate.test_merge_with_huge_and_absent_sums("cpu")
 
 
 def test_bf16_is_refused():

@@ -24,7 +24,7 @@ MATRIX_INSTRUCTIONS = {
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MANY = pytest.mark.cross_compile
 TRAINING = ("forward", "dq", "dkdv")
-WITHOUT_PRODUCTS = ("join", "plan")
+WITHOUT_PRODUCTS = ("join", "merge", "plan")
 
 
 def compile_ahead(*arguments):

@@ -6,6 +6,8 @@ Triton is imported only once a call could use it, so this module loads without i
 from __future__ import annotations
 
 import functools
+import os
+import shutil
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +18,8 @@ from flash_attn._core.checks import MAX_ROWS
 from flash_attn.backends.triton._tiles import WIDTHS
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from torch import Tensor
 
     from flash_attn._problem import Gradients, Problem
@@ -78,6 +82,25 @@ def backward(
         if getattr(problem, name) is not None:
             raise ValueError(f"attention with {name} has no backward pass")
     run_backward(dout, dlse, q, k, v, out, lse, problem, delta, gradients)
+
+
+def can_merge(device: torch.device, rows: int) -> bool:
+    """Whether `merge` takes results of so many rows."""
+    return rows < 2**31 and is_at_hand(device)
+
+
+def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor) -> None:
+    from flash_attn.backends.triton import _merge
+
+    _merge.merge(outs, lses, out, lse)
+
+
+@functools.cache
+def is_at_hand(device: torch.device) -> bool:
+    """Whether a small kernel can stand in for PyTorch's operations, whichever backend attends."""
+    # Triton builds its launchers with a C compiler, and a native backend runs without one.
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return device.type == "cuda" and bool(has_compiler) and not _unavailable(device, "bfloat16")
 
 
 @functools.cache

@@ -92,7 +92,7 @@ def compile_kernel(
     }
     signature[variant_name] = "constexpr"
     while True:
-        constants = Variant(**{name: tl.constexpr(value) for name, value in vars(variant).items()})
+        constants = type(variant)(**{name: tl.constexpr(x) for name, x in vars(variant).items()})
         source = ASTSource(kernel, signature, {variant_name: constants}, hints)
         binary = triton.compile(source, target=gpu.target, options=_options(variant, gpu))
         if binary.metadata.shared <= gpu.shared_bytes:
@@ -147,6 +147,8 @@ def _declare(
     group: Any, path: tuple[int, ...], hints: dict[tuple[int, ...], Any], buffers: bool
 ) -> Any:
     """The Triton types of a named tuple's fields. Adds their alignments and ranges to `hints`."""
+    if type(group) is tuple:  # of named ones
+        return tuple(_declare(x, (*path, index), hints, buffers) for index, x in enumerate(group))
     annotations = get_type_hints(type(group), include_extras=True)
     types = []
     for index, (name, value) in enumerate(zip(group._fields, group, strict=True)):
