@@ -142,6 +142,8 @@ def dq_kernel(
         tl.store(call.statistics.shift + index, shift)
         tl.store(call.statistics.any_shift, 1.0)
         tl.debug_barrier()  # other threads read the shifts back
+        if variant.reloads:
+            q, dout = load_side(call, work, work.first, head, False, variant.rows, variant)
     tl.store(call.statistics.divisor + index, divisor)
 
     stats = (divisor, delta)

@@ -54,6 +54,8 @@ class Variant:
     tree: bool = False
     # Whether a program may have so many keys that it takes them in laps. See `_forward`.
     laps: bool = False
+    # Whether dq loads Q and dO again after `refine`. RDNA3 spills without that, and Hopper with it.
+    reloads: bool = False
 
     @property
     def transforms(self) -> bool:
@@ -237,4 +239,5 @@ def _variant(
         bias_aligned=bias_aligned,
         paged=paged,
         tree=tree,
+        reloads=(family, kernel) == ("rdna3", "dq"),
     )
