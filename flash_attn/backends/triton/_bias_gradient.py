@@ -62,7 +62,7 @@ def fill_bias_gradient(
     visits = Extents(*(n if size == 1 else 1 for size, n in zip(shape, tiles, strict=True)))
     count = programs.batch * programs.heads * programs.queries * programs.keys
     gradient = BiasGradient(result, shape, programs, visits)
-    launch(dbias_kernel, variant, count, dbias.device, call, gradient, scoring, schedule)
+    launch(dbias_kernel, variant, count, dbias.device, gradient, call, scoring, schedule)
     if result is not dbias:
         dbias.copy_(result.sum_to_size(dbias.shape))
 
@@ -78,8 +78,8 @@ def _unravel(index: tl.tensor, extents: Extents) -> Extents:
 
 @triton.jit
 def dbias_kernel(
-    call: Backward,
     gradient: BiasGradient,
+    call: Backward,
     scoring: Scoring,
     schedule: Schedule,
     variant: tl.constexpr,

@@ -47,8 +47,8 @@ class Splits(NamedTuple):
     statistics: Floats = None
     head_stride: Stride = 0
     # Sequences are placed by their number or by their first query, whichever takes less memory.
-    sequence_stride: Stride = 0
-    start_stride: Stride = 0
+    sequence_stride: Int = 0
+    start_stride: Int = 0
 
 
 class Joined(NamedTuple):
@@ -98,7 +98,8 @@ def pieces_of(splits: Splits, work: Work) -> tl.tensor:
 
 @triton.jit
 def _first_piece(splits: Splits, work: Work, head: tl.tensor, query: tl.tensor) -> tl.tensor:
-    start = work.sequence * splits.sequence_stride + work.query_start * splits.start_stride
+    start = work.sequence.to(tl.int64) * splits.sequence_stride
+    start += work.query_start.to(tl.int64) * splits.start_stride
     return start + head * splits.head_stride + query * pieces_of(splits, work)
 
 
