@@ -115,7 +115,7 @@ def _stack(outs: Tensor, lses: Tensor, aligned: bool) -> Stack:
 
 
 @triton.jit
-def _row_of(tensor: Any, part: tl.tensor, place: tl.tuple) -> tl.tensor:
+def _row_of(tensor: Outs | Lses, part: tl.tensor, place: tl.tuple) -> tl.tensor:
     batch, position, head = place
     start = tensor.data + part * tensor.part_stride + batch * tensor.batch_stride
     return start + position * tensor.position_stride + head * tensor.head_stride
@@ -123,7 +123,7 @@ def _row_of(tensor: Any, part: tl.tensor, place: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _channels_of(
-    outs: Any, part: tl.tensor, place: tl.tuple, channel: tl.tensor, variant: tl.constexpr
+    outs: Outs, part: tl.tensor, place: tl.tuple, channel: tl.tensor, variant: tl.constexpr
 ) -> tl.tensor:
     offset = channel if variant.aligned else channel * outs.channel_stride
     return _row_of(outs, part, place) + offset
