@@ -330,6 +330,49 @@ def test_a_core_sees_the_others_writes_only_after_a_barrier(run, waits):
             run(swap_rows, "trn2", cores=2)
 
 
+def running_sums(first=0.0, rows=20, written=20):
+    """A loop with a runtime view, a gather, and tiles that outlive an iteration."""
+
+    def body(_):
+        table, out, numbers = hbm(rows), hbm(20), tile(written)
+        nisa.iota(numbers, [[1, 4]], channel_multiplier=4)
+        nisa.dma_copy(table[:written], numbers)
+        total, row = tile(1, value=first), tile(1, 1, nl.int32, value=0)
+
+        def add(index):
+            values = tile(1)
+            nisa.dma_copy(values, table.vector_select(0, row))
+            nisa.tensor_tensor(total, total, values, nl.add)
+            nisa.tensor_scalar(row, row, nl.add, 1.0)
+            nisa.dma_copy(out[index * -1 + 19].reshape((1, 4)), total)
+
+        nl.fori_loop(0, 20, add)
+        return out
+
+    return body
+
+
+def test_a_replayed_loop_follows_its_values(run):
+    expected = 5 + np.arange(80).reshape(20, 4).cumsum(0)[::-1]
+    assert np.array_equal(run(running_sums(5.0)), expected)
+
+
+@each(
+    [
+        ("index out of bounds", running_sums(rows=19, written=19)),
+        ("read of unwritten memory", running_sums(written=19)),
+        (
+            "index out of bounds",
+            in_loop(lambda _, i: nl.ndarray((19, 4), nl.float32, nl.private_hbm)[i] and None, 20),
+        ),
+        ("a scalar wrapped", in_loop(lambda _, i: [i * 2**27].clear(), 20)),
+    ]
+)
+def test_a_replayed_loop_still_checks(run, rule, body):
+    with pytest.raises(Violation, match=rule):
+        run(body)
+
+
 def test_a_trace_counts_a_body_once_and_its_work_each_time(monkeypatch):
     monkeypatch.setenv("NEURON_PLATFORM_TARGET_OVERRIDE", "trn2")
     monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "1")

@@ -14,6 +14,7 @@ from . import language as nl
 from .language import Kind
 from .machine import current_core, require
 from .memory import FLOATS, INTEGERS, MATMUL, PSUM, SBUF, SHARED_HBM, Tensor
+from .replay import cast, compute
 from .scalars import Scalar
 
 engine = enum.Enum("engine", "tensor vector scalar gpsimd unknown")
@@ -47,7 +48,7 @@ def dma_copy(dst, src, *, oob_mode=oob_mode.error):
     require(oob_mode.name == "error" or dst.gather, "skipping is modelled only for a scatter")
     for tile, other in ((dst, src), (src, dst)):
         require(not tile.gather or tile.shape[0] == other.shape[0], "a row for each partition")
-    values = src.read() if src.dtype == dst.dtype else src.read().astype(np.float32)
+    values = src.read() if src.dtype == dst.dtype else cast(src.read(), np.float32)
     dst.write(values, skip=oob_mode.name == "skip")
     costs.dma(dst, src)
 
@@ -99,7 +100,7 @@ def affine_select(
     _alike(dst, on_true_tile)
     require(dst.buffer == on_true_tile.buffer == SBUF, "GpSimd cannot reach PSUM")
     chosen = cmp_op.function(_affine(dst, pattern, offset, channel_multiplier), 0)
-    dst.write(np.where(chosen, _fp32(on_true_tile), np.float32(on_false_value)))
+    dst.write(compute(np.where, chosen, _fp32(on_true_tile), np.float32(on_false_value)))
     costs.stream("gpsimd", dst)
 
 
@@ -107,8 +108,8 @@ def affine_select(
 def scalar_load(src):
     require(src.buffer == SBUF and src.shape == (1, 1), "a scalar comes from a 1x1 tile in SBUF")
     require(src.dtype == nl.int32, "a scalar is int32")
-    value = src.read().item()
-    return Scalar(value if _is_real() else None)
+    values = src.read()
+    return Scalar.computed(values.item) if _is_real() else Scalar(None)
 
 
 @_instruction
@@ -123,7 +124,7 @@ def tensor_copy(dst, src, engine=engine.unknown):
 def tensor_copy_predicated(dst, src, predicate):
     _alike(dst, predicate)
     require(predicate.dtype in (nl.uint8, nl.uint32), "a predicate is an unsigned integer")
-    dst.write(np.where(_flat(predicate), _constant_for(dst, src), _flat(dst)))
+    dst.write(compute(np.where, _flat(predicate), _constant_for(dst, src), _flat(dst)))
     costs.stream("vector", dst)
 
 
@@ -140,9 +141,9 @@ def nc_matmul(dst, stationary, moving, *, is_moving_onezero=False, accumulate=No
     require(height <= 128, "the stationary tile is at most 128 wide")
     require(width <= 512, "the moving tile is at most 512 wide")
     require(_sizes(dst) == (height, width), "wrong shape for the product")
-    product = _fp32(stationary).T @ _fp32(moving)
+    product = compute(np.matmul, _fp32(stationary).T, _fp32(moving))
     if dst.written_by_matmul() if accumulate is None else accumulate:
-        product += _flat(dst) if dst.written_by_matmul() else 0
+        product = compute(np.add, product, _flat(dst)) if dst.written_by_matmul() else product
         require(dst.written_by_matmul() or not _is_real(), "only a matmul's result can be added to")
     dst.write(product, MATMUL)
     costs.matmul(width, moving.dtype)
@@ -163,7 +164,7 @@ def nc_transpose(dst, data, engine=engine.unknown):
         require((data.buffer, dst.buffer) == (SBUF, PSUM), "this transpose is from SBUF to PSUM")
         if _is_trn1():  # which multiplies by the identity, and so spreads NaN
             require(dst.dtype == nl.float32, "trn1's tensor engine writes fp32")
-            values = values @ np.eye(values.shape[1], dtype=np.float32)
+            values = compute(np.matmul, values, np.eye(values.shape[1], dtype=np.float32))
         costs.matmul(values.shape[1], data.dtype)
     dst.write(values)
 
@@ -174,13 +175,13 @@ def activation(
 ):
     _alike(dst, data)
     require(op.kind is Kind.ACTIVATION, "not an activation function")
-    values = _fp32(data) * _per_partition(scale, data)
+    values = compute(np.multiply, _fp32(data), _per_partition(scale, data))
     if bias is not None:
         require(isinstance(bias, Tensor) or not _is_trn1(), "trn1 takes its bias as a tile")
-        values = values + _per_partition(bias, data)
+        values = compute(np.add, values, _per_partition(bias, data))
     if op is nl.log and _is_real():
-        require(not ((values < 2.0**-64) | (values > 2.0**64)).any(), "log is out of its range")
-    values = op.function(values)
+        compute(_check_logarithm, values)
+    values = compute(op.function, values)
     dst.write(values)
     require(reduce_res is None or reduce_op is nl.add, "an activation can only sum")
     _reduce(reduce_res, reduce_op, values, reduce_cmd)
@@ -194,7 +195,7 @@ def activation_reduce(dst, op, data, reduce_op, reduce_res, bias=None, scale=1.0
 @_instruction
 def reciprocal(dst, data):
     _alike(dst, data)
-    dst.write(1 / _fp32(data))
+    dst.write(compute(np.reciprocal, _fp32(data)))
     costs.stream("vector", dst, inputs=8)
 
 
@@ -204,9 +205,9 @@ def tensor_reduce(dst, op, data, axis, negate=False, keepdims=False):
     require(op in (nl.add, nl.maximum, nl.minimum), "not a reduction operator")
     axes = (axis,) if type(axis) is int else tuple(axis)
     require(axes[0] > 0 and axes == tuple(range(axes[0], len(data.shape))), "only last free axes")
-    values = op.function.reduce(data.read().astype(np.float32), axis=axes)
+    values = compute(op.function.reduce, cast(data.read(), np.float32), axes)
     require((dst.shape[0], dst.size) == (len(values), values.size), "wrong shape for the reduction")
-    dst.write(-values if negate else values)
+    dst.write(compute(np.negative, values) if negate else values)
     costs.stream("vector", data)
 
 
@@ -215,7 +216,7 @@ def tensor_partition_reduce(dst, op, data):
     require(dst.buffer == data.buffer == SBUF, "GpSimd cannot reach PSUM")
     require(op in (nl.add, nl.maximum), "not a reduction operator")
     require(_sizes(dst) == (1, _sizes(data)[1]), "wrong shape for the reduction")
-    dst.write(op.function.reduce(_fp32(data), axis=0))
+    dst.write(compute(op.function.reduce, _fp32(data), 0))
     costs.stream("gpsimd", data, inputs=data.shape[0])
 
 
@@ -228,9 +229,9 @@ def tensor_tensor(dst, data1, data2, op):
         dst.write(_bitwise(op, dst, data1, data2, _flat(data2)))
     elif all(tile.dtype in (nl.int32, nl.uint32) and tile.buffer == SBUF for tile in tiles):
         require(op in (nl.add, nl.subtract, nl.multiply), "not modelled for integers")
-        exact = op.function(_flat(data1).astype(np.int64), _flat(data2).astype(np.int64))
-        values, engine = exact.astype(INTEGERS[dst.dtype]), "gpsimd"
-        require((values == exact).all(), "integer overflow is undocumented")
+        exact = compute(op.function, cast(_flat(data1), np.int64), _flat(data2))
+        values, engine = cast(exact, INTEGERS[dst.dtype]), "gpsimd"
+        compute(_check_overflow, values, exact)
         dst.write(values)
     else:
         dst.write(_arithmetic(op, _fp32(data1), _fp32(data2)))
@@ -294,9 +295,11 @@ def range_select(
     require(np.float32(on_false_value) == _FP32_MIN, "range_select fills with the lowest fp32")
     require(type(range_start) is int, "a range starts at a constant")
     columns = np.arange(range_start, range_start + _sizes(dst)[1], dtype=np.float32)
-    chosen = comp_op0.function(columns, _per_partition(bound0, dst))
-    chosen &= comp_op1.function(columns, _per_partition(bound1, dst))
-    values = np.where(chosen, _fp32(on_true_tile), _FP32_MIN)
+    first = compute(comp_op0.function, columns, _per_partition(bound0, dst))
+    second = compute(comp_op1.function, columns, _per_partition(bound1, dst))
+    values = compute(
+        np.where, compute(np.logical_and, first, second), _fp32(on_true_tile), _FP32_MIN
+    )
     _select(dst, values, reduce_res, reduce_op, reduce_cmd, inputs=1)
 
 
@@ -313,7 +316,7 @@ def select_reduce(
     _alike(dst, predicate, on_true)
     _not_both_in_psum(predicate, on_true)
     require(predicate.dtype == nl.uint8, "this predicate has 8 or 16 bits")
-    values = np.where(_flat(predicate), _fp32(on_true), _per_partition(on_false, dst))
+    values = compute(np.where, _flat(predicate), _fp32(on_true), _per_partition(on_false, dst))
     _select(dst, values, reduce_res, reduce_op, reduce_cmd, inputs=2)
 
 
@@ -328,7 +331,15 @@ def _reduce(result, op, values, command):
     if result is not None:
         require(command.name == "reset_reduce", "the reduction would start from stale registers")
         _one_per_partition(result, values)
-        result.write(op.function.reduce(values, axis=1))
+        result.write(compute(op.function.reduce, values, 1))
+
+
+def _check_logarithm(values):
+    require(not ((values < 2.0**-64) | (values > 2.0**64)).any(), "log is out of its range")
+
+
+def _check_overflow(values, exact):
+    require(not np.count_nonzero(values != exact), "integer overflow is undocumented")
 
 
 def _is_trn1():
@@ -367,11 +378,11 @@ def _one_per_partition(tile, data):
 
 
 def _flat(tile):
-    return tile.read().reshape(tile.shape[0], -1)
+    return compute(np.ndarray.reshape, tile.read(), (tile.shape[0], -1))
 
 
 def _fp32(tile):
-    return _flat(tile).astype(np.float32, copy=False)
+    return cast(_flat(tile), np.float32)
 
 
 def _affine(tile, pattern, offset, channel_multiplier):
@@ -384,14 +395,13 @@ def _affine(tile, pattern, offset, channel_multiplier):
 
 def _arithmetic(op, left, right, reverse=False):
     require(op.kind is Kind.ARITHMETIC, "not an arithmetic operator")
-    values = op.function(right, left) if reverse else op.function(left, right)
-    return values.astype(np.float32, copy=False)
+    return cast(compute(op.function, *((right, left) if reverse else (left, right))), np.float32)
 
 
 def _bitwise(op, dst, data, operand, operand_values):
     require(dst.dtype == data.dtype and dst.dtype in INTEGERS, "bitwise operators need integers")
     require(operand.dtype == data.dtype, "bitwise operators do not cast")
-    return op.function(_flat(data), operand_values)
+    return compute(op.function, _flat(data), operand_values)
 
 
 def _per_partition(operand, data):

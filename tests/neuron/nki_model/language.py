@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import memory
+from . import memory, replay
 from .machine import Rehearsal, current_core, require
 from .scalars import Scalar
 
@@ -90,8 +90,11 @@ def fori_loop(lower, upper, body_fun, step=1):
     if core.chip.traces and not _rehearse(core, body_fun, len(indices)):
         indices = ()
     executions, core.executions = core.executions, None
-    for index in indices:
-        _iterate(core, body_fun, index)
+    if core.chip.traces or len(indices) < replay.LEAST_ITERATIONS:
+        for index in indices:
+            _iterate(core, body_fun, Scalar(index))
+    else:
+        _record_and_replay(core, body_fun, indices)
     core.executions = executions
 
 
@@ -99,14 +102,26 @@ def _rehearse(core, body, count):
     """Counts a body once for all iterations. Says whether their values can be worked out too."""
     rehearsal = core.rehearsal = Rehearsal()
     core.executions = count
-    _iterate(core, body, None)
+    _iterate(core, body, Scalar(None))
     core.rehearsal, core.executions = None, 1
     for storage in rehearsal.written if rehearsal.meets_unknown else ():
         storage.known = False
     return not rehearsal.meets_unknown
 
 
+def _record_and_replay(core, body, indices):
+    """Records the second iteration, since the first may find tiles that are not written yet."""
+    _iterate(core, body, Scalar(indices[0]))
+    index = Scalar(indices[1])
+    tape = core.tape = []
+    _iterate(core, body, index)
+    core.tape = None
+    for index.hidden_value in indices[2:]:
+        for call in tape:
+            call()
+
+
 def _iterate(core, body, index):
     core.scopes.append(object())
-    require(body(Scalar(index)) is None, "a loop body cannot return a value")
+    require(body(index) is None, "a loop body cannot return a value")
     core.scopes.pop()

@@ -1,5 +1,6 @@
 """Tensors, which remember who wrote each element."""
 
+import functools
 import math
 import weakref
 from typing import NamedTuple
@@ -8,12 +9,14 @@ import ml_dtypes
 import numpy as np
 
 from .machine import PARTITIONS, PSUM_BANK_BYTES, current_core, require
+from .replay import assign, compute
 from .scalars import Scalar
 
 SBUF, PSUM, SHARED_HBM, PRIVATE_HBM = "sbuf", "psum", "shared_hbm", "private_hbm"
 FLOATS = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 INTEGERS = {"int32": np.int32, "uint32": np.uint32, "uint8": np.uint8}
 DTYPES = FLOATS | INTEGERS
+_LIMITS = {name: (np.iinfo(each).min, np.iinfo(each).max) for name, each in INTEGERS.items()}
 
 # What wrote an element. In shared HBM, core n leaves FIRST_CORE + n until the next barrier.
 NOTHING, INSTRUCTION, MATMUL, FIRST_CORE = range(4)
@@ -95,6 +98,19 @@ class Gather(NamedTuple):
     limit: int
 
 
+def _view(method):
+    """In a replay, a view with a runtime index moves to where that index points."""
+
+    @functools.wraps(method)
+    def make(*args, **kwargs):
+        view, tape = method(*args, **kwargs), current_core().tape
+        if tape is not None and view.indirect and view.gather is None:
+            tape.append(lambda: vars(view).update(vars(method(*args, **kwargs))))
+        return view
+
+    return make
+
+
 class Tensor:
     """An NkiTensor: a view of `storage`. With a `gather`, `values` has every row to choose from."""
 
@@ -125,6 +141,7 @@ class Tensor:
             run *= size
         return run
 
+    @_view
     def __getitem__(self, key):
         key = key if type(key) is tuple else (key,)
         require(self.gather is None, "a view of a gather is not modelled")
@@ -172,6 +189,7 @@ class Tensor:
         gather = Gather(vector_offset, self.shape[0])
         return Tensor(self.storage, self._values, self._writers, 0, True, gather)
 
+    @_view
     def ap(self, pattern, offset=None, scalar_offset=None, vector_offset=None, indirect_dim=0):
         require(not self.indirect, "a view takes one runtime index")
         storage, (strides, shape) = self.storage, map(list, zip(*pattern, strict=True))
@@ -203,38 +221,34 @@ class Tensor:
 
     def read(self):
         """The values, or zeros where a trace does not know them."""
-        core = self._accessed()
-        where, _ = self._chosen(skip=False)
+        core, rows = self._accessed()
         if core.rehearsal or core.reads_unknown:
+            self._chosen(rows, skip=False)
             return np.zeros(self.shape, self._values.dtype)
-        writers = self._writers[where]
-        require(np.count_nonzero(writers) == writers.size, "read of unwritten memory")
-        self._check_race(core, writers)
-        return self._values[where]
+        if self.on_chip:
+            return self._fetch(core, rows)
+        return compute(lambda: np.array(self._fetch(core, rows)))
 
     def write(self, values, writer=INSTRUCTION, skip=False):
-        """Floats become integers as on the hardware: to the nearest, and saturating."""
-        core = self._accessed()
+        core, rows = self._accessed()
         require(self._writers.flags.writeable, "write to a broadcast view")
-        where, taken = self._chosen(skip)
         self.storage.modified = True
-        if core.rehearsal:
-            core.rehearsal.written.add(self.storage)
-        elif core.reads_unknown:
-            self.storage.known = False
+        if core.rehearsal or core.reads_unknown:
+            self._chosen(rows, skip)
+            if core.rehearsal:
+                core.rehearsal.written.add(self.storage)
+            else:
+                self.storage.known = False
+            return
+        if type(values) is np.ndarray:
+            values = compute(np.ndarray.reshape, values, self.shape)
+            if self.dtype in INTEGERS and values.dtype.kind == "f":
+                values = compute(_rounded, values, *_LIMITS[self.dtype])
+        if self.on_chip:
+            self._writers[...] = writer
+            assign(self._values, values)
         else:
-            if self.gather is not None:
-                require(len(set(where.tolist())) == len(where), "a scatter writes one row twice")
-            if type(values) is np.ndarray:
-                values = values.reshape(self.shape)[taken]
-                if self.dtype in INTEGERS and values.dtype.kind == "f":
-                    require(not np.isnan(values).any(), "a cast of NaN to an integer")
-                    limits = np.iinfo(INTEGERS[self.dtype])
-                    values = np.rint(values, dtype=np.float64).clip(limits.min, limits.max)
-            if self.buffer == SHARED_HBM:
-                self._check_race(core, self._writers[where])
-                writer = FIRST_CORE + core.index
-            self._values[where], self._writers[where] = values, writer
+            compute(self._store, core, rows, values, skip)
 
     def written_by_matmul(self):
         return (self._writers == MATMUL).all()
@@ -244,12 +258,14 @@ class Tensor:
         require(not self.storage.known or self._writers.all(), "a result has unwritten elements")
         return self._values
 
+    @_view
     def _viewed(self, change):
         require(self.gather is None, "a view of a gather is not modelled")
         values, writers = change(self._values), change(self._writers)
         return Tensor(self.storage, values, writers, self._first_partition, self.indirect)
 
     def _accessed(self):
+        """The core, and the rows of a gather."""
         core = current_core()
         if not self.storage.known:
             core.reads_unknown = True
@@ -261,22 +277,45 @@ class Tensor:
                 count = self.shape[0]
                 alignment = 128 if count > 64 else 64 if count > 32 else 32
                 require(self._first_partition % alignment == 0, "misaligned first partition")
-        return core
+        return core, self.gather and self.gather.rows.read()[:, 0]
 
-    def _chosen(self, skip):
+    def _fetch(self, core, rows):
+        where, _ = self._chosen(rows, skip=False)
+        writers = self._writers[where]
+        require(np.count_nonzero(writers) == writers.size, "read of unwritten memory")
+        self._check_race(core, writers)
+        return self._values[where]
+
+    def _store(self, core, rows, values, skip):
+        where, taken = self._chosen(rows, skip)
+        if rows is not None:
+            require(len(set(where.tolist())) == len(where), "a scatter writes one row twice")
+        self._check_race(core, self._writers[where])
+        writer = FIRST_CORE + core.index if self.buffer == SHARED_HBM else INSTRUCTION
+        self._values[where], self._writers[where] = values[taken], writer
+
+    def _chosen(self, rows, skip):
         """The rows of `values` that an access reaches, and the partitions that take part."""
-        if self.gather is None:
+        if rows is None:
             return ..., ...
-        rows = self.gather.rows.read()[:, 0]
-        taken = (rows >= 0) & (rows < self.gather.limit)
-        require(skip or taken.all(), "index out of bounds")
-        require((rows[taken] < len(self._values)).all(), "access pattern out of bounds")
+        unsigned, taken = rows.view(np.uint32), ...
+        if skip:
+            taken = unsigned < self.gather.limit
+        last = unsigned[taken].max(initial=0)
+        require(last < self.gather.limit, "index out of bounds")
+        require(last < len(self._values), "access pattern out of bounds")
         return rows[taken], taken
 
     def _check_race(self, core, writers):
         if self.buffer == SHARED_HBM and len(core.chip.cores) > 1:
             other = FIRST_CORE + 1 - core.index
             require(not (writers == other).any(), "two cores race on shared HBM")
+
+
+def _rounded(values, least, most):
+    """Floats become integers as on the hardware: to the nearest, and saturating."""
+    require(not np.count_nonzero(values != values), "a cast of NaN to an integer")
+    return np.maximum(np.minimum(np.rint(values, dtype=np.float64), most), least)
 
 
 def _as_slice(index):

@@ -3,18 +3,20 @@
 import operator
 
 from .machine import current_core, require
+from .replay import compute
 
 
 def _arithmetic(function):
+    def evaluate(*operands):
+        left, right = (getattr(each, "hidden_value", each) for each in operands)
+        value = None if left is None or right is None else function(left, right)
+        require(value is None or -(2**31) <= value < 2**31, "a scalar wrapped")
+        return value
+
     def method(self, other):
         require(type(other) in (int, Scalar), "a scalar meets only scalars and ints")
         current_core().begin("scalar_alu")
-        left, right = self.hidden_value, getattr(other, "hidden_value", other)
-        if left is None or right is None:
-            return Scalar(None)
-        value = function(left, right)
-        require(-(2**31) <= value < 2**31, "a scalar wrapped")
-        return Scalar(value)
+        return Scalar.computed(lambda: evaluate(self, other))
 
     return method
 
@@ -27,6 +29,12 @@ class Scalar:
 
     def __init__(self, value):
         self.hidden_value = value
+
+    @staticmethod
+    def computed(function):
+        scalar = Scalar(None)
+        compute(lambda: setattr(scalar, "hidden_value", function()))
+        return scalar
 
     def _no_value(self, *_):
         require(False, "a scalar on the device has no Python value")
