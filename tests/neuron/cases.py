@@ -9,6 +9,9 @@ from flash_attn._verify.cases import Case
 _CROSSING = Case("", 530, 650, batch=1, heads=1, head_dim=32)
 LONG = Case("2048", 2048, batch=1, heads=1, head_dim=128, causal=True)
 FP32 = _CROSSING.but(name="fp32-all-options", dtype=torch.float32, causal=True, **DENSE_OPTIONS)
+PACKED_ACROSS_TILES = _CROSSING.but(
+    name="packed-across-tiles", q_length=(140, 400), k_length=(500, 90), **PACKED_OPTIONS
+)
 
 BOTH_FRONT_ENDS = [*SMALL, LONG, FP32]
 TILE_EDGES = [
@@ -20,14 +23,7 @@ TILE_EDGES = [
         name="used-top-left", k_used=(513,), q_used=(129,), bottom_right=False, causal=True
     ),
     _CROSSING.but(name="used-moves-diagonal", q_used=(20,), window=(40, 0), sink=True),
-    _CROSSING.but(
-        name="packed-across-tiles",
-        heads=4,
-        kv_heads=1,
-        q_length=(140, 400),
-        k_length=(500, 90),
-        **PACKED_OPTIONS,
-    ),
+    PACKED_ACROSS_TILES.but(name="packed-group-across-tiles", heads=4, kv_heads=1),
     Case("head-size-1", 130, batch=1, head_dim=1, value_dim=3),
     Case("packed-no-sequences", (), spare_tokens=4, sink=True),
     Case("packed-no-keys-sink", (3, 9), (0, 0), sink=True, lse_gradient=True),
