@@ -87,7 +87,9 @@ def append_and_attend(
     # A kernel takes no empty tensor, and could write only to a contiguous copy of a view.
     is_empty = q.numel() == 0 or update.k.numel() == 0
     is_view = not (k_cache.is_contiguous() and v_cache.is_contiguous())
-    if is_empty or is_view or len(q) * update.k.shape[1] > tiling.MAX_POSITIONS:
+    # This one appends equally many tokens to each sequence, and rotates them by their slots.
+    is_uniform = problem.cu_seqlens_q is None and update.positions is None
+    if is_empty or is_view or not is_uniform or len(q) * update.k.shape[1] > tiling.MAX_POSITIONS:
         portable_append.append_and_attend(forward, q, k_cache, v_cache, update, problem, out, lse)
         return
     _, _, ends, *rotated = _Torch().launch(
