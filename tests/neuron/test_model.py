@@ -100,6 +100,16 @@ def sum_with(**options):
     return lambda _: nisa.activation(tile(), nl.exp, tile(), reduce_res=tile(2, 1), **options)
 
 
+def maximum_in_parts(between=lambda: None):
+    large, small, maximum, out = tile(value=3), tile(), tile(2, 1), hbm(2, 1)
+    nisa.tensor_scalar_reduce(large, large, nl.add, 0.0, nl.maximum)
+    between()
+    goes_on = nisa.reduce_cmd.reduce
+    nisa.tensor_scalar_reduce(small, small, nl.add, 0.0, nl.maximum, maximum, reduce_cmd=goes_on)
+    nisa.dma_copy(out, maximum)
+    return out
+
+
 def scalar(data, op, operand):
     nisa.tensor_scalar(tile(*data.shape, data.dtype), data, op, operand)
 
@@ -183,6 +193,7 @@ VIOLATIONS = [
     ("unwritten elements", return_half_written),
     ("can be added to", lambda _: matmul(accumulate=True)),
     ("stale registers", sum_with(reduce_op=nl.add)),
+    ("stale registers", lambda _: maximum_in_parts(between=tile)),
     # Loops on the device.
     ("no Python value", in_loop(lambda _, i: range(i))),
     ("no Python value", in_loop(lambda _, i: i == 0)),
@@ -293,6 +304,10 @@ def test_arithmetic_rounds_integers_to_fp32(run):
         return out
 
     assert not run(body).any()
+
+
+def test_a_reduction_goes_on_in_the_next_instruction(run):
+    assert run(lambda _: maximum_in_parts()).tolist() == [[3], [3]]
 
 
 def test_range_select_has_one_filler(run):

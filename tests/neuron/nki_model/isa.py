@@ -18,19 +18,24 @@ from .replay import cast, compute
 from .scalars import Scalar
 
 engine = enum.Enum("engine", "tensor vector scalar gpsimd unknown")
-reduce_cmd = enum.Enum("reduce_cmd", "idle reset_reduce")
+reduce_cmd = enum.Enum("reduce_cmd", "idle reduce reset_reduce")
 oob_mode = enum.Enum("oob_mode", "error skip")
 nc_version = enum.Enum("nc_version", {"gen2": 2, "gen3": 3, "gen4": 4})
 
 _FP32_MIN = np.finfo(np.float32).min
 _COMPARISONS = (nl.equal, nl.less, nl.less_equal, nl.greater, nl.greater_equal)
 _TRANSPOSES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
+# Stricter than the manual: nothing else may come between the parts of one reduction.
+_KEEP_THE_ACCUMULATOR = ("nc_matmul", "tensor_scalar_reduce", "range_select", "select_reduce")
 
 
 def _instruction(function):
     @functools.wraps(function)
     def counted(*args, **kwargs):
-        current_core().begin(function.__name__)
+        core = current_core()
+        core.begin(function.__name__)
+        if function.__name__ not in _KEEP_THE_ACCUMULATOR:
+            core.accumulator = None
         return function(*args, **kwargs)
 
     return counted
@@ -184,7 +189,8 @@ def activation(
     values = compute(op.function, values)
     dst.write(values)
     require(reduce_res is None or reduce_op is nl.add, "an activation can only sum")
-    _reduce(reduce_res, reduce_op, values, reduce_cmd)
+    if reduce_res is not None:
+        _reduce(reduce_res, reduce_op, values, reduce_cmd)
     costs.stream("scalar", dst, reduces=reduce_res is not None)
 
 
@@ -258,11 +264,13 @@ def tensor_scalar(dst, data, op0, operand0, reverse0=False, op1=None, operand1=N
 
 
 @_instruction
-def tensor_scalar_reduce(dst, data, op0, operand0, reduce_op, reduce_res=None):
+def tensor_scalar_reduce(
+    dst, data, op0, operand0, reduce_op, reduce_res=None, *, reduce_cmd=reduce_cmd.reset_reduce
+):
     _alike(dst, data)
     values = _arithmetic(op0, _fp32(data), _per_partition(operand0, data))
     dst.write(values)
-    _reduce(reduce_res, reduce_op, values, reduce_cmd.reset_reduce)
+    _reduce(reduce_res, reduce_op, values, reduce_cmd)
     costs.stream("vector", dst, reduces=reduce_res is not None)
 
 
@@ -328,10 +336,21 @@ def _select(dst, values, result, op, command, inputs):
 
 
 def _reduce(result, op, values, command):
-    if result is not None:
-        require(command.name == "reset_reduce", "the reduction would start from stale registers")
+    """Reading the result ends a reduction."""
+    core = current_core()
+    earlier, core.accumulator = core.accumulator, None
+    if command.name == "idle" and result is None:
+        return
+    reduced = compute(op.function.reduce, values, 1)
+    if command.name != "reset_reduce":
+        continues = command.name == "reduce" and earlier is not None and earlier[0] is op
+        require(continues, "the reduction would start from stale registers")
+        reduced = compute(op.function, earlier[1], reduced)
+    if result is None:
+        core.accumulator = op, reduced
+    else:
         _one_per_partition(result, values)
-        result.write(compute(op.function.reduce, values, 1))
+        result.write(reduced)
 
 
 def _check_logarithm(values):

@@ -123,5 +123,6 @@ def _record_and_replay(core, body, indices):
 
 def _iterate(core, body, index):
     core.scopes.append(object())
+    core.accumulator = None
     require(body(index) is None, "a loop body cannot return a value")
     core.scopes.pop()

@@ -55,6 +55,7 @@ class Core:
         self.shared_allocations = 0
         self.control_flow = []  # each loop's trip count, and each barrier's tensor
         self.scopes = [object()]  # the kernel, then the loop iteration under way
+        self.accumulator = None  # the vector engine's: an operator, and what it has reduced so far
         self.tape = None  # the calls of that iteration, if it is being recorded
 
         # The rest serves a trace.

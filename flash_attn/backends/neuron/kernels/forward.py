@@ -47,12 +47,10 @@ class SoftmaxUpdate:
             Values(tiles.empty(old.shift.tile.shape)) for _ in range(3)
         )
 
-    def weights(self, index: int, scores: Tile, maxima: Values, dtype: str) -> Tensor:
-        """`maxima` are those of each bank's values."""
+    def weights(self, index: int, scores: Tile, largest: Values, dtype: str) -> Tensor:
         old_shift, shift = self._old.shift.column(index), self._shift.column(index)
-        largest = maxima.reduced(nl.maximum).tile
         nisa.tensor_scalar(
-            shift, largest, nl.multiply, -scores.factor, op1=nl.minimum, operand1=old_shift
+            shift, largest.tile, nl.multiply, -scores.factor, op1=nl.minimum, operand1=old_shift
         )
         nisa.activation(self._shrinkage.column(index), nl.exp, old_shift, scale=-1.0, bias=shift)
         weights = tiles.empty(scores.values.shape, dtype)
@@ -153,16 +151,8 @@ def _attend(
         ),
         BANKS_AHEAD,
     )
-
-    def score(index: int) -> tuple[Tile, Values]:
-        whole = tiles.empty((rows.height, step.width))
-        maxima = Values(tiles.empty((rows.height, len(banks))))
-        for bank, columns in enumerate(banks):
-            targets = whole[:, columns], maxima.column(bank)
-            tile = scores.tile(next(products), index, columns, *targets)
-        return tile._replace(values=whole), maxima
-
-    for index, scored in enumerate(tiles.ahead(map(score, range(rows.tiles)))):
+    scored_rows = (scores.row(products, index) for index in range(rows.tiles))
+    for index, scored in enumerate(tiles.ahead(scored_rows)):
         weights = update.weights(index, *scored, v.dtype)
         if mask is not None:
             for columns in banks:

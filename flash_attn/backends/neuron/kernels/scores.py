@@ -20,6 +20,7 @@ from flash_attn.backends.neuron.kernels.options import Call
 from flash_attn.backends.neuron.kernels.plan import Step
 from flash_attn.backends.neuron.kernels.tiles import LOWEST, Tensor
 from flash_attn.backends.neuron.kernels.values import Values, address, look_up
+from flash_attn.backends.neuron.tiling import BANK
 
 # With a smaller scale, a hidden product would not become a weight of zero.
 LEAST_DEFERRED_SCALE = 2.0**-30
@@ -49,12 +50,15 @@ class Tile(NamedTuple):
 class Scores:
     def __init__(self, call: Call, step: Step, rows: Rows) -> None:
         self._call, self._masked = call, step.masked
+        self._height, self._width = rows.height, step.width
         settings, options, start = call.settings, call.options, step.start.top(rows.height)
         self.bias = None if options.bias is None else Bias(options.bias, rows, start)
 
         # These count from the window's first key.
         diagonal = rows.block.diagonal - start + rows.nth
         self._selects_range = step.masked and defers_scale(call) and not tiles.is_trainium1()
+        is_bare = settings.plain and defers_scale(call)
+        self._is_one_instruction = is_bare and (self._selects_range or not step.masked)
         if step.masked:
             self._begin = diagonal + settings.lower
             self._end = (diagonal + (settings.upper + 1)).at_most(rows.block.end - start)
@@ -65,26 +69,45 @@ class Scores:
         if settings.segmented:
             self._load_segments(rows, step)
 
-    def tile(
+    def tile(self, products: Tensor, index: int, columns: slice) -> Tile:
+        """Of one bank."""
+        return self._finish(products, index, columns, None, {})
+
+    def row(self, products: Iterator[Tensor], index: int) -> tuple[Tile, Values]:
+        """Of the whole window, from each bank's products, with the rows' largest values."""
+        banks = tiles.spans(self._width, BANK)
+        whole = tiles.empty((self._height, self._width))
+        # The vector engine carries a maximum from bank to bank, if it does nothing else between.
+        maxima = Values(tiles.empty((self._height, 1 if self._is_one_instruction else len(banks))))
+        for bank, columns in enumerate(banks):
+            reduction = {"reduce_cmd": nisa.reduce_cmd.reset_reduce, "reduce_res": None}
+            if self._is_one_instruction and bank > 0:
+                reduction["reduce_cmd"] = nisa.reduce_cmd.reduce
+            if not self._is_one_instruction or columns is banks[-1]:
+                reduction["reduce_res"] = maxima.column(bank % maxima.width)
+            tile = self._finish(next(products), index, columns, whole[:, columns], reduction)
+        return tile._replace(values=whole), maxima.reduced(nl.maximum)
+
+    def _finish(
         self,
         products: Tensor,
         index: int,
         columns: slice,
-        target: Tensor | None = None,
-        maximum: Tensor | None = None,
+        target: Tensor | None,
+        reduction: dict[str, Any],
     ) -> Tile:
-        """With a `target`, the values land there, and each row's largest in `maximum`."""
+        """With a `target`, the last instruction writes there, and does the `reduction`."""
         values, factor, tanh = self._with_options(products, index, columns)
         predicates = list(self._predicates(index, columns))
         masks = [None] * self._selects_range + predicates
         for count, predicate in enumerate(masks, 1):
             is_final = count == len(masks) and target is not None
             result = target if is_final else tiles.empty(products.shape)
-            self._select(result, values, predicate, index, maximum if is_final else None)
+            self._select(result, values, predicate, index, reduction if is_final else {})
             values = result
         if target is not None and not masks:
-            nisa.tensor_scalar_reduce(target, values, nl.multiply, factor, nl.maximum, maximum)
-            return Tile(target, 1.0, tanh)
+            nisa.tensor_scalar_reduce(target, values, nl.multiply, 1.0, nl.maximum, **reduction)
+            values = target
         return Tile(values, factor, tanh)
 
     def _with_options(self, products: Tensor, index: int, columns: slice) -> Tile:
@@ -121,12 +144,14 @@ class Scores:
             yield self.bias.load(index, columns)
 
     def _select(
-        self, result: Tensor, values: Tensor, predicate: Tensor, index: int, maximum: Tensor | None
+        self,
+        result: Tensor,
+        values: Tensor,
+        predicate: Tensor,
+        index: int,
+        reduction: dict[str, Any],
     ) -> None:
         """Without a predicate it keeps each row's range. A masked window is one tile wide."""
-        reduction: dict[str, Any] = {}
-        if maximum is not None:
-            reduction = {"reduce_res": maximum, "reduce_cmd": nisa.reduce_cmd.reset_reduce}
         if predicate is not None:
             nisa.select_reduce(result, predicate, values, -math.inf, **reduction)
             return
