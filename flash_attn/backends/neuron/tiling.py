@@ -12,7 +12,8 @@ from flash_attn.backends.neuron.settings import Settings
 PARTITIONS = 128
 # The fp32 elements of one PSUM bank, which is the widest result of a matrix product.
 BANK = 512
-# The row tiles of a step, which share each load of its keys.
+# The row tiles of a step, which share its bookkeeping and each load of its keys. Twice as many fit
+# without options, at up to 128 16-bit channels.
 STEP_TILES = 8
 # The widest window's keys take this much of each partition: 8,192 of them at 128 16-bit channels.
 WINDOW_BYTES = 16 * 1024
@@ -63,13 +64,15 @@ class Tiling:
         kv_heads = keys.heads * splits // cores
         mixes_heads = not settings.heads_apart and settings.group <= STEP_TILES * PARTITIONS
         members = settings.group if mixes_heads else 1
-        tokens = _block_tokens(settings, members)
+        channels = round_up(max(settings.head_dim, settings.value_dim), PARTITIONS)
+        is_light = settings.plain and channels * settings.itemsize <= 2 * PARTITIONS
+        step_tiles = 2 * STEP_TILES if is_light and not decodes else STEP_TILES
+        tokens = _block_tokens(settings, members, step_tiles)
         tiles = ceil_div(tokens * members, PARTITIONS)
 
         # A step with few rows takes several KV heads, which lie side by side in memory.
-        channels = round_up(max(settings.head_dim, settings.value_dim), PARTITIONS)
         head_keys = WINDOW_BYTES * PARTITIONS // (channels * settings.itemsize)
-        most_units = min(STEP_TILES // tiles, head_keys // BANK) if mixes_heads else 1
+        most_units = min(step_tiles // tiles, head_keys // BANK) if mixes_heads else 1
         units = max(count for count in range(1, most_units + 1) if kv_heads % count == 0)
 
         widest = _power_of_two(head_keys // units) // (1 if settings.plain else 4)
@@ -116,10 +119,10 @@ def refusal(settings: Settings, bias_shape: tuple[int, ...] | None) -> str | Non
     return None
 
 
-def _block_tokens(settings: Settings, members: int) -> int:
+def _block_tokens(settings: Settings, members: int, step_tiles: int) -> int:
     """As many as a step holds, unless a block would then span much that is hidden from it."""
     typical = settings.queries.typical
-    most = _power_of_two(STEP_TILES * PARTITIONS // members)
+    most = _power_of_two(step_tiles * PARTITIONS // members)
     if settings.banded or settings.packed or settings.segmented:
         span = min(settings.keys.typical, settings.upper - settings.lower + 1)
         span = min(span, TYPICAL_SEGMENT) if settings.segmented else span
