@@ -17,6 +17,8 @@ BANK = 512
 STEP_TILES = 8
 # The widest window's keys take this much of each partition: 8,192 of them at 128 16-bit channels.
 WINDOW_BYTES = 16 * 1024
+# Of a window that takes the rest of a block's interior together with the edge after it.
+CLOSING_WIDTHS = (4 * BANK, 3 * BANK, 2 * BANK)
 # The host cannot see segments, and guesses their length.
 TYPICAL_SEGMENT = 2048
 
@@ -51,8 +53,9 @@ class Tiling:
     height: int  # of a tile
     # The cores that share each step by its keys. At 1, they have different heads instead.
     splits: int
-    # One core's windows: those that need no mask, widest first, and the one that has it.
+    # One core's windows, widest first: with no mask, with one on the last bank, and all masked.
     interior: tuple[int, ...]
+    closing: tuple[int, ...]
     edge: int
 
     @staticmethod
@@ -77,7 +80,10 @@ class Tiling:
 
         widest = _power_of_two(head_keys // units) // (1 if settings.plain else 4)
         visible = min(keys.room, settings.upper - settings.lower + 1)
-        widths = (widest >> halvings for halvings in range(4))
+        edge = overhang(ceil_div(keys.typical, splits))
+        interior = [widest >> halvings for halvings in range(4)]
+        closing = CLOSING_WIDTHS if splits == 1 and edge == BANK else ()
+        narrowest = min(widest, max(closing, default=BANK))
         if settings.packed:  # any sequence may end within a block
             blocks = queries.tokens // tokens + settings.sequences
         else:
@@ -91,8 +97,9 @@ class Tiling:
             tiles=tiles,
             height=round_up(ceil_div(tokens * members, tiles), 16),
             splits=splits,
-            interior=tuple(width for width in widths if BANK <= width <= visible // splits),
-            edge=overhang(ceil_div(keys.typical, splits)),
+            interior=tuple(x for x in interior if max(narrowest, BANK) <= x <= visible // splits),
+            closing=tuple(x for x in closing if x <= widest and x - BANK < visible),
+            edge=edge,
         )
 
 

@@ -1,9 +1,10 @@
 """Works out on the device which steps a call needs, and runs them. Internal.
 
 A block sees one range of keys. Its middle, where no row's band ends, is covered by the widest
-windows that fit, without a mask. Narrow masked windows cover the two edges:
+windows that fit, without a mask. Narrow masked windows cover the two edges. A closing window saves
+steps, by taking what is left of the middle together with the first masked keys after it:
 
-    begin |  edge  |  edge  |        interior        | interior |  edge  | end
+    begin | edge | edge |        interior        | interior |  closing : edge | edge | end
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ class Block(NamedTuple):
     key_origin: Values
     # Of the keys that it sees.
     end: Values
-    # The edge windows before the interior, and the keys in the interior.
+    # The edge windows before the interior, and the keys in interior and closing windows.
     leading: Values
     covered: Values
 
@@ -50,7 +51,12 @@ class Step(NamedTuple):
     # This core's window.
     start: Values
     width: int
-    masked: bool
+    # Every row sees so many keys at its start.
+    unmasked: int
+
+    @property
+    def masked(self) -> bool:
+        return self.unmasked < self.width
 
 
 class Plan:
@@ -59,7 +65,7 @@ class Plan:
     def __init__(self, call: Call) -> None:
         self.call, tiling = call, call.tiling
         self.corrupt = sequences.offsets_corrupt(call)
-        self._widths = (*tiling.interior, tiling.edge)
+        self._widths = (*tiling.interior, *tiling.closing, tiling.edge)
         self._segments = segments.key_ranges(call) if call.settings.segmented else None
 
         # Partition p plans the blocks from p * depth on, and counts their steps as it goes.
@@ -100,7 +106,7 @@ class Plan:
 
     def _run_tier(self, tier: int, body: Callable[[Step], None]) -> None:
         call, tiling, width = self.call, self.call.tiling, self._widths[tier]
-        masked = tier == len(tiling.interior)
+        unmasked = width if tier < len(tiling.interior) else width - tiling.edge
         start_field = len(Block._fields) + tier
         step_field = start_field + len(self._widths)
 
@@ -120,9 +126,9 @@ class Plan:
             record = self._record(number)
             block, nth = Block(*record[: len(Block._fields)]), step - record[step_field]
             start = record[start_field] + nth * (width * tiling.splits) + call.split * width
-            if masked:
+            if not unmasked:
                 start = (start + block.covered * (nth >= block.leading)).at_most(block.end)
-            body(Step(block, lane, number * tiling.lanes + lane.scalar(), start, width, masked))
+            body(Step(block, lane, number * tiling.lanes + lane.scalar(), start, width, unmasked))
 
         loops.for_each_pair(totals.reduced(nl.add).scalar(), tiling.lanes, visit)
 
@@ -164,9 +170,12 @@ class Plan:
 
         inside = reached = begin + leading * edge
         starts, counts = [], []
-        for width in tiling.interior:
+        # The masked part of a closing window starts within the interior, and has a key.
+        closing_end = first_row_end.at_most(block.end - 1) + edge
+        for tier, width in enumerate(self._widths[:-1]):
+            end = first_row_end if tier < len(tiling.interior) else closing_end
             starts.append(reached)
-            counts.append((first_row_end - reached).at_least(0) // (width * tiling.splits))
+            counts.append((end - reached).at_least(0) // (width * tiling.splits))
             reached = reached + counts[-1] * (width * tiling.splits)
         covered = reached - inside
         edges = (block.end - begin - covered).at_least(0).ceil_div(edge)

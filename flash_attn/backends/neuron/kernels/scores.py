@@ -49,7 +49,7 @@ class Tile(NamedTuple):
 
 class Scores:
     def __init__(self, call: Call, step: Step, rows: Rows) -> None:
-        self._call, self._masked = call, step.masked
+        self._call, self._unmasked = call, step.unmasked
         self._height, self._width = rows.height, step.width
         settings, options, start = call.settings, call.options, step.start.top(rows.height)
         self.bias = None if options.bias is None else Bias(options.bias, rows, start)
@@ -98,12 +98,17 @@ class Scores:
     ) -> Tile:
         """With a `target`, the last instruction writes there, and does the `reduction`."""
         values, factor, tanh = self._with_options(products, index, columns)
-        predicates = list(self._predicates(index, columns))
-        masks = [None] * self._selects_range + predicates
+        is_masked = columns.start >= self._unmasked
+        predicates = list(self._predicates(index, columns, is_masked))
+        masks = [None] * (is_masked and self._selects_range) + predicates
         for count, predicate in enumerate(masks, 1):
             is_final = count == len(masks) and target is not None
             result = target if is_final else tiles.empty(products.shape)
-            self._select(result, values, predicate, index, reduction if is_final else {})
+            keywords = reduction if is_final else {}
+            if predicate is None:
+                self._select_range(result, values, index, columns, keywords)
+            else:
+                nisa.select_reduce(result, predicate, values, -math.inf, **keywords)
             values = result
         if target is not None and not masks:
             nisa.tensor_scalar_reduce(target, values, nl.multiply, 1.0, nl.maximum, **reduction)
@@ -130,10 +135,11 @@ class Scores:
             tiles.add_into(scores, self.bias.load(index, columns))
         return Tile(scores, 1.0, tanh)
 
-    def _predicates(self, index: int, columns: slice) -> Iterator[Tensor]:
+    def _predicates(self, index: int, columns: slice, is_masked: bool) -> Iterator[Tensor]:
         """uint8 tiles that are 0 where a key is hidden."""
-        if self._masked and not self._selects_range:
-            keys, visible = self._columns[:, columns], tiles.empty(self._columns.shape, nl.uint8)
+        if is_masked and not self._selects_range:
+            keys = self._columns[:, columns]
+            visible = tiles.empty(keys.shape, nl.uint8)
             nisa.tensor_scalar(visible, keys, nl.greater_equal, self._begin.column(index))
             end = self._end.column(index)
             nisa.scalar_tensor_tensor(visible, keys, nl.less, end, nl.multiply, visible)
@@ -143,21 +149,13 @@ class Scores:
         if self.bias is not None and self._call.options.bias.dtype == nl.uint8:
             yield self.bias.load(index, columns)
 
-    def _select(
-        self,
-        result: Tensor,
-        values: Tensor,
-        predicate: Tensor,
-        index: int,
-        reduction: dict[str, Any],
+    def _select_range(
+        self, result: Tensor, values: Tensor, index: int, columns: slice, reduction: dict[str, Any]
     ) -> None:
-        """Without a predicate it keeps each row's range. A masked window is one tile wide."""
-        if predicate is not None:
-            nisa.select_reduce(result, predicate, values, -math.inf, **reduction)
-            return
-        bounds = self._begin.column(index), self._end.column(index)
-        comparisons = nl.greater_equal, nl.less
-        nisa.range_select(result, values, *comparisons, *bounds, on_false_value=LOWEST, **reduction)
+        tests = nl.greater_equal, nl.less, self._begin.column(index), self._end.column(index)
+        nisa.range_select(
+            result, values, *tests, range_start=columns.start, on_false_value=LOWEST, **reduction
+        )
 
     def _prepare_alibi(self, rows: Rows, diagonal: Values) -> None:
         slopes, shift = self._call.options.alibi_slopes, self._call.options.alibi_shift
