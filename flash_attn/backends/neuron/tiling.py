@@ -53,6 +53,8 @@ class Tiling:
     height: int  # of a tile
     # The cores that share each step by its keys. At 1, they have different heads instead.
     splits: int
+    # The cores that may work on one KV head, by its keys or by its query heads.
+    sharers: int
     # One core's windows, widest first: with no mask, with one on the last bank, and all masked.
     interior: tuple[int, ...]
     closing: tuple[int, ...]
@@ -63,10 +65,11 @@ class Tiling:
         queries, keys = settings.queries, settings.keys
         # Decoding is bound by memory, and reads longer runs of it if a core has all heads.
         decodes = queries.typical * settings.group <= PARTITIONS and keys.typical > BANK
-        splits = cores if keys.heads % cores or decodes else 1
-        kv_heads = keys.heads * splits // cores
+        splits = cores if queries.heads % cores or decodes else 1
+        sharers = cores if keys.heads % cores or decodes else 1
+        heads = queries.heads * splits // cores
         mixes_heads = not settings.heads_apart and settings.group <= STEP_TILES * PARTITIONS
-        members = settings.group if mixes_heads else 1
+        members = settings.group * splits // sharers if mixes_heads else 1
         channels = round_up(max(settings.head_dim, settings.value_dim), PARTITIONS)
         is_light = settings.plain and channels * settings.itemsize <= 2 * PARTITIONS
         step_tiles = 2 * STEP_TILES if is_light and not decodes else STEP_TILES
@@ -75,8 +78,9 @@ class Tiling:
 
         # A step with few rows takes several KV heads, which lie side by side in memory.
         head_keys = WINDOW_BYTES * PARTITIONS // (channels * settings.itemsize)
-        most_units = min(step_tiles // tiles, head_keys // BANK) if mixes_heads else 1
-        units = max(count for count in range(1, most_units + 1) if kv_heads % count == 0)
+        has_group = mixes_heads and members == settings.group
+        most_units = min(step_tiles // tiles, head_keys // BANK) if has_group else 1
+        units = max(count for count in range(1, most_units + 1) if heads % (count * members) == 0)
 
         widest = _power_of_two(head_keys // units) // (1 if settings.plain else 4)
         visible = min(keys.room, settings.upper - settings.lower + 1)
@@ -93,10 +97,11 @@ class Tiling:
             tokens,
             members,
             units,
-            lanes=kv_heads * settings.group // (units * members),
+            lanes=heads // (units * members),
             tiles=tiles,
             height=round_up(ceil_div(tokens * members, tiles), 16),
             splits=splits,
+            sharers=sharers,
             interior=tuple(x for x in interior if max(narrowest, BANK) <= x <= visible // splits),
             closing=tuple(x for x in closing if x <= widest and x - BANK < visible),
             edge=edge,

@@ -85,14 +85,15 @@ def flash_attention_backward(
     dropout = None if seed is None else Dropout(call)
 
     shape = settings.keys.tokens, settings.keys.heads, settings.head_dim + settings.value_dim
-    key_sums = [tiles.shared(f"key_sums_{i}", shape) for i in range(call.tiling.splits)]
+    key_sums = [tiles.shared(f"key_sums_{i}", shape) for i in range(call.tiling.sharers)]
     # Heads on different cores can share a bias, and two cores cannot add to one sum.
     owners = range(call.cores if with_dbias else 0)
     dbias = [tiles.shared(f"dbias_{core}", call.options.bias.shape) for core in owners]
     blank = plan.outside_blocks(0.0)
     for tensor in (*key_sums, *dbias, *((dq, delta) if call.ragged else ())):
         loops.fill(tensor, blank)
-    tensors = Tensors(dout, q, k, v, key_sums[call.split], dbias[call.core] if dbias else None)
+    own_sums = key_sums[call.core % len(key_sums)]
+    tensors = Tensors(dout, q, k, v, own_sums, dbias[call.core] if dbias else None)
 
     def start(block: Block, lane: Values, number: Index) -> None:
         rows, state = Rows(call, block, lane), row_sums.blank()
