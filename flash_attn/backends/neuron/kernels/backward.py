@@ -123,8 +123,8 @@ def flash_attention_backward(
 def _prepare_rows(
     rows: Rows, state: RowState, dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor
 ) -> None:
-    products = tiles.cast(rows.load(dout), nl.float32)
-    tiles.multiply_by(products, rows.load(out))
+    products = tiles.empty((rows.height, rows.tiles, out.shape[-1]))
+    nisa.tensor_tensor(dst=products, data1=rows.load(dout), data2=rows.load(out), op=nl.multiply)
     delta = Values(tiles.empty((rows.height, rows.tiles)))
     nisa.tensor_reduce(dst=delta.tile, op=nl.add, data=products, axis=2)
     delta = delta if dlse is None else delta - rows.load_statistic(dlse)

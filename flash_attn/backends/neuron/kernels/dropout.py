@@ -136,7 +136,7 @@ class Dropout:
         """(16, count or a few more): the keys from position `first` on, in each partition."""
         depth = ceil_div(count, PARTITIONS)
         sequence = self._coordinate(0, step.block.sequence)
-        head = self._coordinate(1, step.lane + self.call.first_lane)
+        head = self._coordinate(1, step.lane)
         positions = self._coordinate(2 + axis, Values.counting((1, depth), down=depth) + first)
         state = self._states[axis].absorbing(sequence).absorbing(head)
         high, low = positions.times(POSITION_STEP).plus(state).mixed()

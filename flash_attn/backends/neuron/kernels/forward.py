@@ -71,7 +71,8 @@ class SoftmaxUpdate:
         nisa.scalar_tensor_tensor(total, total, nl.multiply, shrinkage, nl.add, weighted_values)
 
     def commit(self) -> None:
-        self._old.row_sum.assign(self._old.row_sum * self._shrinkage + self._row_sum)
+        tiles.multiply_by(self._old.row_sum.tile, self._shrinkage.tile)
+        tiles.add_into(self._old.row_sum.tile, self._row_sum.tile)
         self._old.shift.assign(self._shift)
 
 

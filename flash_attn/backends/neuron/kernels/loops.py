@@ -38,8 +38,8 @@ def for_each_pair(outer: Index, inner: int, body: Callable[[Values, Values], Non
     def iteration(_: Index) -> None:
         body(major, minor)
         continues = minor < inner - 1
-        minor.assign((minor + 1) * continues)
-        major.assign(major + 1 - continues)
+        minor.fused(nl.add, 1, nl.multiply, continues, in_place=True)
+        major.fused(nl.add, 1, nl.subtract, continues, in_place=True)
 
     nl.fori_loop(0, outer * inner, iteration)
 

@@ -10,6 +10,7 @@ import math
 from functools import cached_property
 
 import nki.isa as nisa
+import nki.language as nl
 
 from flash_attn.backends.neuron.kernels import sequences, tiles
 from flash_attn.backends.neuron.kernels.options import Call
@@ -28,8 +29,7 @@ class Rows:
         # Cores that split the keys hold the same rows, and take turns to store results.
         self.stored = range(call.split, self.tiles, tiling.splits)
         self.block = block = Block(*(field.top(self.height) for field in block))
-        lane = lane.top(self.height) + call.first_lane
-        self.head = call.row_heads + lane * (tiling.units * tiling.members)
+        self.head = call.row_heads + lane.top(self.height) * (tiling.units * tiling.members)
         # The query's number within the block.
         self.nth = call.row_queries.at_most(block.queries - 1)
         self.token = (block.first_token + self.nth).clip(0, call.settings.queries.tokens - 1)
@@ -88,7 +88,7 @@ class Window:
         self.call, self.chunks = call, step.width // PARTITIONS
         settings, tiling, block = call.settings, call.tiling, step.block
         self._kv_lanes = settings.keys.heads // tiling.units
-        kv_lane = (step.lane + call.first_lane) // (settings.group // tiling.members)
+        kv_lane = step.lane // (settings.group // tiling.members)
         self._first: Index = None
         self._lost = None
         if not step.masked and call.options.block_table is None:
@@ -96,9 +96,9 @@ class Window:
             self._first = first_token * self._kv_lanes + kv_lane.scalar()
             return
 
-        positions = Values.counting((PARTITIONS, self.chunks)) + step.start
-        self._padding = positions >= block.end
-        tokens = positions.at_most(block.end - 1) + block.key_origin
+        self._positions = Values.counting((PARTITIONS, self.chunks)) + step.start
+        self._end = block.end
+        tokens = self._positions.fused(nl.minimum, block.end - 1, nl.add, block.key_origin)
         if call.options.block_table is not None:
             tokens, self._lost = sequences.through_pages(call, block.sequence, tokens)
         self._terms = (tokens, self._kv_lanes), (kv_lane, 1)
@@ -130,7 +130,7 @@ class Window:
         matrix = self._matrix(tensor)
         tile = tile.reshape((*tile.shape[:2], matrix.shape[1]))
         if self._first is None:
-            rows = address(*self._terms, (self._padding, matrix.shape[0]))
+            rows = address(*self._terms, (self._positions >= self._end, matrix.shape[0]))
             tiles.scatter(matrix, rows[:, chunks], tile, range(tile.shape[1]))
         else:
             nisa.dma_copy(dst=self._consecutive(matrix, chunks), src=tile)

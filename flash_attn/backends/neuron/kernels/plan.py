@@ -45,7 +45,7 @@ class Block(NamedTuple):
 
 class Step(NamedTuple):
     block: Block
-    lane: Values
+    lane: Values  # among those of both cores
     # Of the block and the lane together.
     number: Index
     # This core's window.
@@ -96,7 +96,7 @@ class Plan:
         def visit(index: Values, lane: Values) -> None:
             number = index.scalar()
             block = Block(*self._record(number)[: len(Block._fields)])
-            body(block, lane, number * lanes + lane.scalar())
+            body(block, lane + self.call.first_lane, number * lanes + lane.scalar())
 
         loops.for_each_pair(self.call.tiling.blocks, lanes, visit)
 
@@ -119,16 +119,21 @@ class Plan:
 
         def visit(step: Values, lane: Values) -> None:
             # A step belongs to the last block that starts no later.
-            begun = tiles.empty((1, 1))
-            per_partition = (first_steps <= step).reduced(nl.add)
-            nisa.tensor_partition_reduce(dst=begun, op=nl.add, data=per_partition.tile)
-            number = (Values(begun) - 1).scalar()
+            flags, counts, begun = map(tiles.empty, (stored.shape, (PARTITIONS, 1), (1, 1)))
+            nisa.tensor_scalar_reduce(
+                flags, first_steps.tile, nl.less_equal, step.tile, nl.add, counts
+            )
+            nisa.tensor_partition_reduce(dst=begun, op=nl.add, data=counts)
+            number = Values(begun).scalar() + -1
             record = self._record(number)
             block, nth = Block(*record[: len(Block._fields)]), step - record[step_field]
-            start = record[start_field] + nth * (width * tiling.splits) + call.split * width
+            start = nth.fused(nl.multiply, width * tiling.splits, nl.add, record[start_field])
+            start = start + call.split * width
             if not unmasked:
-                start = (start + block.covered * (nth >= block.leading)).at_most(block.end)
-            body(Step(block, lane, number * tiling.lanes + lane.scalar(), start, width, unmasked))
+                skipped = nth.fused(nl.greater_equal, block.leading, nl.multiply, block.covered)
+                start = start.fused(nl.add, skipped, nl.minimum, block.end)
+            number = number * tiling.lanes + lane.scalar()
+            body(Step(block, lane + call.first_lane, number, start, width, unmasked))
 
         loops.for_each_pair(totals.reduced(nl.add).scalar(), tiling.lanes, visit)
 

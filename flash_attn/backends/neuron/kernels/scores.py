@@ -61,7 +61,9 @@ class Scores:
         self._is_one_instruction = is_bare and (self._selects_range or not step.masked)
         if step.masked:
             self._begin = diagonal + settings.lower
-            self._end = (diagonal + (settings.upper + 1)).at_most(rows.block.end - start)
+            self._end = diagonal.fused(
+                nl.add, settings.upper + 1, nl.minimum, rows.block.end - start
+            )
         if options.alibi_slopes is not None or (step.masked and not self._selects_range):
             self._columns = Values.counting((1, step.width), down=0, height=rows.height).tile
         if options.alibi_slopes is not None:

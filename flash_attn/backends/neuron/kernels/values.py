@@ -83,8 +83,21 @@ class Values:
 
     def clip(self, least: Values | float, most: Values | float) -> Values:
         """Between numbers or single columns."""
-        result, low, high = tiles.empty(self.tile.shape), _operand(least), _operand(most)
-        nisa.tensor_scalar(result, self.tile, nl.minimum, high, op1=nl.maximum, operand1=low)
+        return self.fused(nl.minimum, most, nl.maximum, least)
+
+    def fused(
+        self,
+        op0: Any,
+        first: Values | float,
+        op1: Any,
+        second: Values | float,
+        in_place: bool = False,
+    ) -> Values:
+        """Two operators for the cost of one, with numbers or single columns."""
+        result = self.tile if in_place else tiles.empty(self.tile.shape)
+        nisa.tensor_scalar(
+            result, self.tile, op0, _operand(first), op1=op1, operand1=_operand(second)
+        )
         return Values(result)
 
     def outside(self, least: Values | float, most: Values | float) -> Values:
@@ -167,7 +180,9 @@ def address(*terms: tuple[Values, int]) -> Tensor:
     for index, stride in terms:
         term = tiles.cast(index.widened(width), nl.int32)
         if stride != 1:
-            tiles.multiply_by(term, tiles.filled(term.shape, stride, nl.int32))
+            strides = tiles.empty(term.shape, nl.int32)
+            nisa.iota(dst=strides, pattern=[[0, width]], offset=stride)  # spares the vector engine
+            tiles.multiply_by(term, strides)
         if total is not None:
             nisa.tensor_tensor(dst=term, data1=term, data2=total, op=nl.add)
         total = term
