@@ -138,7 +138,9 @@ def _block_tokens(settings: Settings, members: int, step_tiles: int) -> int:
     if settings.banded or settings.packed or settings.segmented:
         span = min(settings.keys.typical, settings.upper - settings.lower + 1)
         span = min(span, TYPICAL_SEGMENT) if settings.segmented else span
-        most = min(most, _power_of_two(max(span // 4, PARTITIONS // members, 1)))
+        # Beyond the width of an edge window, each further query adds hidden keys to all rows.
+        fitting = min(span // 4, max(span // 8, BANK))
+        most = min(most, _power_of_two(max(fitting, PARTITIONS // members, 1)))
     return min(most, typical) if settings.packed else ceil_div(typical, ceil_div(typical, most))
 
 
