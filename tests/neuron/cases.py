@@ -5,7 +5,7 @@ from conformance.catalog import DENSE_OPTIONS, OFFSETS, PACKED_OPTIONS, SMALL
 
 from flash_attn._verify.cases import Case
 
-# Tiles are 128 rows by 512 keys. Two cores split the keys if the KV heads are odd in number.
+# Tiles are 128 rows by 512 keys. Two cores split the keys if the query heads are odd in number.
 _CROSSING = Case("", 530, 650, batch=1, heads=1, head_dim=32)
 LONG = Case("2048", 2048, batch=1, heads=1, head_dim=128, causal=True)
 FP32 = _CROSSING.but(name="fp32-all-options", dtype=torch.float32, causal=True, **DENSE_OPTIONS)
@@ -40,6 +40,11 @@ TILE_EDGES = [
     ),
     Case("bias-bool-rows", 130, bias="1hq1", bias_dtype=torch.bool),
     Case("every-window", 20, 16_000, batch=1, heads=2, head_dim=8, causal=True),
+    *(
+        Case(f"closing-{keys}", 20, keys, batch=1, heads=2, head_dim=8, causal=causal)
+        for keys, causal in [(1024, False), (1025, False), (1540, True), (2047, True)]
+    ),
+    Case("cores-share-the-middle-kv-head", 70, 90, 1, 6, 3, 8, causal=True, alibi="h", sink=True),
     Case("interior-after-edges", 200, 4000, 1, 4, 2, 8, window=(3000, 10)),
     Case("interior-options", 130, 2700, 1, 2, 1, 8, causal=True, offsets=OFFSETS, **DENSE_OPTIONS),
     Case("several-units", 30, 1700, 1, 8, 8, 8, alibi="h", segments="sorted", sink=True),

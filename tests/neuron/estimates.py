@@ -68,7 +68,8 @@ def trace(q, k, problem, generation="trn2", backward=True):
     with simulated(generation, prefer_aws=False), mock.patch.object(sdk, "kernel", kernel):
         neuron.forward(q, k, k, problem, q, lse)
         if backward:
-            neuron.backward(q, None, q, k, k, q, lse, problem, lse, Gradients(q, k, k))
+            ordinary = torch.zeros(lse.shape)  # a coarse LSE would add a pass
+            neuron.backward(q, None, q, k, k, q, ordinary, problem, lse, Gradients(q, k, k))
     return traces
 
 

@@ -17,12 +17,12 @@ DOCUMENT_TILES = 40
 
 
 @functools.cache
-def long_causal():
-    return estimates.dense(LONG, 32, 8, upper=0)
+def causal(length):
+    return estimates.dense(length, 32, 8, upper=0)
 
 
 def test_a_long_call_is_a_small_program():
-    sizes = [each.instructions for each in long_causal()]
+    sizes = [each.instructions for each in causal(LONG)]
     assert sum(sizes) < 300_000
     shorter = [each.instructions for each in estimates.dense(LONG // 8, 8, 2, batch=3, upper=0)]
     assert sizes == pytest.approx(shorter, rel=0.02)
@@ -34,13 +34,14 @@ def test_a_batch_beyond_32_bits_of_elements_traces():
     assert each.tiles == 8 * 2**7 * 2**30 / estimates.TILE
 
 
-def test_ceilings():
-    forward, backward = (each.ceiling(32 * causal_scores(LONG)) for each in long_causal())
+@pytest.mark.parametrize("length", [LONG, 8192])
+def test_ceilings(length):
+    forward, backward = (each.ceiling(32 * causal_scores(length)) for each in causal(length))
     assert 0.50 <= forward < 1 and 0.45 <= backward < 1
 
 
 def test_stages_overlap_in_psum():
-    assert all(each.chip.cores[0].psum.peak >= 4 for each in long_causal())
+    assert all(each.chip.cores[0].psum.peak >= 4 for each in causal(LONG))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (6, 2)])
@@ -68,10 +69,13 @@ def test_a_window_visits_only_its_band():
         assert each.tiles == pytest.approx(3 * 4 * LONG / 128, rel=0.01)
 
 
-def test_paired_cores_share_one_kv_head():
-    for name, chip in estimates.dense(2048, 1, 1):
+@pytest.mark.parametrize("heads", [1, 2], ids=["by-keys", "by-heads"])
+def test_paired_cores_share_one_kv_head(heads):
+    for name, chip in estimates.dense(1024, heads, 1):
         first, second = (core.work["products"] for core in chip.cores)
-        assert first == second == estimates.PRODUCTS[name] * 2048**2 * estimates.HEAD_DIM / 2
+        assert (
+            first == second == estimates.PRODUCTS[name] * heads * 1024**2 * estimates.HEAD_DIM / 2
+        )
 
 
 def test_decoding_packs_a_group_and_reads_each_key_once():
@@ -85,7 +89,7 @@ def test_decoding_packs_a_group_and_reads_each_key_once():
 @pytest.mark.parametrize(
     ("dtype", "head_dim", "rows", "heads", "options"),
     [
-        (torch.bfloat16, 128, 1024, 1, False),
+        (torch.bfloat16, 128, 2048, 1, False),
         (torch.bfloat16, 256, 128, 8, False),
         (torch.float32, 256, 1024, 1, False),
         (torch.bfloat16, 128, 1024, 1, True),

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import nki.isa as nisa
 import nki.language as nl
 
-from flash_attn.backends.neuron.kernels import loops, tiles
+from flash_attn.backends.neuron.kernels import coarse, loops, tiles
 from flash_attn.backends.neuron.kernels.dropout import Dropout
 from flash_attn.backends.neuron.kernels.operands import Rows, RunningSums, Window
 from flash_attn.backends.neuron.kernels.options import Call, Options
@@ -29,14 +29,13 @@ from flash_attn.backends.neuron.tiling import BANK, PARTITIONS
 SPAN_BYTES = 2048
 
 
-class RowState:
-    """Views of a (height, tiles, D + 2) tile."""
+class RowState(coarse.Normaliser):
+    """Views of a (height, tiles, D + 3) tile."""
 
     def __init__(self, state: Tensor) -> None:
-        channels = state.shape[2] - 2
-        self.dq = state[:, :, :channels]
-        self.negated_lse = Values(state[:, :, channels])
-        self.delta = Values(state[:, :, channels + 1])
+        super().__init__(state)
+        channels = state.shape[2] - 3
+        self.dq, self.delta = state[:, :, :channels], Values(state[:, :, channels])
 
 
 class Tensors(NamedTuple):
@@ -81,7 +80,7 @@ def flash_attention_backward(
     call = Call(settings, Options.among(locals()))
     likes = {"dq": q, "dk": k, "dv": v, "delta": lse}
     dq, dk, dv, delta = (tiles.shared(name, x.shape, x.dtype) for name, x in likes.items())
-    plan, row_sums = Plan(call), RunningSums(call, settings.head_dim + 2)
+    plan, row_sums = Plan(call), RunningSums(call, "row_sums", settings.head_dim + 3)
     dropout = None if seed is None else Dropout(call)
 
     shape = settings.keys.tokens, settings.keys.heads, settings.head_dim + settings.value_dim
@@ -113,6 +112,7 @@ def flash_attention_backward(
         rows.store(dq, tiles.scaled(total, factor.tile, dq.dtype))
 
     plan.for_each_block(start)
+    coarse.refine(plan, row_sums, q, k, lse)
     plan.for_each_step(differentiate)
     complete = row_sums.complete()
     plan.for_each_block(finish)
@@ -134,11 +134,16 @@ def _prepare_rows(
     idle = log_sum.equals(-math.inf) | rows.padding
     spoiled = rows.block.spoiled
     state.delta.assign(delta.replaced(idle, 0).replaced(spoiled, math.nan))
-    state.negated_lse.assign((-log_sum).replaced(idle, -math.inf).replaced(spoiled, math.nan))
+    state.shift.assign((-log_sum).replaced(idle, -math.inf).replaced(spoiled, math.nan))
+    nisa.memset(dst=state.factor.tile, value=1.0)
 
 
 class Differentiation:
-    """One step."""
+    """One step.
+
+    The scores' gradients lack their row's factor, which would cost a pass of the vector engine. So
+    it goes into dQ's sum, and into the Q that makes dK.
+    """
 
     def __init__(
         self, call: Call, step: Step, state: RowState, tensors: Tensors, dropout: Dropout | None
@@ -149,6 +154,9 @@ class Differentiation:
         self.scores, self.mask = Scores(call, step, rows), dropout.mask(step) if dropout else None
         self.q, self.dout = rows.load(tensors.q), rows.load(tensors.dout)
         self.q_t, self.dout_t = tiles.channels_first(self.q), tiles.channels_first(self.dout)
+        for index in range(rows.tiles):
+            tile = self.q[:, index, :]
+            tiles.copy_on_scalar_engine(tile, tile, state.factor.column(index))
         self.k = window.load(tensors.k)
         self.k_t = window.channels_first(self.k)
         self.v_t = window.channels_first(window.load(tensors.v))
@@ -176,7 +184,8 @@ class Differentiation:
             return index
 
         for index in tiles.ahead(map(differentiate, indices)):
-            tiles.add_into(self.state.dq[:, index, :], tiles.weighted_sum(dscores[index], k, index))
+            dq, factor = self.state.dq[:, index, :], self.state.factor.column(index)
+            tiles.add_into(dq, tiles.weighted_sum(dscores[index], k, index), factor)
         head_dim = k.shape[2]
         for chunk, span in enumerate(tiles.spans(tiles.length(keys), PARTITIONS)):
             dk = tiles.contract((dscores[i][:, span], self.q[:, i, :]) for i in indices)
@@ -201,23 +210,26 @@ class Differentiation:
     ) -> None:
         """Writes the last two in the inputs' dtype, rounded once."""
         dbias = self.tensors.dbias
-        values, factor, tanh = self.scores.tile(products, index, columns)
+        values, scale, tanh = self.scores.tile(products, index, columns)
         exact = tiles.empty(weights.shape)
-        negated_lse, delta = self.state.negated_lse.column(index), self.state.delta.column(index)
-        nisa.activation(dst=exact, op=nl.exp, data=values, scale=factor, bias=negated_lse)
+        state = self.state
+        shift, factor, delta = (x.column(index) for x in (state.shift, state.factor, state.delta))
+        nisa.activation(dst=exact, op=nl.exp, data=values, scale=scale, bias=shift)
 
         if self.mask is None:
-            tiles.copy_on_scalar_engine(weights, exact)
+            tiles.copy_on_scalar_engine(weights, exact, factor)
         else:
             kept = self.mask.kept(self.rows.span(index), columns)
-            nisa.tensor_tensor(dst=weights, data1=exact, data2=kept, op=nl.multiply)
+            _combine(weights, exact, nl.multiply, factor, kept)
             dweights = _combine(kept, dweights, nl.multiply, self.call.settings.keep_scale, kept)
         if dbias is None and tanh is None:
             _combine(dscores, dweights, nl.subtract, delta, exact)
             return
         gradient = Values(_combine(exact, dweights, nl.subtract, delta, exact))
         if self.scores.bias is not None and dbias is not None:
-            self.scores.bias.add_gradient(dbias, index, columns, gradient.tile)
+            self.scores.bias.add_gradient(
+                dbias, index, columns, tiles.scaled(gradient.tile, factor)
+            )
         if tanh is not None:
             gradient = gradient * (1 - Values(tanh) * Values(tanh))
         tiles.copy_on_scalar_engine(dscores, gradient.tile)

@@ -149,13 +149,13 @@ class Window:
 class RunningSums:
     """Where each row's fp32 sums wait between steps. Cores that split the keys have a set each."""
 
-    def __init__(self, call: Call, channels: int) -> None:
+    def __init__(self, call: Call, name: str, channels: int) -> None:
         tiling = call.tiling
         shape = tiling.blocks * tiling.lanes, tiling.height, tiling.units * tiling.tiles, channels
         if tiling.splits == 1:
             self._sets = [tiles.scratch(shape)]
         else:
-            self._sets = [tiles.shared(f"row_sums_{i}", shape) for i in range(tiling.splits)]
+            self._sets = [tiles.shared(f"{name}_{i}", shape) for i in range(tiling.splits)]
         self._own = self._sets[call.split]
 
     def blank(self) -> Tensor:

@@ -18,7 +18,7 @@ import nki.language as nl
 
 from flash_attn.backends.neuron.kernels import loops, segments, sequences, tiles
 from flash_attn.backends.neuron.kernels.options import Call
-from flash_attn.backends.neuron.kernels.tiles import Index
+from flash_attn.backends.neuron.kernels.tiles import Index, Tensor
 from flash_attn.backends.neuron.kernels.values import Values, look_up
 from flash_attn.backends.neuron.tiling import PARTITIONS, ceil_div
 
@@ -71,7 +71,7 @@ class Plan:
         # Partition p plans the blocks from p * depth on, and counts their steps as it goes.
         depth, tiers = ceil_div(tiling.blocks, PARTITIONS), len(self._widths)
         self._records = tiles.scratch((PARTITIONS, depth, len(Block._fields) + 2 * tiers))
-        self._counted = counted = [Values.of(0) for _ in self._widths]
+        counted = [Values.of(0) for _ in self._widths]
 
         def plan(column: Values) -> None:
             block, begin = self._block(Values.counting(down=depth) + column)
@@ -84,13 +84,16 @@ class Plan:
                 total.assign(total + count)
 
         loops.for_each(depth, plan)
+        self._steps = [self._join_counts(tier, each) for tier, each in enumerate(counted)]
 
     def outside_blocks(self, value: float) -> Values:
         """The result of a row that no block writes."""
         return Values.of(value).replaced(self.corrupt, math.nan)
 
-    def for_each_block(self, body: Callable[[Block, Values, Index], None]) -> None:
-        """In each lane. The body gets the first three fields of a `Step`."""
+    def for_each_block(
+        self, body: Callable[[Block, Values, Index], None], passes: Index = 1
+    ) -> None:
+        """In each lane, if `passes` is 1 and not 0. The body gets a `Step`'s first three fields."""
         lanes = self.call.tiling.lanes
 
         def visit(index: Values, lane: Values) -> None:
@@ -98,31 +101,33 @@ class Plan:
             block = Block(*self._record(number)[: len(Block._fields)])
             body(block, lane + self.call.first_lane, number * lanes + lane.scalar())
 
-        loops.for_each_pair(self.call.tiling.blocks, lanes, visit)
+        loops.for_each_pair(self.call.tiling.blocks * passes, lanes, visit)
 
-    def for_each_step(self, body: Callable[[Step], None]) -> None:
+    def for_each_step(self, body: Callable[[Step], None], passes: Index = 1) -> None:
         for tier in range(len(self._widths)):
-            self._run_tier(tier, body)
+            self._run_tier(tier, body, passes)
 
-    def _run_tier(self, tier: int, body: Callable[[Step], None]) -> None:
+    def _first_steps(self, tier: int) -> Tensor:
+        return self._records[:, :, len(Block._fields) + len(self._widths) + tier]
+
+    def _join_counts(self, tier: int, counted: Values) -> Values:
+        """The partitions counted apart, so this adds the steps of those before. Returns the sum."""
+        totals, stored = counted.transposed(), self._first_steps(tier)
+        earlier = totals * (Values.counting((1, PARTITIONS), down=-1) < 0)
+        nisa.dma_copy(dst=stored, src=(Values(tiles.load(stored)) + earlier.reduced(nl.add)).tile)
+        return totals.reduced(nl.add)
+
+    def _run_tier(self, tier: int, body: Callable[[Step], None], passes: Index) -> None:
         call, tiling, width = self.call, self.call.tiling, self._widths[tier]
         unmasked = width if tier < len(tiling.interior) else width - tiling.edge
         start_field = len(Block._fields) + tier
         step_field = start_field + len(self._widths)
-
-        # The partitions counted apart, so add the steps of those before.
-        totals = self._counted[tier].transposed()
-        earlier = totals * (Values.counting((1, PARTITIONS), down=-1) < 0)
-        stored = self._records[:, :, step_field]
-        first_steps = Values(tiles.load(stored)) + earlier.reduced(nl.add)
-        nisa.dma_copy(dst=stored, src=first_steps.tile)
+        first_steps = tiles.load(self._first_steps(tier))
 
         def visit(step: Values, lane: Values) -> None:
             # A step belongs to the last block that starts no later.
-            flags, counts, begun = map(tiles.empty, (stored.shape, (PARTITIONS, 1), (1, 1)))
-            nisa.tensor_scalar_reduce(
-                flags, first_steps.tile, nl.less_equal, step.tile, nl.add, counts
-            )
+            flags, counts, begun = map(tiles.empty, (first_steps.shape, (PARTITIONS, 1), (1, 1)))
+            nisa.tensor_scalar_reduce(flags, first_steps, nl.less_equal, step.tile, nl.add, counts)
             nisa.tensor_partition_reduce(dst=begun, op=nl.add, data=counts)
             number = Values(begun).scalar() + -1
             record = self._record(number)
@@ -135,7 +140,7 @@ class Plan:
             number = number * tiling.lanes + lane.scalar()
             body(Step(block, lane + call.first_lane, number, start, width, unmasked))
 
-        loops.for_each_pair(totals.reduced(nl.add).scalar(), tiling.lanes, visit)
+        loops.for_each_pair(self._steps[tier].scalar() * passes, tiling.lanes, visit)
 
     def _record(self, number: Index) -> list[Values]:
         fields = self._records.shape[2]

@@ -24,6 +24,8 @@ from flash_attn.backends.neuron.tiling import BANK
 
 # With a smaller scale, a hidden product would not become a weight of zero.
 LEAST_DEFERRED_SCALE = 2.0**-30
+# The tensor engine runs so many PSUM banks ahead of the softmax.
+BANKS_AHEAD = 3
 
 
 def defers_scale(call: Call) -> bool:
@@ -50,7 +52,7 @@ class Tile(NamedTuple):
 class Scores:
     def __init__(self, call: Call, step: Step, rows: Rows) -> None:
         self._call, self._unmasked = call, step.unmasked
-        self._height, self._width = rows.height, step.width
+        self._rows, self._banks = rows, tiles.spans(step.width, BANK)
         settings, options, start = call.settings, call.options, step.start.top(rows.height)
         self.bias = None if options.bias is None else Bias(options.bias, rows, start)
 
@@ -75,12 +77,24 @@ class Scores:
         """Of one bank."""
         return self._finish(products, index, columns, None, {})
 
-    def row(self, products: Iterator[Tensor], index: int) -> tuple[Tile, Values]:
-        """Of the whole window, from each bank's products, with the rows' largest values."""
-        banks = tiles.spans(self._width, BANK)
-        whole = tiles.empty((self._height, self._width))
+    def whole_rows(
+        self, q_t: list[Tensor], k_t: list[list[Tensor]]
+    ) -> Iterator[tuple[Tile, Values]]:
+        """For each tile of rows, the whole window's scores and each row's largest value."""
+        rows = self._rows
+        products = (
+            tiles.dot(q_t, rows.span(index), k_t[rows.unit_of(index)], columns)
+            for index in range(rows.tiles)
+            for columns in self._banks
+        )
+        issued = tiles.ahead(products, BANKS_AHEAD)
+        return tiles.ahead(self._whole_row(issued, index) for index in range(rows.tiles))
+
+    def _whole_row(self, products: Iterator[Tensor], index: int) -> tuple[Tile, Values]:
+        banks, height = self._banks, self._rows.height
+        whole = tiles.empty((height, banks[-1].stop))
         # The vector engine carries a maximum from bank to bank, if it does nothing else between.
-        maxima = Values(tiles.empty((self._height, 1 if self._is_one_instruction else len(banks))))
+        maxima = Values(tiles.empty((height, 1 if self._is_one_instruction else len(banks))))
         for bank, columns in enumerate(banks):
             reduction = {"reduce_cmd": nisa.reduce_cmd.reset_reduce, "reduce_res": None}
             if self._is_one_instruction and bank > 0:

@@ -114,9 +114,9 @@ def scaled(tile: Tensor, factor: float | Tensor, dtype: str = nl.float32) -> Ten
     return result
 
 
-def copy_on_scalar_engine(target: Tensor, tile: Tensor) -> None:
+def copy_on_scalar_engine(target: Tensor, tile: Tensor, factor: float | Tensor = 1.0) -> None:
     """The vector engine is the busier one, and Trainium 1 has no `tensor_copy` on this."""
-    nisa.activation(dst=target, op=nl.copy, data=tile)
+    nisa.activation(dst=target, op=nl.copy, data=tile, scale=factor)
 
 
 def add_into(total: Tensor, tile: Tensor, factor: float | Tensor = 1.0) -> None:

@@ -118,6 +118,11 @@ class Values:
         nisa.activation(dst=result, op=function, data=self.tile)
         return Values(result)
 
+    def reciprocal(self) -> Values:
+        result = tiles.empty(self.tile.shape)
+        nisa.reciprocal(dst=result, data=self.tile)
+        return Values(result)
+
     def reduced(self, op: Any) -> Values:
         """Within each partition."""
         if self.width == 1:
