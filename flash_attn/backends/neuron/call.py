@@ -33,7 +33,7 @@ class Framework(Protocol):
 
 
 def capabilities() -> tuple[Capability, ...]:
-    """In either framework. `num_splits` is accepted, but does not change how keys are split."""
+    """In either framework. Any `num_splits` fixes the same tiling."""
     dtypes = ("float16", "bfloat16", "float32")
     return for_each_type(dtypes, features.TRAINING | features.CACHES, MAX_HEAD_DIM)
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flash_attn._core.checks import dropout_threshold
 
 Array = Any  # a torch tensor or a JAX array
 Problem = Any  # the same framework's Problem
+
+# With `num_splits`, a sequence's bits must not depend on its batch. So every such call is tiled as
+# if its sequences had so many rows and keys.
+FIXED_ROWS, FIXED_KEYS = 64, 8192
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class Side:
 
     tokens: int  # of the whole tensor
     room: int  # the most that one sequence can have
-    typical: int  # its room, or the mean if packed
+    typical: int  # what the tiling suits: its room, or the mean if packed
     heads: int
 
     @staticmethod
@@ -66,6 +70,10 @@ class Settings:
         reach = max(queries.room, keys.room)
         segmented = problem.segment_ids_q is not None
         heads_apart = problem.bias is not None or problem.rng_state is not None
+        # A bias and segment IDs are padded only for their own windows. No function takes them too.
+        if problem.num_splits and problem.bias is None and not segmented:
+            tokens = max(FIXED_ROWS >> (queries.heads // keys.heads - 1).bit_length(), 1)
+            queries, keys = replace(queries, typical=tokens), replace(keys, typical=FIXED_KEYS)
         return Settings(
             sequences,
             queries,
