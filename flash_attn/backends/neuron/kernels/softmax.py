@@ -20,7 +20,7 @@ class Softmax:
 
     def __init__(self, state: Tensor) -> None:
         channels = state.shape[2] - 2
-        self.total = state[:, :, :channels] if channels else None
+        self.total: Tensor = state[:, :, :channels] if channels else None
         self.row_sum = Values(state[:, :, channels])
         # The maximum, negated, as the exponential takes it.
         self.shift = Values(state[:, :, channels + 1])
