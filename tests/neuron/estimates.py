@@ -120,7 +120,8 @@ def main():
         )
         print(title, *cells, sep=" | ")
 
-    for length, heads, kv_heads in [(2**n, 32, 8) for n in (17, 15, 13, 11)] + [(2**15, 8, 1)]:
+    others = [(2**15, 8, 1), (2**13, 32, 32)]
+    for length, heads, kv_heads in [(2**n, 32, 8) for n in (17, 15, 13, 11)] + others:
         traces = dense(length, heads, kv_heads, upper=0)
         show(f"causal {length}, {heads} on {kv_heads}", traces, heads * causal_scores(length))
     for length in (2**15, 2**13):

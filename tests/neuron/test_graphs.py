@@ -1,5 +1,6 @@
 """What reaches Neuron's compiler: compiled graphs, and the operations around an eager call."""
 
+import dataclasses
 import functools
 import os
 from unittest import mock
@@ -92,6 +93,13 @@ def test_compiled_decoding_reaches_the_kernels():
     function, graphs = compiled(flash_attn_with_kvcache)
     serving.check(serving.build(DECODE), function)
     assert kernels_in(graphs) == [2]
+
+
+def test_a_compiled_mixed_batch_reaches_the_forward_kernel():
+    function, graphs = compiled(flash_attn_with_kvcache)
+    mix = dataclasses.replace(DECODE, queries=(1, 5), positions=True)
+    serving.check(serving.build(mix), function)
+    assert kernels_in(graphs) == [1]
 
 
 def test_dropout_survives_an_operator_that_narrows_int64():

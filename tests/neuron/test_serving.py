@@ -1,10 +1,11 @@
 """The cache function's tests, on the model."""
 
 import pytest
-from serving import test_arguments, test_cases, test_indices
+from serving import test_arguments, test_cases, test_fixed_splits, test_indices, test_mixed_batches
 from serving.calls import Scenario, build, check
 from serving.conftest import Target
 
+from flash_attn import flash_attn_with_kvcache
 from flash_attn._problem import indices
 from flash_attn.backends.neuron import sdk
 
@@ -15,6 +16,13 @@ SCENARIOS = [
     Scenario("long-pages", (2500, 600), heads=8, kv_heads=4, head_dim=8, page_size=48, sink=True),
     Scenario("long-rows", (2500, 600), 2, 2, head_dim=8, shuffled_rows=True, leftpad=(77, 0)),
     Scenario("many-heads", (9,), 1, 1, heads=20, kv_heads=20, head_dim=128, rotary_dim=128),
+]
+FIXED_SPLITS = ((1300, 1), (70, 66), (600, 3)), (2, 1), 8, 4
+MIX = {"lengths": (90, 20, 5), "queries": (1, 0, 20), "appended": 1, "rotary_dim": 32}
+PORTABLE_APPENDS = [
+    Scenario("packed-paged", **MIX, page_size=16, positions=True, spare_rows=(2, 3)),
+    Scenario("packed-rows", **MIX, shuffled_rows=True, leftpad=(70, 3, 0)),
+    Scenario("positions", queries=2, appended=2, rotary_dim=32, positions=True),
 ]
 
 
@@ -36,6 +44,16 @@ def test_case(target, launches, scenario):
     assert [name for name, _ in launches] == ["append"] * bool(scenario.appended) + ["forward"]
 
 
+@test_cases.scenarios(PORTABLE_APPENDS)
+def test_packed_tokens_and_positions(target, scenario):
+    check(build(scenario))
+
+
+def test_a_tree_is_refused_by_name(launches):
+    with pytest.raises(ValueError, match="tree_mask"):
+        flash_attn_with_kvcache(**build(Scenario(queries=3, trees=1)), backend="neuron")
+
+
 @test_indices.faults
 def test_bad_index_gives_nan_and_writes_nothing(target, unchecked, fault):
     test_indices.test_bad_index_gives_nan_and_writes_nothing(target, unchecked, fault)
@@ -50,6 +68,9 @@ def test_bad_index_gives_nan_and_writes_nothing(target, unchecked, fault):
         (test_indices.test_bad_index_of_a_read_gives_nan, (None, "block_table", (1, 1), -1, 0)),
         (test_indices.test_position_past_the_rotary_tables_gives_nan, (None,)),
         (test_indices.test_small_pages_behind_a_window_may_be_freed, ()),
+        (test_mixed_batches.test_used_queries_of_a_paged_call, ()),
+        (test_fixed_splits.test_a_cache_call_is_the_same_in_any_batch, FIXED_SPLITS),
+        (test_fixed_splits.test_packed_keys_are_the_same_in_any_batch, FIXED_SPLITS),
         (test_arguments.test_an_append_tells_autograd_that_the_cache_changed, ()),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
