@@ -100,6 +100,16 @@ def sum_with(**options):
     return lambda _: nisa.activation(tile(), nl.exp, tile(), reduce_res=tile(2, 1), **options)
 
 
+def maximum_in_parts(between=lambda: None):
+    large, small, maximum, out = tile(value=3), tile(), tile(2, 1), hbm(2, 1)
+    nisa.tensor_scalar_reduce(large, large, nl.add, 0.0, nl.maximum)
+    between()
+    goes_on = nisa.reduce_cmd.reduce
+    nisa.tensor_scalar_reduce(small, small, nl.add, 0.0, nl.maximum, maximum, reduce_cmd=goes_on)
+    nisa.dma_copy(out, maximum)
+    return out
+
+
 def scalar(data, op, operand):
     nisa.tensor_scalar(tile(*data.shape, data.dtype), data, op, operand)
 
@@ -183,6 +193,7 @@ VIOLATIONS = [
     ("unwritten elements", return_half_written),
     ("can be added to", lambda _: matmul(accumulate=True)),
     ("stale registers", sum_with(reduce_op=nl.add)),
+    ("stale registers", lambda _: maximum_in_parts(between=tile)),
     # Loops on the device.
     ("no Python value", in_loop(lambda _, i: range(i))),
     ("no Python value", in_loop(lambda _, i: i == 0)),
@@ -295,6 +306,10 @@ def test_arithmetic_rounds_integers_to_fp32(run):
     assert not run(body).any()
 
 
+def test_a_reduction_goes_on_in_the_next_instruction(run):
+    assert run(lambda _: maximum_in_parts()).tolist() == [[3], [3]]
+
+
 def test_range_select_has_one_filler(run):
     with pytest.raises(Violation, match="fills with the lowest"):
         run(lambda _: select_range(on_false_value=-np.inf), "trn2")
@@ -328,6 +343,49 @@ def test_a_core_sees_the_others_writes_only_after_a_barrier(run, waits):
     else:
         with pytest.raises(Violation, match="unwritten"):
             run(swap_rows, "trn2", cores=2)
+
+
+def running_sums(first=0.0, rows=20, written=20):
+    """A loop with a runtime view, a gather, and tiles that outlive an iteration."""
+
+    def body(_):
+        table, out, numbers = hbm(rows), hbm(20), tile(written)
+        nisa.iota(numbers, [[1, 4]], channel_multiplier=4)
+        nisa.dma_copy(table[:written], numbers)
+        total, row = tile(1, value=first), tile(1, 1, nl.int32, value=0)
+
+        def add(index):
+            values = tile(1)
+            nisa.dma_copy(values, table.vector_select(0, row))
+            nisa.tensor_tensor(total, total, values, nl.add)
+            nisa.tensor_scalar(row, row, nl.add, 1.0)
+            nisa.dma_copy(out[index * -1 + 19].reshape((1, 4)), total)
+
+        nl.fori_loop(0, 20, add)
+        return out
+
+    return body
+
+
+def test_a_replayed_loop_follows_its_values(run):
+    expected = 5 + np.arange(80).reshape(20, 4).cumsum(0)[::-1]
+    assert np.array_equal(run(running_sums(5.0)), expected)
+
+
+@each(
+    [
+        ("index out of bounds", running_sums(rows=19, written=19)),
+        ("read of unwritten memory", running_sums(written=19)),
+        (
+            "index out of bounds",
+            in_loop(lambda _, i: nl.ndarray((19, 4), nl.float32, nl.private_hbm)[i] and None, 20),
+        ),
+        ("a scalar wrapped", in_loop(lambda _, i: [i * 2**27].clear(), 20)),
+    ]
+)
+def test_a_replayed_loop_still_checks(run, rule, body):
+    with pytest.raises(Violation, match=rule):
+        run(body)
 
 
 def test_a_trace_counts_a_body_once_and_its_work_each_time(monkeypatch):

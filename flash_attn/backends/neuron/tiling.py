@@ -12,10 +12,13 @@ from flash_attn.backends.neuron.settings import Settings
 PARTITIONS = 128
 # The fp32 elements of one PSUM bank, which is the widest result of a matrix product.
 BANK = 512
-# The row tiles of a step, which share each load of its keys.
+# The row tiles of a step, which share its bookkeeping and each load of its keys. Twice as many fit
+# without options, at up to 128 16-bit channels.
 STEP_TILES = 8
 # The widest window's keys take this much of each partition: 8,192 of them at 128 16-bit channels.
 WINDOW_BYTES = 16 * 1024
+# Of a window that takes the rest of a block's interior together with the edge after it.
+CLOSING_WIDTHS = (4 * BANK, 3 * BANK, 2 * BANK)
 # The host cannot see segments, and guesses their length.
 TYPICAL_SEGMENT = 2048
 
@@ -50,8 +53,11 @@ class Tiling:
     height: int  # of a tile
     # The cores that share each step by its keys. At 1, they have different heads instead.
     splits: int
-    # One core's windows: those that need no mask, widest first, and the one that has it.
+    # The cores that may work on one KV head, by its keys or by its query heads.
+    sharers: int
+    # One core's windows, widest first: with no mask, with one on the last bank, and all masked.
     interior: tuple[int, ...]
+    closing: tuple[int, ...]
     edge: int
 
     @staticmethod
@@ -59,22 +65,29 @@ class Tiling:
         queries, keys = settings.queries, settings.keys
         # Decoding is bound by memory, and reads longer runs of it if a core has all heads.
         decodes = queries.typical * settings.group <= PARTITIONS and keys.typical > BANK
-        splits = cores if keys.heads % cores or decodes else 1
-        kv_heads = keys.heads * splits // cores
+        splits = cores if queries.heads % cores or decodes else 1
+        sharers = cores if keys.heads % cores or decodes else 1
+        heads = queries.heads * splits // cores
         mixes_heads = not settings.heads_apart and settings.group <= STEP_TILES * PARTITIONS
-        members = settings.group if mixes_heads else 1
-        tokens = _block_tokens(settings, members)
+        members = settings.group * splits // sharers if mixes_heads else 1
+        channels = round_up(max(settings.head_dim, settings.value_dim), PARTITIONS)
+        is_light = settings.plain and channels * settings.itemsize <= 2 * PARTITIONS
+        step_tiles = 2 * STEP_TILES if is_light and not decodes else STEP_TILES
+        tokens = _block_tokens(settings, members, step_tiles)
         tiles = ceil_div(tokens * members, PARTITIONS)
 
         # A step with few rows takes several KV heads, which lie side by side in memory.
-        channels = round_up(max(settings.head_dim, settings.value_dim), PARTITIONS)
         head_keys = WINDOW_BYTES * PARTITIONS // (channels * settings.itemsize)
-        most_units = min(STEP_TILES // tiles, head_keys // BANK) if mixes_heads else 1
-        units = max(count for count in range(1, most_units + 1) if kv_heads % count == 0)
+        has_group = mixes_heads and members == settings.group
+        most_units = min(step_tiles // tiles, head_keys // BANK) if has_group else 1
+        units = max(count for count in range(1, most_units + 1) if heads % (count * members) == 0)
 
         widest = _power_of_two(head_keys // units) // (1 if settings.plain else 4)
         visible = min(keys.room, settings.upper - settings.lower + 1)
-        widths = (widest >> halvings for halvings in range(4))
+        edge = overhang(ceil_div(keys.typical, splits))
+        interior = [widest >> halvings for halvings in range(4)]
+        closing = CLOSING_WIDTHS if splits == 1 and edge == BANK else ()
+        narrowest = min(widest, max(closing, default=BANK))
         if settings.packed:  # any sequence may end within a block
             blocks = queries.tokens // tokens + settings.sequences
         else:
@@ -84,12 +97,14 @@ class Tiling:
             tokens,
             members,
             units,
-            lanes=kv_heads * settings.group // (units * members),
+            lanes=heads // (units * members),
             tiles=tiles,
             height=round_up(ceil_div(tokens * members, tiles), 16),
             splits=splits,
-            interior=tuple(width for width in widths if BANK <= width <= visible // splits),
-            edge=overhang(ceil_div(keys.typical, splits)),
+            sharers=sharers,
+            interior=tuple(x for x in interior if max(narrowest, BANK) <= x <= visible // splits),
+            closing=tuple(x for x in closing if x <= widest and x - BANK < visible),
+            edge=edge,
         )
 
 
@@ -116,14 +131,16 @@ def refusal(settings: Settings, bias_shape: tuple[int, ...] | None) -> str | Non
     return None
 
 
-def _block_tokens(settings: Settings, members: int) -> int:
+def _block_tokens(settings: Settings, members: int, step_tiles: int) -> int:
     """As many as a step holds, unless a block would then span much that is hidden from it."""
     typical = settings.queries.typical
-    most = _power_of_two(STEP_TILES * PARTITIONS // members)
+    most = _power_of_two(step_tiles * PARTITIONS // members)
     if settings.banded or settings.packed or settings.segmented:
         span = min(settings.keys.typical, settings.upper - settings.lower + 1)
         span = min(span, TYPICAL_SEGMENT) if settings.segmented else span
-        most = min(most, _power_of_two(max(span // 4, PARTITIONS // members, 1)))
+        # Beyond the width of an edge window, each further query adds hidden keys to all rows.
+        fitting = min(span // 4, max(span // 8, BANK))
+        most = min(most, _power_of_two(max(fitting, PARTITIONS // members, 1)))
     return min(most, typical) if settings.packed else ceil_div(typical, ceil_div(typical, most))
 
 

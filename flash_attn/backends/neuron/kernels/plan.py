@@ -1,9 +1,10 @@
 """Works out on the device which steps a call needs, and runs them. Internal.
 
 A block sees one range of keys. Its middle, where no row's band ends, is covered by the widest
-windows that fit, without a mask. Narrow masked windows cover the two edges:
+windows that fit, without a mask. Narrow masked windows cover the two edges. A closing window saves
+steps, by taking what is left of the middle together with the first masked keys after it:
 
-    begin |  edge  |  edge  |        interior        | interior |  edge  | end
+    begin | edge | edge |        interior        | interior |  closing : edge | edge | end
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import nki.language as nl
 
 from flash_attn.backends.neuron.kernels import loops, segments, sequences, tiles
 from flash_attn.backends.neuron.kernels.options import Call
-from flash_attn.backends.neuron.kernels.tiles import Index
+from flash_attn.backends.neuron.kernels.tiles import Index, Tensor
 from flash_attn.backends.neuron.kernels.values import Values, look_up
 from flash_attn.backends.neuron.tiling import PARTITIONS, ceil_div
 
@@ -37,20 +38,25 @@ class Block(NamedTuple):
     key_origin: Values
     # Of the keys that it sees.
     end: Values
-    # The edge windows before the interior, and the keys in the interior.
+    # The edge windows before the interior, and the keys in interior and closing windows.
     leading: Values
     covered: Values
 
 
 class Step(NamedTuple):
     block: Block
-    lane: Values
+    lane: Values  # among those of both cores
     # Of the block and the lane together.
     number: Index
     # This core's window.
     start: Values
     width: int
-    masked: bool
+    # Every row sees so many keys at its start.
+    unmasked: int
+
+    @property
+    def masked(self) -> bool:
+        return self.unmasked < self.width
 
 
 class Plan:
@@ -59,13 +65,13 @@ class Plan:
     def __init__(self, call: Call) -> None:
         self.call, tiling = call, call.tiling
         self.corrupt = sequences.offsets_corrupt(call)
-        self._widths = (*tiling.interior, tiling.edge)
+        self._widths = (*tiling.interior, *tiling.closing, tiling.edge)
         self._segments = segments.key_ranges(call) if call.settings.segmented else None
 
         # Partition p plans the blocks from p * depth on, and counts their steps as it goes.
         depth, tiers = ceil_div(tiling.blocks, PARTITIONS), len(self._widths)
         self._records = tiles.scratch((PARTITIONS, depth, len(Block._fields) + 2 * tiers))
-        self._counted = counted = [Values.of(0) for _ in self._widths]
+        counted = [Values.of(0) for _ in self._widths]
 
         def plan(column: Values) -> None:
             block, begin = self._block(Values.counting(down=depth) + column)
@@ -78,53 +84,63 @@ class Plan:
                 total.assign(total + count)
 
         loops.for_each(depth, plan)
+        self._steps = [self._join_counts(tier, each) for tier, each in enumerate(counted)]
 
     def outside_blocks(self, value: float) -> Values:
         """The result of a row that no block writes."""
         return Values.of(value).replaced(self.corrupt, math.nan)
 
-    def for_each_block(self, body: Callable[[Block, Values, Index], None]) -> None:
-        """In each lane. The body gets the first three fields of a `Step`."""
+    def for_each_block(
+        self, body: Callable[[Block, Values, Index], None], passes: Index = 1
+    ) -> None:
+        """In each lane, if `passes` is 1 and not 0. The body gets a `Step`'s first three fields."""
         lanes = self.call.tiling.lanes
 
         def visit(index: Values, lane: Values) -> None:
             number = index.scalar()
             block = Block(*self._record(number)[: len(Block._fields)])
-            body(block, lane, number * lanes + lane.scalar())
+            body(block, lane + self.call.first_lane, number * lanes + lane.scalar())
 
-        loops.for_each_pair(self.call.tiling.blocks, lanes, visit)
+        loops.for_each_pair(self.call.tiling.blocks * passes, lanes, visit)
 
-    def for_each_step(self, body: Callable[[Step], None]) -> None:
+    def for_each_step(self, body: Callable[[Step], None], passes: Index = 1) -> None:
         for tier in range(len(self._widths)):
-            self._run_tier(tier, body)
+            self._run_tier(tier, body, passes)
 
-    def _run_tier(self, tier: int, body: Callable[[Step], None]) -> None:
+    def _first_steps(self, tier: int) -> Tensor:
+        return self._records[:, :, len(Block._fields) + len(self._widths) + tier]
+
+    def _join_counts(self, tier: int, counted: Values) -> Values:
+        """The partitions counted apart, so this adds the steps of those before. Returns the sum."""
+        totals, stored = counted.transposed(), self._first_steps(tier)
+        earlier = totals * (Values.counting((1, PARTITIONS), down=-1) < 0)
+        nisa.dma_copy(dst=stored, src=(Values(tiles.load(stored)) + earlier.reduced(nl.add)).tile)
+        return totals.reduced(nl.add)
+
+    def _run_tier(self, tier: int, body: Callable[[Step], None], passes: Index) -> None:
         call, tiling, width = self.call, self.call.tiling, self._widths[tier]
-        masked = tier == len(tiling.interior)
+        unmasked = width if tier < len(tiling.interior) else width - tiling.edge
         start_field = len(Block._fields) + tier
         step_field = start_field + len(self._widths)
-
-        # The partitions counted apart, so add the steps of those before.
-        totals = self._counted[tier].transposed()
-        earlier = totals * (Values.counting((1, PARTITIONS), down=-1) < 0)
-        stored = self._records[:, :, step_field]
-        first_steps = Values(tiles.load(stored)) + earlier.reduced(nl.add)
-        nisa.dma_copy(dst=stored, src=first_steps.tile)
+        first_steps = tiles.load(self._first_steps(tier))
 
         def visit(step: Values, lane: Values) -> None:
             # A step belongs to the last block that starts no later.
-            begun = tiles.empty((1, 1))
-            per_partition = (first_steps <= step).reduced(nl.add)
-            nisa.tensor_partition_reduce(dst=begun, op=nl.add, data=per_partition.tile)
-            number = (Values(begun) - 1).scalar()
+            flags, counts, begun = map(tiles.empty, (first_steps.shape, (PARTITIONS, 1), (1, 1)))
+            nisa.tensor_scalar_reduce(flags, first_steps, nl.less_equal, step.tile, nl.add, counts)
+            nisa.tensor_partition_reduce(dst=begun, op=nl.add, data=counts)
+            number = Values(begun).scalar() + -1
             record = self._record(number)
             block, nth = Block(*record[: len(Block._fields)]), step - record[step_field]
-            start = record[start_field] + nth * (width * tiling.splits) + call.split * width
-            if masked:
-                start = (start + block.covered * (nth >= block.leading)).at_most(block.end)
-            body(Step(block, lane, number * tiling.lanes + lane.scalar(), start, width, masked))
+            start = nth.fused(nl.multiply, width * tiling.splits, nl.add, record[start_field])
+            start = start + call.split * width
+            if not unmasked:
+                skipped = nth.fused(nl.greater_equal, block.leading, nl.multiply, block.covered)
+                start = start.fused(nl.add, skipped, nl.minimum, block.end)
+            number = number * tiling.lanes + lane.scalar()
+            body(Step(block, lane + call.first_lane, number, start, width, unmasked))
 
-        loops.for_each_pair(totals.reduced(nl.add).scalar(), tiling.lanes, visit)
+        loops.for_each_pair(self._steps[tier].scalar() * passes, tiling.lanes, visit)
 
     def _record(self, number: Index) -> list[Values]:
         fields = self._records.shape[2]
@@ -164,9 +180,12 @@ class Plan:
 
         inside = reached = begin + leading * edge
         starts, counts = [], []
-        for width in tiling.interior:
+        # The masked part of a closing window starts within the interior, and has a key.
+        closing_end = first_row_end.at_most(block.end - 1) + edge
+        for tier, width in enumerate(self._widths[:-1]):
+            end = first_row_end if tier < len(tiling.interior) else closing_end
             starts.append(reached)
-            counts.append((first_row_end - reached).at_least(0) // (width * tiling.splits))
+            counts.append((end - reached).at_least(0) // (width * tiling.splits))
             reached = reached + counts[-1] * (width * tiling.splits)
         covered = reached - inside
         edges = (block.end - begin - covered).at_least(0).ceil_div(edge)

@@ -20,9 +20,12 @@ from flash_attn.backends.neuron.kernels.options import Call
 from flash_attn.backends.neuron.kernels.plan import Step
 from flash_attn.backends.neuron.kernels.tiles import LOWEST, Tensor
 from flash_attn.backends.neuron.kernels.values import Values, address, look_up
+from flash_attn.backends.neuron.tiling import BANK
 
 # With a smaller scale, a hidden product would not become a weight of zero.
 LEAST_DEFERRED_SCALE = 2.0**-30
+# The tensor engine runs so many PSUM banks ahead of the softmax.
+BANKS_AHEAD = 3
 
 
 def defers_scale(call: Call) -> bool:
@@ -48,16 +51,21 @@ class Tile(NamedTuple):
 
 class Scores:
     def __init__(self, call: Call, step: Step, rows: Rows) -> None:
-        self._call, self._masked = call, step.masked
+        self._call, self._unmasked = call, step.unmasked
+        self._rows, self._banks = rows, tiles.spans(step.width, BANK)
         settings, options, start = call.settings, call.options, step.start.top(rows.height)
         self.bias = None if options.bias is None else Bias(options.bias, rows, start)
 
         # These count from the window's first key.
         diagonal = rows.block.diagonal - start + rows.nth
         self._selects_range = step.masked and defers_scale(call) and not tiles.is_trainium1()
+        is_bare = settings.plain and defers_scale(call)
+        self._is_one_instruction = is_bare and (self._selects_range or not step.masked)
         if step.masked:
             self._begin = diagonal + settings.lower
-            self._end = (diagonal + (settings.upper + 1)).at_most(rows.block.end - start)
+            self._end = diagonal.fused(
+                nl.add, settings.upper + 1, nl.minimum, rows.block.end - start
+            )
         if options.alibi_slopes is not None or (step.masked and not self._selects_range):
             self._columns = Values.counting((1, step.width), down=0, height=rows.height).tile
         if options.alibi_slopes is not None:
@@ -65,26 +73,62 @@ class Scores:
         if settings.segmented:
             self._load_segments(rows, step)
 
-    def tile(
+    def tile(self, products: Tensor, index: int, columns: slice) -> Tile:
+        """Of one bank."""
+        return self._finish(products, index, columns, None, {})
+
+    def whole_rows(
+        self, q_t: list[Tensor], k_t: list[list[Tensor]]
+    ) -> Iterator[tuple[Tile, Values]]:
+        """For each tile of rows, the whole window's scores and each row's largest value."""
+        rows = self._rows
+        products = (
+            tiles.dot(q_t, rows.span(index), k_t[rows.unit_of(index)], columns)
+            for index in range(rows.tiles)
+            for columns in self._banks
+        )
+        issued = tiles.ahead(products, BANKS_AHEAD)
+        return tiles.ahead(self._whole_row(issued, index) for index in range(rows.tiles))
+
+    def _whole_row(self, products: Iterator[Tensor], index: int) -> tuple[Tile, Values]:
+        banks, height = self._banks, self._rows.height
+        whole = tiles.empty((height, banks[-1].stop))
+        # The vector engine carries a maximum from bank to bank, if it does nothing else between.
+        maxima = Values(tiles.empty((height, 1 if self._is_one_instruction else len(banks))))
+        for bank, columns in enumerate(banks):
+            reduction = {"reduce_cmd": nisa.reduce_cmd.reset_reduce, "reduce_res": None}
+            if self._is_one_instruction and bank > 0:
+                reduction["reduce_cmd"] = nisa.reduce_cmd.reduce
+            if not self._is_one_instruction or columns is banks[-1]:
+                reduction["reduce_res"] = maxima.column(bank % maxima.width)
+            tile = self._finish(next(products), index, columns, whole[:, columns], reduction)
+        return tile._replace(values=whole), maxima.reduced(nl.maximum)
+
+    def _finish(
         self,
         products: Tensor,
         index: int,
         columns: slice,
-        target: Tensor | None = None,
-        maximum: Tensor | None = None,
+        target: Tensor | None,
+        reduction: dict[str, Any],
     ) -> Tile:
-        """With a `target`, the values land there, and each row's largest in `maximum`."""
+        """With a `target`, the last instruction writes there, and does the `reduction`."""
         values, factor, tanh = self._with_options(products, index, columns)
-        predicates = list(self._predicates(index, columns))
-        masks = [None] * self._selects_range + predicates
+        is_masked = columns.start >= self._unmasked
+        predicates = list(self._predicates(index, columns, is_masked))
+        masks = [None] * (is_masked and self._selects_range) + predicates
         for count, predicate in enumerate(masks, 1):
             is_final = count == len(masks) and target is not None
             result = target if is_final else tiles.empty(products.shape)
-            self._select(result, values, predicate, index, maximum if is_final else None)
+            keywords = reduction if is_final else {}
+            if predicate is None:
+                self._select_range(result, values, index, columns, keywords)
+            else:
+                nisa.select_reduce(result, predicate, values, -math.inf, **keywords)
             values = result
         if target is not None and not masks:
-            nisa.tensor_scalar_reduce(target, values, nl.multiply, factor, nl.maximum, maximum)
-            return Tile(target, 1.0, tanh)
+            nisa.tensor_scalar_reduce(target, values, nl.multiply, 1.0, nl.maximum, **reduction)
+            values = target
         return Tile(values, factor, tanh)
 
     def _with_options(self, products: Tensor, index: int, columns: slice) -> Tile:
@@ -107,10 +151,11 @@ class Scores:
             tiles.add_into(scores, self.bias.load(index, columns))
         return Tile(scores, 1.0, tanh)
 
-    def _predicates(self, index: int, columns: slice) -> Iterator[Tensor]:
+    def _predicates(self, index: int, columns: slice, is_masked: bool) -> Iterator[Tensor]:
         """uint8 tiles that are 0 where a key is hidden."""
-        if self._masked and not self._selects_range:
-            keys, visible = self._columns[:, columns], tiles.empty(self._columns.shape, nl.uint8)
+        if is_masked and not self._selects_range:
+            keys = self._columns[:, columns]
+            visible = tiles.empty(keys.shape, nl.uint8)
             nisa.tensor_scalar(visible, keys, nl.greater_equal, self._begin.column(index))
             end = self._end.column(index)
             nisa.scalar_tensor_tensor(visible, keys, nl.less, end, nl.multiply, visible)
@@ -120,19 +165,13 @@ class Scores:
         if self.bias is not None and self._call.options.bias.dtype == nl.uint8:
             yield self.bias.load(index, columns)
 
-    def _select(
-        self, result: Tensor, values: Tensor, predicate: Tensor, index: int, maximum: Tensor | None
+    def _select_range(
+        self, result: Tensor, values: Tensor, index: int, columns: slice, reduction: dict[str, Any]
     ) -> None:
-        """Without a predicate it keeps each row's range. A masked window is one tile wide."""
-        reduction: dict[str, Any] = {}
-        if maximum is not None:
-            reduction = {"reduce_res": maximum, "reduce_cmd": nisa.reduce_cmd.reset_reduce}
-        if predicate is not None:
-            nisa.select_reduce(result, predicate, values, -math.inf, **reduction)
-            return
-        bounds = self._begin.column(index), self._end.column(index)
-        comparisons = nl.greater_equal, nl.less
-        nisa.range_select(result, values, *comparisons, *bounds, on_false_value=LOWEST, **reduction)
+        tests = nl.greater_equal, nl.less, self._begin.column(index), self._end.column(index)
+        nisa.range_select(
+            result, values, *tests, range_start=columns.start, on_false_value=LOWEST, **reduction
+        )
 
     def _prepare_alibi(self, rows: Rows, diagonal: Values) -> None:
         slopes, shift = self._call.options.alibi_slopes, self._call.options.alibi_shift
