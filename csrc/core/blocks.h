@@ -41,8 +41,7 @@ class TileBlocks {
 
   // A backward `masks_absent_rows`, since their recomputed weights may overflow.
   FLASH_INLINE TileBlocks(const Schedule& schedule, const Tile& tile, const Band& band,
-                          bool masks_absent_rows)
- {
+                          bool masks_absent_rows) {
     const int rows = kRows ? kRows : schedule.tile_rows;
     index_ = tile.batch * schedule.tiles_per_sequence + tile.row / rows;
     const Sight sight = Sight::of(band, tile.row, rows);

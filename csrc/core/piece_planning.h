@@ -14,8 +14,8 @@ struct TileShape {
 // How many heads of a group share a tile: the number that makes the fewest tiles.
 inline int packed_heads(const Problem& problem, int tile_rows, bool batch_invariant) {
   if (problem.rng_state) return 1;  // the columns' dropout keys differ from head to head
-  const int64_t mean = problem.packed() ? problem.queries.rows / greater(problem.batch, 1)
-                                        : problem.queries.rows;
+  const int64_t mean =
+      problem.packed() ? problem.queries.rows / greater(problem.batch, 1) : problem.queries.rows;
   const int tokens = batch_invariant ? 1 : greater<int64_t>(mean, 1);
   const auto tiles = [&](int heads) {
     return int64_t{ceil_div(tokens, tile_rows / heads)} * (problem.group() / heads);
@@ -35,7 +35,8 @@ inline int visible_keys(const Problem& problem, int tokens) {
 }
 
 // How many teams the call should have, or 0 if a list would gain more than it costs.
-inline int teams_for(const Problem& problem, const Schedule& schedule, int blocks, Machine machine) {
+inline int teams_for(const Problem& problem, const Schedule& schedule, int blocks,
+                     Machine machine) {
   constexpr int kMostSequences = 1024;  // every thread block reads all their lengths
   constexpr double kListSteps = 3;
   // Shares are fixed, so one multiprocessor is left to other streams.
@@ -45,17 +46,20 @@ inline int teams_for(const Problem& problem, const Schedule& schedule, int block
   if (problem.packed() || problem.batch > kMostSequences || line > kMaxRows || teams == 0) return 0;
 
   // Early tiles of a causal sequence have less to do, and so do all if they wait for memory.
-  const double hidden = problem.upper < kMaxRows || problem.lower > -kMaxRows
-                            ? lesser(0.5 * problem.queries.rows / (greater(blocks, 1) * schedule.block_columns), 0.5)
-                            : 0;
+  const double hidden =
+      problem.upper < kMaxRows || problem.lower > -kMaxRows
+          ? lesser(0.5 * problem.queries.rows / (greater(blocks, 1) * schedule.block_columns), 0.5)
+          : 0;
   const double slack = schedule.tiles_per_sequence == 1 ? 1.4 : 1.05;
   const double busy = double(teams * members) / machine.resident_blocks * (1 - hidden) * slack;
   const bool pays = double(line) / teams * (1 - busy) <= kListSteps;
-  return pays ? lesser<int64_t>(teams, ceil_div<int64_t>(line, Teams::for_line(teams, 0).run) + problem.batch) : 0;
+  return pays ? lesser<int64_t>(
+                    teams, ceil_div<int64_t>(line, Teams::for_line(teams, 0).run) + problem.batch)
+              : 0;
 }
 
-inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share share, TileShape shape,
-                                 Machine machine, Workspace& workspace) {
+inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share share,
+                                 TileShape shape, Machine machine, Workspace& workspace) {
   const int heads = packed_heads(problem, shape.rows, num_splits > 0);
   const int tokens = shape.rows / heads, units = problem.heads / heads;
   const int64_t slots = tile_bound(problem, problem.queries, tokens);
@@ -84,7 +88,8 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
   int64_t partial_rows, extra_pieces = 0, split_tiles;
   if (plan.teams) {
     plan.workers = plan.teams * schedule.tiles_per_sequence * units;
-    split_tiles = plan.teams > 1 && blocks > 2 * Teams::kSlack ? plan.teams * schedule.tiles_per_sequence : 0;
+    split_tiles =
+        plan.teams > 1 && blocks > 2 * Teams::kSlack ? plan.teams * schedule.tiles_per_sequence : 0;
     partial_rows = 2 * split_tiles * plan.tile_rows;
   } else if (num_splits > 0) {
     const auto [pieces, partial_tokens] = FixedSplitBound::of(problem, num_splits, blocks);
@@ -93,8 +98,10 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
   } else {
     // A merge takes about as long as two steps, and tiles of a size balance once they are many.
     constexpr int kFewBlocks = 3, kPiecesPerWorker = 4;
-    const bool are_many = !is_ragged(problem) && slots * units >= 2 * kPiecesPerWorker * machine.resident_blocks;
-    if (blocks > kFewBlocks && !are_many) extra_pieces = kPiecesPerWorker * machine.resident_blocks / units + 1;
+    const bool are_many =
+        !is_ragged(problem) && slots * units >= 2 * kPiecesPerWorker * machine.resident_blocks;
+    if (blocks > kFewBlocks && !are_many)
+      extra_pieces = kPiecesPerWorker * machine.resident_blocks / units + 1;
     partial_rows = lesser((extra_pieces + lesser(extra_pieces, slots)) * plan.tile_rows,
                           problem.statistic_count() / units * blocks);
   }

@@ -87,11 +87,14 @@ struct Teams {
   // One of those teams' part of the sequence's `blocks`.
   FLASH_INLINE Interval part(int team, Interval sharing, Interval stretch, Interval blocks) const {
     const auto cut = [&](int team) { return blocks.begin + team * run - stretch.begin; };
-    return {team == sharing.begin ? blocks.begin : cut(team), team + 1 == sharing.end ? blocks.end : cut(team + 1)};
+    return {team == sharing.begin ? blocks.begin : cut(team),
+            team + 1 == sharing.end ? blocks.end : cut(team + 1)};
   }
 
   // A team begins at most one shared sequence, so two places for each keep all their pieces apart.
-  FLASH_INLINE int first_place(int tile, Interval sharing) const { return 2 * (tile * count + sharing.begin); }
+  FLASH_INLINE int first_place(int tile, Interval sharing) const {
+    return 2 * (tile * count + sharing.begin);
+  }
 };
 
 struct PiecePlan {

@@ -64,7 +64,8 @@ inline void plan_sections(const Problem& problem, const PassShape& shape, Machin
 inline void plan_segments(const Problem& problem, int64_t tiles, Schedule& schedule,
                           Workspace& workspace) {
   if (!schedule.rows_of(problem).segment_ids) return;
-  schedule.blocks_per_sequence = ceil_div(schedule.columns_of(problem).rows, schedule.block_columns);
+  schedule.blocks_per_sequence =
+      ceil_div(schedule.columns_of(problem).rows, schedule.block_columns);
   schedule.tile_segments = workspace.take<SegmentRange>(tiles);
   schedule.matching_blocks = workspace.take<Interval>(tiles);
   schedule.block_segments =

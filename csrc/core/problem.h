@@ -9,7 +9,8 @@ namespace flash {
 inline constexpr int kMaxRows = 1 << 29;
 
 // A (batch, row, head, channel) tensor with contiguous channels. Strides count elements and, like
-// the pointer, keep rows aligned to kChunkBytes or `ForwardArgs::alignment`. A packed tensor has a batch stride of 0.
+// the pointer, keep rows aligned to kChunkBytes or `ForwardArgs::alignment`. A packed tensor has a
+// batch stride of 0.
 struct HeadTensor {
   void* data = nullptr;
   int64_t batch_stride = 0, row_stride = 0, head_stride = 0;

@@ -22,7 +22,8 @@ FLASH_INLINE bool starts_seem_valid(const Problem& problem, const Side& rows, in
 // `row_capacity`, in slots that no sequence needs.
 class SlotReader {
  public:
-  FLASH_INLINE SlotReader(const Problem& problem, const Schedule& schedule, bool starts_are_valid, const int32_t* first_slots = nullptr)
+  FLASH_INLINE SlotReader(const Problem& problem, const Schedule& schedule, bool starts_are_valid,
+                          const int32_t* first_slots = nullptr)
       : problem_(problem),
         schedule_(schedule),
         rows_(schedule_.rows_of(problem_)),

@@ -27,14 +27,18 @@ struct FixedSplitBound {
   // No tile has over `blocks` blocks of keys.
   static FixedSplitBound of(const Problem& problem, int num_splits, int blocks) {
     const bool lengths_vary = problem.packed() || problem.queries.used;
-    const int pieces = fixed_pieces(clamp(blocks, 1, num_splits), lengths_vary ? 1 : problem.queries.rows);
+    const int pieces =
+        fixed_pieces(clamp(blocks, 1, num_splits), lengths_vary ? 1 : problem.queries.rows);
     const int64_t tokens = problem.stored_batch() * problem.queries.rows;
-    return {pieces, pieces > 1 ? lesser(tokens * pieces, int64_t{problem.batch} * kMostSplitQueries) : 0};
+    return {pieces,
+            pieces > 1 ? lesser(tokens * pieces, int64_t{problem.batch} * kMostSplitQueries) : 0};
   }
 };
 
 // Tensor cores truncate their sums, so a long row loses mass. Up to this many keys that stays below
 // half a unit in the result's last place. A longer row is summed in legs, which are added in fp32.
-FLASH_INLINE constexpr int longest_leg(DType out) { return out == DType::kFloat16 ? 1 << 15 : 1 << 17; }
+FLASH_INLINE constexpr int longest_leg(DType out) {
+  return out == DType::kFloat16 ? 1 << 15 : 1 << 17;
+}
 
 }  // namespace flash

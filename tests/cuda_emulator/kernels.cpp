@@ -15,7 +15,11 @@
 
 // The emulated GPU is no Hopper.
 namespace flash::sm90 {
-void enqueue_forward(const cuda::Kernel&, const ForwardArgs&, Share, const cuda::Call&) { std::abort(); }
-void enqueue_split(const cuda::Kernel&, const ForwardArgs&, Share, const cuda::Call&) { std::abort(); }
+void enqueue_forward(const cuda::Kernel&, const ForwardArgs&, Share, const cuda::Call&) {
+  std::abort();
+}
+void enqueue_split(const cuda::Kernel&, const ForwardArgs&, Share, const cuda::Call&) {
+  std::abort();
+}
 const cuda::BackwardLauncher kBackwardLauncher{};
 }  // namespace flash::sm90

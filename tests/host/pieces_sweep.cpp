@@ -91,7 +91,8 @@ int take_all(const PieceParams& params, std::vector<Piece>& pieces) {
   return end;
 }
 
-using TileKey = std::tuple<int, int, int, int>;  // where its sequence starts, its own row, and its unit
+using TileKey =
+    std::tuple<int, int, int, int>;  // where its sequence starts, its own row, and its unit
 
 TileKey key_of(const Tile& tile, int unit) { return {tile.batch, tile.row_start, tile.row, unit}; }
 
@@ -102,7 +103,8 @@ const char* check_tile(const PieceParams& params, std::vector<Piece> pieces, con
   const Tile& tile = pieces[0].tile;
   std::ranges::sort(pieces, {}, [](const Piece& piece) { return piece.blocks.begin; });
   const Band band = band_of(params.problem, tile, false);
-  const Interval needed = blocks_of(Sight::of(band, tile.row, schedule.tile_rows).of_any, kShape.block_columns);
+  const Interval needed =
+      blocks_of(Sight::of(band, tile.row, schedule.tile_rows).of_any, kShape.block_columns);
   const Interval taken{pieces.front().blocks.begin, pieces.back().blocks.end};
   if (!needed.empty() && !taken.covers(needed.begin, needed.size())) return "a block is left out";
   if ((filed ? filed->pieces : 1) != int(pieces.size())) return "the merge counts other pieces";
@@ -112,7 +114,8 @@ const char* check_tile(const PieceParams& params, std::vector<Piece> pieces, con
     const Piece& piece = pieces[i];
     if (piece.blocks.empty()) return "a piece is empty";
     if (i > 0 && piece.blocks.begin != pieces[i - 1].blocks.end) return "pieces do not meet";
-    if (piece.first_partial != (filed ? filed->first_partial + i * rows : kWholeTile)) return "the merge looks elsewhere";
+    if (piece.first_partial != (filed ? filed->first_partial + i * rows : kWholeTile))
+      return "the merge looks elsewhere";
     for (int row = 0; filed && row < rows; ++row) {
       const int64_t index = int64_t{piece.first_partial + row} * schedule.units.size() + piece.unit;
       if (index >= params.plan.first_carry) return "a partial result is out of bounds";
@@ -128,7 +131,9 @@ const char* check(const Batch& batch, const PieceParams& params, const std::vect
   std::map<TileKey, std::vector<Piece>> by_tile;
   for (const Piece& piece : pieces) by_tile[key_of(piece.tile, piece.unit)].push_back(piece);
   std::map<TileKey, const CutTile*> filed;
-  const int split_tiles = !plan.may_split ? 0 : plan.teams ? plan.teams * schedule.tiles_per_sequence : plan.counts->split_tiles;
+  const int split_tiles = !plan.may_split ? 0
+                          : plan.teams    ? plan.teams * schedule.tiles_per_sequence
+                                          : plan.counts->split_tiles;
   for (const CutTile& cut : std::span(plan.split_tiles, split_tiles)) {
     if (cut.pieces > 1) filed[key_of(cut.tile, 0)] = &cut;
   }
@@ -139,7 +144,9 @@ const char* check(const Batch& batch, const PieceParams& params, const std::vect
     const Tile& tile = own[0].tile;
     rows += rows_stored(schedule, tile);
     if (const char* fault = check_tile(params, own, filed[key_of(tile, 0)], partials)) return fault;
-    if (plan.num_splits && int(own.size()) > fixed_pieces(plan.num_splits, batch.queries(tile.batch))) return "num_splits is exceeded";
+    if (plan.num_splits &&
+        int(own.size()) > fixed_pieces(plan.num_splits, batch.queries(tile.batch)))
+      return "num_splits is exceeded";
   }
   return rows == params.problem.statistic_count() ? nullptr : "rows are left out";
 }
@@ -154,7 +161,8 @@ int main() {
     Batch batch;
     draw(random, batch);
     const auto plan_in = [&](Workspace& workspace) {
-      return plan_pieces(batch.args.problem, batch.args.num_splits, {}, kShape, kMachine, workspace);
+      return plan_pieces(batch.args.problem, batch.args.num_splits, {}, kShape, kMachine,
+                         workspace);
     };
     Workspace sizing = Workspace::imaginary();
     plan_in(sizing);
@@ -171,9 +179,11 @@ int main() {
     }
     std::set<TileKey> tiles;
     double steps = 0;
-    for (const Piece& piece : pieces) steps += piece.blocks.size() + tiles.insert(key_of(piece.tile, piece.unit)).second;
+    for (const Piece& piece : pieces)
+      steps += piece.blocks.size() + tiles.insert(key_of(piece.tile, piece.unit)).second;
     if (!params.plan.num_splits) {
-      std::printf("%s %d %.1f\n", params.plan.teams ? "teams" : "list", busiest, steps / kMachine.resident_blocks);
+      std::printf("%s %d %.1f\n", params.plan.teams ? "teams" : "list", busiest,
+                  steps / kMachine.resident_blocks);
     }
   }
 }

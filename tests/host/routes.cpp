@@ -45,7 +45,9 @@ int main(int count, char** words) {
   try {
     cuda::Family family = cuda::family_in(kTable, words[1], given["shared"] * 1024);
     family.multiprocessors = 132;
-    const ForwardArgs forward{.problem = problem, .cache = cache, .num_splits = given["splits"],
+    const ForwardArgs forward{.problem = problem,
+                              .cache = cache,
+                              .num_splits = given["splits"],
                               .alignment = given["unaligned"] ? 8 : kChunkBytes};
     const BackwardArgs backward{.problem = problem, .dbias = {pointer("dbias")}};
     for (const auto& [kernel, share] :

@@ -12,7 +12,8 @@ class Divisor {
     int quotient, remainder;
   };
 
-  explicit Divisor(int value = 1) : value_(value) {
+  Divisor() : Divisor(1) {}
+  explicit Divisor(int value) : value_(value) {
     while ((int64_t{1} << (shift_ - 31)) < value) ++shift_;
     multiplier_ = ceil_div<uint64_t>(uint64_t{1} << shift_, value);
   }

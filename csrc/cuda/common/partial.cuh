@@ -107,9 +107,11 @@ FLASH_DEVICE void finish(const ForwardArgs& forward, ResultRow at, int channel, 
 
 // A row that belongs to no sequence: zeros, or NaN if a bad index may have made it so.
 template <class Element, bool kUnaligned>
-FLASH_DEVICE void store_padding(const ForwardArgs& forward, ResultRow at, int channel, bool poisoned) {
+FLASH_DEVICE void store_padding(const ForwardArgs& forward, ResultRow at, int channel,
+                                bool poisoned) {
   const float fill = poisoned ? CUDART_NAN_F : 0.f;
-  store_result<Element, kUnaligned>(forward, at, channel, {fill, fill, fill, fill}, fill - CUDART_INF_F);
+  store_result<Element, kUnaligned>(forward, at, channel, {fill, fill, fill, fill},
+                                    fill - CUDART_INF_F);
 }
 
 }  // namespace flash::cuda

@@ -24,7 +24,9 @@ struct PackedHeads {
   int unit;
 
   FLASH_DEVICE int token(int row) const { return heads.divide(row).quotient; }
-  FLASH_DEVICE int head(int row) const { return unit * heads.value() + heads.divide(row).remainder; }
+  FLASH_DEVICE int head(int row) const {
+    return unit * heads.value() + heads.divide(row).remainder;
+  }
 };
 
 template <int kColumns, bool kKeysAreRows, class Heads = OneHead>

@@ -65,9 +65,11 @@ FLASH_DEVICE float cap_and_add_alibi(Fragment<kColumns>& scores, const Block& bl
 }
 
 template <class Config, class Block>
-FLASH_DEVICE void mask_scores(typename Block::Scores& scores, const Block& block, const Problem& problem, Step step) {
+FLASH_DEVICE void mask_scores(typename Block::Scores& scores, const Block& block,
+                              const Problem& problem, Step step) {
   if (step.has(kCrossesBand | kMixesSegments)) {
-    block.mask(scores, Config::kSegments && step.has(kMixesSegments), Config::kTrees && problem.tree_mask);
+    block.mask(scores, Config::kSegments && step.has(kMixesSegments),
+               Config::kTrees && problem.tree_mask);
   }
 }
 

@@ -198,11 +198,14 @@ template <int kColumns>
 class SoftmaxRecomputation {
  public:
   template <class Lse, class Residue>
-  FLASH_DEVICE void prepare(Fragment<kColumns>& scores, float scale, const Lse& lse, Residue residue, bool extreme) {
+  FLASH_DEVICE void prepare(Fragment<kColumns>& scores, float scale, const Lse& lse,
+                            Residue residue, bool extreme) {
     scale_log2_ = scale * kLog2e;
     offsets_.each([&](float& offset, Slot at) { offset = exponent_offset(lse[at]); });
     if (!extreme) return;
-    scores.each([&](float& score, Slot at) { score = exact_exponent(score, scale, lse[at], residue(at), 1.f); });
+    scores.each([&](float& score, Slot at) {
+      score = exact_exponent(score, scale, lse[at], residue(at), 1.f);
+    });
     scale_log2_ = kLog2e;
     offsets_.clear();
   }

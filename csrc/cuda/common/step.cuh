@@ -41,7 +41,8 @@ FLASH_DEVICE BlocksOf<Config> find_blocks(const Problem& problem, const Schedule
 
 // A thread block's one tile, if any, in a schedule that is_unlisted(). By a whole warp.
 FLASH_DEVICE bool find_unlisted_work(const Problem& problem, const Schedule& schedule, Work& work) {
-  const bool valid = __all_sync(kAllLanes, starts_seem_valid(problem, schedule.rows_of(problem), lane(), 32));
+  const bool valid =
+      __all_sync(kAllLanes, starts_seem_valid(problem, schedule.rows_of(problem), lane(), 32));
   const unsigned units = schedule.units.size();
   const Tile tile = SlotReader(problem, schedule, valid)(blockIdx.x / units);
   if (tile.row >= tile.row_capacity) return false;

@@ -21,7 +21,8 @@ FLASH_DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
 
 // Stores the first `columns` of one of the lane's two rows, 16 bytes at a time. By the whole warp.
 template <class Element, int kColumns>
-FLASH_DEVICE void store_row(const Fragment<kColumns>& fragment, int half, Element* row, int columns) {
+FLASH_DEVICE void store_row(const Fragment<kColumns>& fragment, int half, Element* row,
+                            int columns) {
   static_assert(sizeof(Element) == 2 && kColumns % 32 == 0, "a quad stores 32 columns at a time");
   Element* const to = row + 4 * lane_column();
   const int columns_left = columns - 4 * lane_column();
@@ -56,7 +57,8 @@ template <class Element, int kColumns>
 FLASH_DEVICE void store_unaligned_row(Fragment<kColumns>& fragment, int half, Element* row,
                                       int columns) {
   fragment.each([&](float value, Slot at) {
-    if (at.half == half && at.column < columns - lane_column()) (row + lane_column())[at.column] = Element(value);
+    if (at.half == half && at.column < columns - lane_column())
+      (row + lane_column())[at.column] = Element(value);
   });
 }
 

@@ -90,11 +90,13 @@ struct NewTokens {
   }
 };
 
-// The sequence that has this row of a packed call. None has if any offset is bad. By the whole block.
+// The sequence that has this row of a packed call. None has if any offset is bad. By the whole
+// block.
 FLASH_DEVICE int owner_of(const Problem& problem, int row) {
   __shared__ int owner;
   if (threadIdx.x == 0) owner = -1;
-  if (!__syncthreads_and(starts_seem_valid(problem, problem.queries, threadIdx.x, kAppendThreads))) return -1;
+  if (!__syncthreads_and(starts_seem_valid(problem, problem.queries, threadIdx.x, kAppendThreads)))
+    return -1;
   const int32_t* starts = problem.queries.starts;
   for (int sequence = threadIdx.x; sequence < problem.batch; sequence += kAppendThreads) {
     if (starts[sequence] <= row && row < starts[sequence + 1]) owner = sequence;
@@ -108,14 +110,16 @@ FLASH_DEVICE bool fits(const AppendArgs& args, int sequence, NewTokens tokens, i
   const CacheLayout& cache = args.forward.cache;
   const Rotary& rotary = args.rotary;
   const int first_slot = cache.first_slots ? cache.first_slots[sequence] : 0;
-  bool valid = 0 <= first_slot && first_slot <= old_end && old_end <= cache.capacity() - tokens.keys;
+  bool valid =
+      0 <= first_slot && first_slot <= old_end && old_end <= cache.capacity() - tokens.keys;
   if (rotary.token_positions) {
     for (int token = threadIdx.x; token < tokens.keys; token += kAppendThreads) {
       valid &= unsigned(rotary.token_positions[tokens.first_position + token]) < rotary.positions;
     }
     return __syncthreads_and(valid);
   }
-  const int span = greater(tokens.keys, rotary.queries_advance ? tokens.queries : lesser(tokens.queries, 1));
+  const int span =
+      greater(tokens.keys, rotary.queries_advance ? tokens.queries : lesser(tokens.queries, 1));
   return valid && (rotary.dim == 0 || span == 0 || old_end <= rotary.positions - span);
 }
 
@@ -123,7 +127,8 @@ FLASH_DEVICE bool fits(const AppendArgs& args, int sequence, NewTokens tokens, i
 FLASH_DEVICE void store_end(const AppendJob& job, int sequence) {
   const NewTokens tokens = NewTokens::of(job.args, sequence);
   const int old_end = job.args.forward.problem.keys.used[sequence];
-  const bool valid = fits(job.args, sequence, tokens, old_end) || (tokens.keys > 0 && old_end == -tokens.keys);
+  const bool valid =
+      fits(job.args, sequence, tokens, old_end) || (tokens.keys > 0 && old_end == -tokens.keys);
   if (threadIdx.x == 0) job.ends[sequence] = valid ? old_end + tokens.keys : -1;
 }
 
@@ -142,7 +147,8 @@ __global__ void __launch_bounds__(kAppendThreads)
     return;
   }
 
-  const int sequence = problem.packed() ? owner_of(problem, block) : block / job.tokens_per_sequence;
+  const int sequence =
+      problem.packed() ? owner_of(problem, block) : block / job.tokens_per_sequence;
   if (sequence < 0) return;
   const NewTokens tokens = NewTokens::of(args, sequence);
   const int row = problem.packed() ? block : block % job.tokens_per_sequence;
@@ -166,10 +172,13 @@ __global__ void __launch_bounds__(kAppendThreads)
     if (!cache.has_page(page)) return;  // attention meets the same page, and gives NaN
     const int kv_head = head % problem.kv_heads;
     source = chunks_of<Element>(is_value ? args.v : args.k, sequence, row, kv_head);
-    destination = chunks_of<Element>(is_value ? forward.v : forward.k, page, position % cache.page_size, kv_head);
+    destination = chunks_of<Element>(is_value ? forward.v : forward.k, page,
+                                     position % cache.page_size, kv_head);
   }
-  if (args.rotary.token_positions) position = args.rotary.token_positions[tokens.first_position + token];
-  destination[chunk] = is_value ? source[chunk] : rotated<Element>(args.rotary, source, chunk, position);
+  if (args.rotary.token_positions)
+    position = args.rotary.token_positions[tokens.first_position + token];
+  destination[chunk] =
+      is_value ? source[chunk] : rotated<Element>(args.rotary, source, chunk, position);
 }
 
 }  // namespace
@@ -185,19 +194,24 @@ ForwardArgs enqueue_append(const AppendArgs& args, const Call& call) {
   const int rows = problem.queries.rows;
   const int tokens_per_sequence = greater(rotates ? rows : 0, args.new_keys);
   const int64_t tokens = problem.packed() ? rows : int64_t{problem.batch} * tokens_per_sequence;
-  if (tokens + problem.batch > INT_MAX) throw std::invalid_argument("too many tokens for one append");
+  if (tokens + problem.batch > INT_MAX)
+    throw std::invalid_argument("too many tokens for one append");
 
-  AppendJob job{args, int(tokens), tokens_per_sequence, {}, call.workspace.take<int32_t>(problem.batch)};
+  AppendJob job{
+      args, int(tokens), tokens_per_sequence, {}, call.workspace.take<int32_t>(problem.batch)};
   forward.problem.keys.used = job.ends;
   if (rotates) {
     const int64_t row = int64_t{problem.heads} * problem.head_dim, entry = rows * row;
-    void* const rotated = call.workspace.take<char>(problem.stored_batch() * entry * bytes_of(problem.types.q));
+    void* const rotated =
+        call.workspace.take<char>(problem.stored_batch() * entry * bytes_of(problem.types.q));
     forward.q = job.rotated_q = {rotated, problem.packed() ? 0 : entry, row, problem.head_dim};
   }
 
   const int heads = 2 * problem.kv_heads + (rotates ? problem.heads : 0);
-  const dim3 blocks(tokens + problem.batch, ceil_div(heads * chunks_per_head(problem), kAppendThreads));
-  const auto kernel = with_element(problem.types.kv, [](auto x) { return append_kernel<decltype(x)>; });
+  const dim3 blocks(tokens + problem.batch,
+                    ceil_div(heads * chunks_per_head(problem), kAppendThreads));
+  const auto kernel =
+      with_element(problem.types.kv, [](auto x) { return append_kernel<decltype(x)>; });
   if (call.queue) launch(kernel, {blocks, kAppendThreads}, job, *call.queue);
   return forward;
 }

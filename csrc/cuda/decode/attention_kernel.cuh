@@ -19,7 +19,8 @@ template <class Config>
 FLASH_DEVICE void fill_row(const ForwardArgs& forward, int sequence, int row, bool poisoned) {
   for (int head = warp(); head < forward.problem.heads; head += kWarps) {
     for (int channel = 4 * lane(); channel < forward.problem.value_dim; channel += 4 * 32) {
-      store_padding<typename Config::Output, Config::kUnaligned>(forward, {sequence, row, head}, channel, poisoned);
+      store_padding<typename Config::Output, Config::kUnaligned>(forward, {sequence, row, head},
+                                                                 channel, poisoned);
     }
   }
 }
@@ -29,7 +30,8 @@ FLASH_DEVICE void fill_row(const ForwardArgs& forward, int sequence, int row, bo
 template <class Config>
 FLASH_DEVICE bool fill_unowned_rows(const ForwardArgs& forward) {
   const Problem& problem = forward.problem;
-  const bool valid = __syncthreads_and(starts_seem_valid(problem, problem.queries, threadIdx.x, kThreads));
+  const bool valid =
+      __syncthreads_and(starts_seem_valid(problem, problem.queries, threadIdx.x, kThreads));
   const int first_owned = valid ? problem.queries.starts[0] : 0;
   const int owned = valid ? problem.queries.starts[problem.batch] - first_owned : 0;
   for (int index = blockIdx.x; index < problem.queries.rows - owned; index += gridDim.x) {
@@ -74,9 +76,11 @@ FLASH_DEVICE void write_piece(const Params& params, const Piece& piece, int kv_h
     if (poisoned) partial.sums.sum = CUDART_NAN_F;
     const StoredPartials stored = partials_of(plan);
     const int index = (piece.first_partial + row) * plan.kv_heads.value() + kv_head;
-    if (piece.resumes) partial = combine({partial, {results.carried_sums[row], stored.output(index, channel)}});
+    if (piece.resumes)
+      partial = combine({partial, {results.carried_sums[row], stored.output(index, channel)}});
     if (piece.is_whole && !piece.pauses()) {
-      finish<typename Config::Output, Config::kUnaligned>(forward, result_row(plan, piece.tile, kv_head, row), channel, partial);
+      finish<typename Config::Output, Config::kUnaligned>(
+          forward, result_row(plan, piece.tile, kv_head, row), channel, partial);
     } else {
       if (channel == 0) stored.sums[index] = partial.sums;
       stored.output(index, channel) = partial.output;
@@ -122,7 +126,8 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
   attention.publish(results, piece.tile.rows - first_row);
   if (piece.resumes && threadIdx.x < piece.tile.rows) {
     const int row = piece.first_partial + threadIdx.x;
-    results.carried_sums[threadIdx.x] = params.plan.sums[row * params.plan.kv_heads.value() + kv_head];
+    results.carried_sums[threadIdx.x] =
+        params.plan.sums[row * params.plan.kv_heads.value() + kv_head];
   }
   __syncthreads();
   write_piece(params, piece, kv_head, results, poisoned);
@@ -143,7 +148,8 @@ FLASH_DEVICE void prefetch_first_blocks(const Params& params, const Piece& piece
     if (unsigned(entry) >= forward.cache.table_width) break;
     const int page = forward.cache.page_of(piece.tile.sequence, entry);
     const auto prefetch = [&, row = row](const HeadTensor& tensor, int channels) {
-      const auto* first = static_cast<const Element*>(tensor.data) + tensor.offset(page, row, kv_head);
+      const auto* first =
+          static_cast<const Element*>(tensor.data) + tensor.offset(page, row, kv_head);
       for (int channel = 0; channel < channels; channel += kLineChannels) {
         ptx::prefetch_line(first + channel);
       }

@@ -35,7 +35,8 @@ bool is_too_short_to_split(const Kernel& kernel, const ForwardArgs& args,
 int64_t balanced_workers(const Kernel& kernel, const ForwardArgs& args, int64_t tiles,
                          const DeviceInfo& device) {
   const Problem& problem = args.problem;
-  const int most_per_multiprocessor = only_streams(args, device) || getenv("FLASH_ONE") ? 1 : 2;  // DEV
+  const int most_per_multiprocessor =
+      only_streams(args, device) || getenv("FLASH_ONE") ? 1 : 2;  // DEV
   const int resident = device.multiprocessors *
                        clamp(device.shared_bytes / kSharedBytes, 1, most_per_multiprocessor);
   const int tile_units = ceil_div(args.cache.capacity(), kernel.block_columns) + kTileOverheadUnits;
@@ -59,9 +60,10 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
   int fixed_pieces = 0, job_count;
   JobsBy jobs_by = JobsBy::kSequence;
   if (args.num_splits > 0) {
-    const auto [pieces, partial_tokens] =
-        FixedSplitBound::of(problem, args.num_splits, ceil_div(args.cache.capacity(), kernel.block_columns));
-    const int64_t extra_pieces = partial_tokens * group / kTileRows + int64_t{problem.batch} * pieces;
+    const auto [pieces, partial_tokens] = FixedSplitBound::of(
+        problem, args.num_splits, ceil_div(args.cache.capacity(), kernel.block_columns));
+    const int64_t extra_pieces =
+        partial_tokens * group / kTileRows + int64_t{problem.batch} * pieces;
     workers = greater<int64_t>(lesser(tiles * pieces, tiles + extra_pieces), 1);
     partial_rows = partial_tokens * group + (has_legs ? problem.stored_batch() * rows : 0);
     fixed_pieces = pieces > 1 ? pieces : 0;
@@ -88,7 +90,9 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
           .outgrows_l2 = outgrows_l2(args, device),
           .has_legs = has_legs,
           .guesses = !problem.packed() && !getenv("FLASH_X"),  // DEV
-          .prefetched_blocks = getenv("FLASH_Y") ? atoi(getenv("FLASH_Y")) : prefetched_blocks(workers * problem.kv_heads, device),
+          .prefetched_blocks = getenv("FLASH_Y")
+                                   ? atoi(getenv("FLASH_Y"))
+                                   : prefetched_blocks(workers * problem.kv_heads, device),
           .jobs_by = jobs_by,
           .job_count = job_count,
           .fixed_pieces = fixed_pieces,

@@ -87,8 +87,8 @@ class BlockLoader {
           chunk_address<kRowBytes>(block, warp() * kWarpKeys + owner, chunk);
 #pragma unroll
       for (int line = 0; line < kRowBytes / kLineBytes; ++line) {
-        copy_chunk(destination + kLineBytes * line, source + kLineElements * line, existing >> owner & 1,
-                   dim - kChunkElements * chunk - kLineElements * line);
+        copy_chunk(destination + kLineBytes * line, source + kLineElements * line,
+                   existing >> owner & 1, dim - kChunkElements * chunk - kLineElements * line);
       }
     };
     const int alignment = params_.args.alignment;
@@ -96,11 +96,26 @@ class BlockLoader {
 #pragma unroll 1
       for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
         copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int elements) {
-          copy_unaligned_chunk(to, reinterpret_cast<const char*>(from), exists ? elements * int{sizeof(Element)} : 0, alignment);
+          copy_unaligned_chunk(to, reinterpret_cast<const char*>(from),
+                               exists ? elements * int{sizeof(Element)} : 0, alignment);
         });
       }
       return;
     }
+    if (!Config::kMasked && params_.plan.dev & 2) {  // DEV
+#pragma unroll
+      for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
+        copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int elements) {
+          asm volatile(
+              "{.reg .pred unwanted; setp.eq.u32 unwanted, %2, 0; "
+              "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, unwanted, %3;}"
+              :
+              : "r"(to), "l"(from), "r"(uint32_t{exists && elements > 0}), "l"(policy)
+              : "memory");
+        });
+      }
+      return;
+    }  // DEV
 #pragma unroll
     for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
       copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int elements) {

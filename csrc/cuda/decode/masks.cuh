@@ -19,7 +19,8 @@ class StepMasks {
     for (int half = 0; half < 2; ++half) {
       const auto [token, head] = rows[half];
       tokens_[half] = token;
-      bias_rows_[half] = sequence * bias.batch_stride + head * bias.head_stride + token * bias.query_stride;
+      bias_rows_[half] =
+          sequence * bias.batch_stride + head * bias.head_stride + token * bias.query_stride;
       const int64_t* ids = problem.queries.segment_ids;
       query_ids_[half] = ids ? ids[int64_t{sequence} * problem.queries.rows + token] : 0;
     }
@@ -27,15 +28,19 @@ class StepMasks {
 
   // Past the last key it reads that one's values.
   FLASH_DEVICE void fetch(const Problem& problem, int lane_key) {
-    const auto key_at = [&](Slot at) { return lesser(lane_key + at.column, problem.keys.rows - 1); };
+    const auto key_at = [&](Slot at) {
+      return lesser(lane_key + at.column, problem.keys.rows - 1);
+    };
     if (problem.bias.data) {
       Scores{}.each([&](float, Slot at) {
-        bias_[at.index] = load_bias_bits(problem.bias, bias_rows_[at.half] + key_at(at) * problem.bias.key_stride);
+        bias_[at.index] = load_bias_bits(
+            problem.bias, bias_rows_[at.half] + key_at(at) * problem.bias.key_stride);
       });
     }
     if (const int64_t* ids = problem.keys.segment_ids) {
       Scores{}.each([&](float, Slot at) {
-        if (at.half == 0) key_ids_[key_index(at)] = ids[int64_t{sequence_} * problem.keys.rows + key_at(at)];
+        if (at.half == 0)
+          key_ids_[key_index(at)] = ids[int64_t{sequence_} * problem.keys.rows + key_at(at)];
       });
     }
   }
@@ -49,7 +54,8 @@ class StepMasks {
     return 1.f;
   }
 
-  FLASH_DEVICE void hide(const Problem& problem, Scores& logits, LaneMask<kStepKeys>& mask, int key_length) const {
+  FLASH_DEVICE void hide(const Problem& problem, Scores& logits, LaneMask<kStepKeys>& mask,
+                         int key_length) const {
     if (problem.tree_mask) mask.hide_by_tree(problem, sequence_, tokens_, key_length);
     if (!problem.keys.segment_ids) return;
     logits.each([&](float& logit, Slot at) {

@@ -22,6 +22,7 @@ __global__ void merge_kernel(const __grid_constant__ Params params) {
   const auto [job_index, kv_head] = plan.kv_heads.divide(job_and_head);
   const int channel = threadIdx.x / 32 * 32 + threadIdx.x % 8 * 4;
   const bool exists = channel < params.args.problem.value_dim;
+  if (plan.dev & 1) ptx::admit_next_kernel();  // DEV
   await_inputs(params);
 
   const MergeJob job = plan.jobs[job_index];

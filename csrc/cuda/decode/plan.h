@@ -1,6 +1,7 @@
 // The decode kernel's tile sizes, and what the host decides about a call.
 #pragma once
 
+#include <cstdlib>  // DEV
 #include "core/schedule.h"
 #include "core/splitting.h"
 #include "cuda/common/divisor.h"
@@ -48,19 +49,20 @@ struct Plan {
   int most_units = 0;  // of one tile, so that the batch's total fits an int
   Share share;
   bool outgrows_l2 = false;
-  bool has_legs = false;      // whether a piece may be longer than longest_leg()
-  bool guesses = false;  // whether to plan from lengths that the previous kernel may yet change
+  bool has_legs = false;  // whether a piece may be longer than longest_leg()
+  bool guesses = false;   // whether to plan from lengths that the previous kernel may yet change
   int prefetched_blocks = 0;  // by each thread block, while the previous kernel ends
   // With `num_splits`, each sequence has a job. Otherwise each tile has, or if there are more tiles
   // than workers, the last one that each worker begins.
   JobsBy jobs_by = JobsBy::kWorker;
-  int job_count = 0;  // none if no tile can be shared
+  int job_count = 0;     // none if no tile can be shared
   int fixed_pieces = 0;  // the most that `num_splits` gives a sequence, or 0 if that is 1
 
   MergeJob* jobs = nullptr;
   RowSums* sums = nullptr;   // (partial row, KV head)
   float* outputs = nullptr;  // (partial row, KV head, output_stride)
   int output_stride = 0;
+  int dev = getenv("FLASH_E") ? atoi(getenv("FLASH_E")) : 0;  // DEV
 };
 
 struct Params {

@@ -81,8 +81,8 @@ class Schedule {
     return run;
   }
 
-  // This and the next three are called by one thread. False once the run is used up. At first, `piece`
-  // must not pause.
+  // This and the next three are called by one thread. False once the run is used up. At first,
+  // `piece` must not pause.
   FLASH_DEVICE bool take_piece(Run& run, Piece& piece) const {
     constexpr int kLegKeys = longest_leg(Config::kRow.types.out);
     piece.resumes = piece.pauses();
@@ -143,7 +143,8 @@ class Schedule {
   FLASH_DEVICE void prepare_job() const {
     if (!files_jobs_ || worker_ >= plan_.job_count) return;
     if (plan_.jobs_by == JobsBy::kWorker) plan_.jobs[worker_].pieces = 0;
-    if (plan_.jobs_by == JobsBy::kSequence) plan_.jobs[worker_] = fixed_job(worker_, describe(worker_));
+    if (plan_.jobs_by == JobsBy::kSequence)
+      plan_.jobs[worker_] = fixed_job(worker_, describe(worker_));
   }
 
   // For a call that has NaN for all its results.
@@ -190,14 +191,16 @@ class Schedule {
             .first_slot = keys.start,
             .poisoned = !keys.valid,
             .tiles = int(ceil_div<unsigned>(band.rows * plan_.group.value(), kTileRows)),
-            .tile_units = args_.num_splits > 0 ? clamp(blocks, 1, fixed_pieces(args_.num_splits, band.rows))
-                                               : lesser(blocks + kTileOverheadUnits, plan_.most_units)};
+            .tile_units = args_.num_splits > 0
+                              ? clamp(blocks, 1, fixed_pieces(args_.num_splits, band.rows))
+                              : lesser(blocks + kTileOverheadUnits, plan_.most_units)};
   }
 
   // Each bound of FixedSplitBound leaves a sequence enough room, and so does the lesser.
   FLASH_DEVICE MergeJob fixed_job(int index, const Sequence& sequence) const {
     const Problem& problem = args_.problem;
-    const int64_t earlier = problem.packed() ? sequence.query_start : int64_t{index} * problem.queries.rows;
+    const int64_t earlier =
+        problem.packed() ? sequence.query_start : int64_t{index} * problem.queries.rows;
     const int64_t split = lesser(earlier * plan_.fixed_pieces, int64_t{index} * kMostSplitQueries);
     const int first = (split + (plan_.has_legs ? earlier : 0)) * plan_.group.value();
     const int rows = sequence.band.rows * plan_.group.value();

@@ -29,8 +29,7 @@ struct WarpResults {
   RowSums carried_sums[kTileRows];  // of the piece's earlier legs
 
   FLASH_DEVICE Partial read(int writer, int row, int channel) const {
-    return {sums[writer][row],
-            *reinterpret_cast<const float4*>(&outputs[writer][row][channel])};
+    return {sums[writer][row], *reinterpret_cast<const float4*>(&outputs[writer][row][channel])};
   }
 };
 
@@ -98,14 +97,16 @@ class WarpAttention {
 
   FLASH_DEVICE void begin_masks() {
     const auto row = [&](int half) {
-      const int row = lesser(first_row_of_warp(piece_.tile) + lane_row() + 8 * half, piece_.tile.rows - 1);
+      const int row =
+          lesser(first_row_of_warp(piece_.tile) + lane_row() + 8 * half, piece_.tile.rows - 1);
       return QueryRow::of(plan_, piece_.tile, plan_.kv_heads.divide(blockIdx.x).remainder, row);
     };
     masks_.begin(problem_, piece_.tile.sequence, {row(0), row(1)});
   }
 
   // `channels` count from the lane's first.
-  FLASH_DEVICE void load_query(int half, const typename Config::Query* query, int channels, int alignment) {
+  FLASH_DEVICE void load_query(int half, const typename Config::Query* query, int channels,
+                               int alignment) {
     const auto load = [&](auto read_pair) {
 #pragma unroll
       for (int chunk = 0; chunk < Config::kHeadDim / 8; ++chunk) {
@@ -114,7 +115,9 @@ class WarpAttention {
     };
     if (Config::kUnaligned && alignment < 4) {
       const auto* bits = reinterpret_cast<const uint16_t*>(query);
-      load([&](int at) { return bits[at] | (at + 1 < channels ? uint32_t{bits[at + 1]} << 16 : 0); });
+      load([&](int at) {
+        return bits[at] | (at + 1 < channels ? uint32_t{bits[at + 1]} << 16 : 0);
+      });
     } else {
       load([&](int at) { return *reinterpret_cast<const uint32_t*>(query + at); });
     }
@@ -140,7 +143,8 @@ class WarpAttention {
           scores, [&](Slot at) { return slope_[at.half]; },
           [&](Slot at) { return float(lane_key + at.column - diagonal_[at.half]); });
     };
-    float scale = apply_leading_options<PreciseTanh>(scores, problem_, [](Slot, float) {}, add_alibi);
+    float scale =
+        apply_leading_options<PreciseTanh>(scores, problem_, [](Slot, float) {}, add_alibi);
     if constexpr (Config::kMasked) {
       if constexpr (!kFetchesEarly) {
         masks_ = {};

@@ -40,7 +40,8 @@ FLASH_DEVICE Tile tile_from(const Problem& problem, int entry, int row) {
   if (sequence >= problem.batch) return {};
   const Span rows = span_of(problem.queries, sequence), keys = span_of(problem.keys, sequence);
   if (row < rows.start || row >= rows.start + rows.length) return {};
-  return {sequence, row - rows.start, rows.start, rows.length, rows.capacity, keys.start, keys.length};
+  return {sequence,      row - rows.start, rows.start, rows.length,
+          rows.capacity, keys.start,       keys.length};
 }
 
 // The lane's part of 32 channels of a row, as two steps of mma.sync want them.
@@ -56,24 +57,29 @@ FLASH_DEVICE void load_operand(uint32_t (&words)[4], const HeadTensor& tensor, i
 
 // Past the sequence's ends it reads the last row again.
 template <class Element>
-FLASH_DEVICE Fragment<kResidueKeys> scores_of(const ResidueJob& job, const Tile& tile, int head, int first_key) {
+FLASH_DEVICE Fragment<kResidueKeys> scores_of(const ResidueJob& job, const Tile& tile, int head,
+                                              int first_key) {
   const int kv_head = head / job.problem.group(), channels = job.problem.head_dim;
   Fragment<kResidueKeys> scores{};
   for (int channel = 0; channel < channels; channel += 32) {
     uint32_t queries[2][4];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = tile.row_start + lesser(tile.row + lane_row() + 8 * half, tile.row_length - 1);
-      load_operand<Element>(queries[half], job.q, job.q.offset(tile.batch, row, head), channel, channels);
+      const int row =
+          tile.row_start + lesser(tile.row + lane_row() + 8 * half, tile.row_length - 1);
+      load_operand<Element>(queries[half], job.q, job.q.offset(tile.batch, row, head), channel,
+                            channels);
     }
 #pragma unroll
     for (int octet = 0; octet < kResidueKeys / 8; ++octet) {
-      const int key = tile.column_start + lesser(first_key + 8 * octet + lane_row(), tile.column_length - 1);
+      const int key =
+          tile.column_start + lesser(first_key + 8 * octet + lane_row(), tile.column_length - 1);
       uint32_t keys[4];
       load_operand<Element>(keys, job.k, job.k.offset(tile.batch, key, kv_head), channel, channels);
 #pragma unroll
       for (int word = 0; word < 4; word += 2) {
-        const uint32_t left[] = {queries[0][word], queries[1][word], queries[0][word + 1], queries[1][word + 1]};
+        const uint32_t left[] = {queries[0][word], queries[1][word], queries[0][word + 1],
+                                 queries[1][word + 1]};
         ptx::mma_m16n8k16<Element>(scores.values + 4 * octet, left, keys + word);
       }
     }
@@ -92,7 +98,8 @@ FLASH_DEVICE float residue_of(float lse, RowSums sums) {
 
 // By a warp. Stores the residues of the tile's first `rows`, which begin at `index`.
 template <class Element>
-FLASH_DEVICE void find_in_tile(const ResidueJob& job, const Tile& tile, int head, int64_t index, int rows) {
+FLASH_DEVICE void find_in_tile(const ResidueJob& job, const Tile& tile, int head, int64_t index,
+                               int rows) {
   const Problem& problem = job.problem;
   const float scale = is_scaled_by_options(problem) ? 1.f : problem.scale;
   OptionValues<kResidueKeys, false> options;
@@ -114,7 +121,8 @@ FLASH_DEVICE void find_in_tile(const ResidueJob& job, const Tile& tile, int head
   for (int half = 0; half < 2; ++half) {
     const int row = lane_row() + 8 * half;
     const RowSums sums = join(softmax.sums(half, scale), {sink_of(problem, head), 1.f}).sums;
-    if (row < rows && lane_column() == 0) job.residues[index + row] = residue_of(job.lse[index + row], sums);
+    if (row < rows && lane_column() == 0)
+      job.residues[index + row] = residue_of(job.lse[index + row], sums);
   }
 }
 
@@ -126,7 +134,9 @@ __global__ void __launch_bounds__(kResidueThreads, kResidueBlocks)
   const Problem& problem = job.problem;
   const int64_t count = problem.statistic_count(), stride = gridDim.x * kResidueThreads;
   const int64_t own = blockIdx.x * kResidueThreads + threadIdx.x;
-  const auto is_coarse_at = [&](int64_t index) { return is_coarse(index < count ? job.lse[index] : 0.f); };
+  const auto is_coarse_at = [&](int64_t index) {
+    return is_coarse(index < count ? job.lse[index] : 0.f);
+  };
   ptx::follow_previous_kernel();
 
   bool any = false;

@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant
   ptx::admit_next_kernel();
   await_inputs(setup);
 
-  const bool valid = starts_seem_valid(problem, schedule.rows_of(problem), threadIdx.x, kListThreads);
+  const bool valid =
+      starts_seem_valid(problem, schedule.rows_of(problem), threadIdx.x, kListThreads);
   const SlotReader tile_in(problem, schedule, __syncthreads_and(valid));
 
   const auto for_each_tile = [&](auto visit) {

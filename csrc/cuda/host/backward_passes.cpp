@@ -83,8 +83,8 @@ class BackwardPasses {
 
 }  // namespace
 
-void enqueue_backward(const Route& route, const BackwardLauncher& launcher,
-                      BackwardArgs args, const Call& call) {
+void enqueue_backward(const Route& route, const BackwardLauncher& launcher, BackwardArgs args,
+                      const Call& call) {
   float* const residues = call.workspace.take<float>(args.problem.statistic_count());
   args.residues = residues;
   if (call.queue) find_residues(args, residues, call.device.multiprocessors, *call.queue);

@@ -16,7 +16,7 @@ struct BackwardLauncher {
   bool computes_delta;  // in its pass over queries
 };
 
-void enqueue_backward(const Route& route, const BackwardLauncher& launcher,
-                      BackwardArgs args, const Call& call);
+void enqueue_backward(const Route& route, const BackwardLauncher& launcher, BackwardArgs args,
+                      const Call& call);
 
 }  // namespace flash::cuda

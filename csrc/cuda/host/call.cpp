@@ -24,7 +24,9 @@ ForwardArgs with_pages(const ForwardArgs& args) {
 bool outgrows_l2(const ForwardArgs& args, const DeviceInfo& device) {
   const Problem& problem = args.problem;
   const double keys = double(problem.keys.starts ? 1 : problem.batch) * args.cache.capacity();
-  return keys * problem.kv_heads * (problem.head_dim + problem.value_dim) * bytes_of(problem.types.kv) > device.l2_bytes;
+  return keys * problem.kv_heads * (problem.head_dim + problem.value_dim) *
+             bytes_of(problem.types.kv) >
+         device.l2_bytes;
 }
 
 Schedule Call::plan(const Kernel& kernel, const Problem& problem, Part part,

@@ -16,7 +16,9 @@ struct Part {
   int heads_per_unit = 1;
   Share share;
 
-  static Part of(const Problem& problem, Share share) { return {{0, problem.batch}, {0, problem.heads}, 1, share}; }
+  static Part of(const Problem& problem, Share share) {
+    return {{0, problem.batch}, {0, problem.heads}, 1, share};
+  }
 };
 
 // How a family's kernels take their tiles. Both are PassShape's.

@@ -18,8 +18,7 @@ std::span<const Kernel> rows_of(std::span<const Kernel> table, std::string_view 
 const Kernel* find(const Family& family, Pass pass, const Problem& problem, Features needed,
                    bool unaligned = false) {
   for (const Kernel& kernel : pass == Pass::kDecode ? family.decode : family.own) {
-    if (kernel.pass == pass && kernel.takes(problem, needed) &&
-        (!unaligned || kernel.unaligned) &&
+    if (kernel.pass == pass && kernel.takes(problem, needed) && (!unaligned || kernel.unaligned) &&
         fit_together(kernel.blocks_per_multiprocessor, kernel.shared_bytes, family.shared_bytes)) {
       return &kernel;
     }
@@ -45,15 +44,18 @@ int64_t mean_rows(const Problem& problem, const Side& side) {
 bool has_few_queries(const Problem& problem, const Kernel& decode) {
   // Short self-attention is better off where tiles overlap.
   constexpr int kFewestKeys = 64, kKeysPerQuery = 8;
-  const int64_t keys = mean_rows(problem, problem.keys), queries = mean_rows(problem, problem.queries);
-  const bool has_keys = problem.keys.used || keys >= greater<int64_t>(kFewestKeys, kKeysPerQuery * queries);
+  const int64_t keys = mean_rows(problem, problem.keys),
+                queries = mean_rows(problem, problem.queries);
+  const bool has_keys =
+      problem.keys.used || keys >= greater<int64_t>(kFewestKeys, kKeysPerQuery * queries);
   return has_keys && int64_t{problem.queries.rows} * problem.group() <= decode.tile_rows;
 }
 
 // Whether it looks like a serving engine's batch, in which any one sequence may have most keys.
 bool has_uneven_keys(const Problem& problem) {
   constexpr int kFewestKeys = 1024;
-  const int64_t queries = problem.keys.starts ? problem.queries.rows : mean_rows(problem, problem.queries);
+  const int64_t queries =
+      problem.keys.starts ? problem.queries.rows : mean_rows(problem, problem.queries);
   return is_ragged(problem) && problem.keys.rows >= greater<int64_t>(kFewestKeys, queries * 3 / 2);
 }
 
@@ -64,21 +66,26 @@ double forward_time(const Problem& problem, const Kernel& kernel, int multiproce
   const int tokens = kernel.tile_rows / heads;
   const int64_t queries = greater<int64_t>(mean_rows(problem, problem.queries), 1);
   const int64_t keys = mean_rows(problem, problem.keys);
-  const double tiles = double(problem.batch) * (problem.heads / heads) * ceil_div<int64_t>(queries, tokens);
+  const double tiles =
+      double(problem.batch) * (problem.heads / heads) * ceil_div<int64_t>(queries, tokens);
 
   const auto steps = [&](int64_t seen) {
-    return double(ceil_div<int64_t>(clamp<int64_t>(seen, 1, greater(visible_keys(problem, tokens), 1)), kernel.block_columns));
+    return double(ceil_div<int64_t>(
+        clamp<int64_t>(seen, 1, greater(visible_keys(problem, tokens), 1)), kernel.block_columns));
   };
   const double longest = steps(keys);
-  const double shortest = problem.upper < kMaxRows ? steps(keys - queries + lesser<int64_t>(tokens, queries)) : longest;
+  const double shortest =
+      problem.upper < kMaxRows ? steps(keys - queries + lesser<int64_t>(tokens, queries)) : longest;
   const double overhead = splits ? 1 : 0.4, waves = tiles / multiprocessors;
   const double even = waves * ((longest + shortest) / 2 + overhead);
-  double time = greater(greater(even, longest + overhead), std::ceil(waves) * (shortest + overhead));
+  double time =
+      greater(greater(even, longest + overhead), std::ceil(waves) * (shortest + overhead));
   if (splits) time = (waves < 4 ? lesser(time, 1.06 * even + 3) : time) + (waves < 1 ? 1 : 3);
 
   // The split forward has no room to stage a bias, unless its rows share one.
   const bool reads_bias = splits && problem.bias.data && problem.bias.query_stride != 0;
-  return time * kernel.tile_rows * kernel.block_columns * (kernel.head_dim + kernel.value_dim) * (reads_bias ? 2 : 1);
+  return time * kernel.tile_rows * kernel.block_columns * (kernel.head_dim + kernel.value_dim) *
+         (reads_bias ? 2 : 1);
 }
 
 // Whole tiles, but for long rows.
@@ -86,10 +93,13 @@ Route route_by_row_length(const Problem& problem, Forwards can) {
   const int longest = longest_leg(problem.types.out);
   if (visible_keys(problem, 1) <= longest || !can.with_legs) return Route().add(*can.whole);
   if (!is_ragged(problem) || can.with_legs == can.whole) return Route().add(*can.with_legs);
-  return Route().add(*can.whole, {.keys = {0, longest + 1}}).add(*can.with_legs, {.keys = {longest + 1, kMaxRows + 1}});
+  return Route()
+      .add(*can.whole, {.keys = {0, longest + 1}})
+      .add(*can.with_legs, {.keys = {longest + 1, kMaxRows + 1}});
 }
 
-Route route_with_split(const Family& family, const ForwardArgs& args, const Problem& problem, Forwards can) {
+Route route_with_split(const Family& family, const ForwardArgs& args, const Problem& problem,
+                       Forwards can) {
   // Whatever its neighbours, a sequence must meet the same kernel.
   if (args.num_splits > 0) return Route().add(*can.split);
   if (can.decode && has_few_queries(problem, *can.decode)) return Route().add(*can.decode);
@@ -109,7 +119,8 @@ Route route_without_split(const Problem& problem, Features needed, Forwards can)
   if (can.with_legs && needed.has(Feature::kNumSplits)) can.whole = can.with_legs;
   if (!can.decode) return route_by_row_length(problem, can);
   if (!needed.has_any(kCacheFeatures) && !(problem.packed() && has_uneven_keys(problem))) {
-    return has_few_queries(problem, *can.decode) ? Route().add(*can.decode) : route_by_row_length(problem, can);
+    return has_few_queries(problem, *can.decode) ? Route().add(*can.decode)
+                                                 : route_by_row_length(problem, can);
   }
   // From here on, a sequence fills enough of the forward's tiles to pay.
   constexpr int kFewestTokens = 32, kFewestRows = 4096;
@@ -119,12 +130,16 @@ Route route_without_split(const Problem& problem, Features needed, Forwards can)
   if (problem.queries.rows < prompt) return Route().add(*can.decode);
   if (!problem.packed()) return route_by_row_length(problem, can);
   const bool may_be_long = visible_keys(problem, 1) > longest_leg(problem.types.out);
-  return Route().add(may_be_long && can.with_legs ? *can.with_legs : *can.whole, {.queries = {prompt, kMaxRows + 1}}).add(*can.decode, {.queries = {0, prompt}});
+  return Route()
+      .add(may_be_long && can.with_legs ? *can.with_legs : *can.whole,
+           {.queries = {prompt, kMaxRows + 1}})
+      .add(*can.decode, {.queries = {0, prompt}});
 }
 
 // Unaligned rows are slow to read, but a cache may be far larger than what a call reads of it.
 bool reads_unaligned(const Problem& problem, Features needed, Forwards can) {
-  const bool is_cache = needed.has_any(kCacheFeatures) || (problem.keys.used && !problem.keys.starts);
+  const bool is_cache =
+      needed.has_any(kCacheFeatures) || (problem.keys.used && !problem.keys.starts);
   return is_cache ? can.split || can.decode : can.decode && has_few_queries(problem, *can.decode);
 }
 
@@ -162,8 +177,11 @@ Route route(const Family& family, const ForwardArgs& args) {
     can.with_legs = find(family, Pass::kForward, problem, general, unaligned);
   }
   if (const char* dev = getenv("FLASH_ROUTE")) {  // DEV
-    const Kernel* forced = *dev == 's' ? can.split : *dev == 'd' ? can.decode : *dev == 'w' ? can.whole : nullptr;  // DEV
-    if (forced) return Route().add(*forced);  // DEV
+    const Kernel* forced = *dev == 's'   ? can.split
+                           : *dev == 'd' ? can.decode
+                           : *dev == 'w' ? can.whole
+                                         : nullptr;  // DEV
+    if (forced) return Route().add(*forced);         // DEV
   }  // DEV
   if (unaligned && !reads_unaligned(problem, needed, can)) {
     throw LayoutError("heads must lie on multiples of 16 bytes");

@@ -175,7 +175,9 @@ class Backward {
     }
 #pragma unroll
     for (int i = 0; i < Scores::kFragments; ++i) {
-      softmax[i].prepare(weights[i], options.scale(), of_queries(statistics.lse, i), [&](Slot at) { return residue_at(step, i, at); }, extreme);
+      softmax[i].prepare(
+          weights[i], options.scale(), of_queries(statistics.lse, i),
+          [&](Slot at) { return residue_at(step, i, at); }, extreme);
     }
     if constexpr (!Config::kGeneral) start_gradients();
 
@@ -215,8 +217,10 @@ class Backward {
       const float* residues = params_.residues + assignment_.first_statistic(params_, step);
       return residues[lesser(column, tile.column_length - step.column - 1)];
     } else {
-      const int row = tile.row + Scores::first_row(warp_index()) + 16 * fragment + lane_row() + 8 * at.half;
-      return params_.residues[params_.problem.statistic_index(tile.batch, step.head, tile.row_start + lesser(row, tile.row_length - 1))];
+      const int row =
+          tile.row + Scores::first_row(warp_index()) + 16 * fragment + lane_row() + 8 * at.half;
+      return params_.residues[params_.problem.statistic_index(
+          tile.batch, step.head, tile.row_start + lesser(row, tile.row_length - 1))];
     }
   }
 

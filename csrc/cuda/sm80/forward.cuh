@@ -95,12 +95,15 @@ class Forward {
     const HeadTensor& to = params_.out;
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
-      const int row = tile.row + assignment_.anew(Patches::first_row(warp_index())) + 8 * i + lane_row();
+      const int row =
+          tile.row + assignment_.anew(Patches::first_row(warp_index())) + 8 * i + lane_row();
       const CarriedRow<Output> carried{
-          static_cast<Output*>(to.data) + to.offset(tile.batch, tile.row_start + row, head) + lane_column(),
+          static_cast<Output*>(to.data) + to.offset(tile.batch, tile.row_start + row, head) +
+              lane_column(),
           row < tile.row_length ? params_.problem.value_dim : 0, i % 2};
       const RowSums now = softmax_[i / 2].sums(i % 2, remaining_scale<Config>(params_.problem));
-      if (last_sums[i][1] != 0.f) carried.take_back(out_[i / 2], {last_sums[i][0], last_sums[i][1]}, now);
+      if (last_sums[i][1] != 0.f)
+        carried.take_back(out_[i / 2], {last_sums[i][0], last_sums[i][1]}, now);
       if (!goes_on) continue;
       carried.put_aside(out_[i / 2], now);
       last_sums[i][0] = now.max;

@@ -13,7 +13,8 @@ void launch_backward(const Kernel& kernel, const BackwardArgs& args, const PassO
   PassParams pass{
       problem, call.plan(kernel, problem, part, kOrder), {args.q, args.dout}, {args.k, args.v}};
   if (pass.schedule.keys_resident) std::swap(pass.resident, pass.streamed);
-  if (call.queue) call.launch(kernel, BackwardParams{pass, args.lse, args.residues, args.delta, outputs}, kOrder);
+  if (call.queue)
+    call.launch(kernel, BackwardParams{pass, args.lse, args.residues, args.delta, outputs}, kOrder);
 }
 
 QuerySums sums_for(const Kernel&) {

@@ -5,7 +5,8 @@
 
 namespace flash::sm80 {
 
-void enqueue_forward(const cuda::Kernel& kernel, const ForwardArgs& args, Share share, const cuda::Call& call);
+void enqueue_forward(const cuda::Kernel& kernel, const ForwardArgs& args, Share share,
+                     const cuda::Call& call);
 
 extern const cuda::BackwardLauncher kBackwardLauncher;
 

@@ -173,9 +173,8 @@ class ForwardLoader {
   FLASH_DEVICE void load(Buffer (&buffers)[Config::kStages], Pipeline<Config::kStages>& pipeline,
                          PipelineState<Config::kStages> at, const HeadMap& source,
                          ptx::Corner block) {
-    pipeline.fill(at, Buffer::kBytes, [&](ptx::Barrier& landed) {
-      buffers[at.stage].load(source.map, block, landed);
-    });
+    pipeline.fill(at, Buffer::kBytes,
+                  [&](ptx::Barrier& landed) { buffers[at.stage].load(source.map, block, landed); });
     __syncwarp();
   }
 
@@ -215,7 +214,8 @@ class ForwardLoader {
 // tile's first scores overlap the old tile's last values, and the epilogue takes the place of
 // rescaling O.
 //
-// `Tiles` says what a tile's rows are, and has the epilogue: WholeTiles below, or the split forward's.
+// `Tiles` says what a tile's rows are, and has the epilogue: WholeTiles below, or the split
+// forward's.
 template <class Config, class Tiles>
 class ForwardConsumer {
   using Params = typename Tiles::Params;
@@ -462,7 +462,8 @@ struct WholeTiles {
   static FLASH_DEVICE void prepare(Fragment<Config::kColumns>& scores, const BlockOf<Config>& block,
                                    const Params& params, const Storage& shared, int stage,
                                    Step step, int warp_row) {
-    prepare_scores<Config>(scores, block, params, shared, stage, step, warp_row, [](Slot, float) {});
+    prepare_scores<Config>(scores, block, params, shared, stage, step, warp_row,
+                           [](Slot, float) {});
   }
 
   // Stores the LSE.

@@ -25,7 +25,8 @@ HeadMap output_map(const Kernel& kernel, const HeadTensor& tensor, DType dtype, 
                 : HeadMap{.tensor = tensor};
 }
 
-void describe_inputs(const Kernel& kernel, Operands query_side, Operands key_side, PassParams& params) {
+void describe_inputs(const Kernel& kernel, Operands query_side, Operands key_side,
+                     PassParams& params) {
   const Problem& problem = params.problem;
   const ElementTypes types = problem.types;
   const bool forward = kernel.pass == Pass::kForward;

@@ -32,14 +32,17 @@ CUtensorMap encode(const Layout& layout) {
   cuuint64_t extents[4], byte_strides[3];
   std::ranges::copy(layout.sizes, extents);
   std::ranges::copy(layout.strides, byte_strides);
-  const cuuint32_t box[] = {cuuint32_t(kSwizzleBytes / layout.element_bytes), cuuint32_t(layout.box_rows), 1, 1},
+  const cuuint32_t box[] = {cuuint32_t(kSwizzleBytes / layout.element_bytes),
+                            cuuint32_t(layout.box_rows), 1, 1},
                    steps[] = {1, 1, 1, 1};
   static const auto encoder = FLASH_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   CUtensorMap map;
   const CUresult status =
-      encoder(&map, map_type(layout.element_bytes), 4, layout.base, extents, byte_strides, box, steps,
-              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encoder(&map, map_type(layout.element_bytes), 4, layout.base, extents, byte_strides, box,
+              steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              getenv("FLASH_P") ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  // DEV
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("flash_attn: CUDA could not describe a tensor to TMA (driver error " +
                              std::to_string(status) + ")");
@@ -54,7 +57,8 @@ CUtensorMap map_of(const Layout& layout) {
     CUtensorMap map;
   };
   thread_local std::vector<Entry> recent(251);
-  Entry& entry = recent[(reinterpret_cast<uintptr_t>(layout.base) / 16 + layout.box_rows) % recent.size()];
+  Entry& entry =
+      recent[(reinterpret_cast<uintptr_t>(layout.base) / 16 + layout.box_rows) % recent.size()];
   if (entry.layout != layout) entry = {layout, encode(layout)};
   return entry.map;
 }
@@ -65,16 +69,22 @@ HeadMap head_map(const HeadTensor& tensor, DType dtype, int rows, int channels, 
   constexpr int kFineOffsets = 1 << (kCoarseOffsetShift - kFineOffsetShift);
   constexpr int kCoarseOffsets = 1 << (64 - kCoarseOffsetShift);
   const int bytes = bytes_of(dtype);
-  return {map_of({tensor.data, bytes, {channels, rows, kFineOffsets, kCoarseOffsets},
-                  {tensor.row_stride * bytes, 1 << kFineOffsetShift, int64_t{1} << kCoarseOffsetShift},
-                  box_rows}),
-          tensor, rows};
+  return {
+      map_of({tensor.data,
+              bytes,
+              {channels, rows, kFineOffsets, kCoarseOffsets},
+              {tensor.row_stride * bytes, 1 << kFineOffsetShift, int64_t{1} << kCoarseOffsetShift},
+              box_rows}),
+      tensor, rows};
 }
 
 CUtensorMap page_map(const HeadTensor& pages, DType dtype, std::array<int, 4> sizes, int box_rows) {
   const int bytes = bytes_of(dtype);
-  return map_of({pages.data, bytes, sizes,
-                 {pages.row_stride * bytes, pages.head_stride * bytes, pages.batch_stride * bytes}, box_rows});
+  return map_of({pages.data,
+                 bytes,
+                 sizes,
+                 {pages.row_stride * bytes, pages.head_stride * bytes, pages.batch_stride * bytes},
+                 box_rows});
 }
 
 bool bias_suits_tma(const Problem& problem) {
@@ -88,10 +98,11 @@ bool bias_suits_tma(const Problem& problem) {
 CUtensorMap bias_map(const Problem& problem, int box_queries) {
   const ScoreTensor& bias = problem.bias;
   const int bytes = bytes_of(bias.dtype);
-  return map_of({bias.data, bytes,
-                {problem.keys.rows, problem.queries.rows, problem.heads, problem.batch},
-                {bias.query_stride * bytes, bias.head_stride * bytes, bias.batch_stride * bytes},
-                box_queries});
+  return map_of({bias.data,
+                 bytes,
+                 {problem.keys.rows, problem.queries.rows, problem.heads, problem.batch},
+                 {bias.query_stride * bytes, bias.head_stride * bytes, bias.batch_stride * bytes},
+                 box_queries});
 }
 
 }  // namespace flash::sm90

@@ -63,8 +63,9 @@ class Differentiation {
     // Each branch has its own exponentials, so that they interleave with what precedes them.
     if (step_.has(Step::kExtreme)) {
       const float scale = remaining_scale<Config>(params_.problem);
-      scores.each(
-          [&](float& x, Slot at) { x = exact_exponent(x, scale, statistics.lse()[at], statistics.residue[at], kLog2e); });
+      scores.each([&](float& x, Slot at) {
+        x = exact_exponent(x, scale, statistics.lse()[at], statistics.residue[at], kLog2e);
+      });
       exponentiate<0, kCount>(scores);
     } else {
       scores.each([&](float& x, Slot at) {

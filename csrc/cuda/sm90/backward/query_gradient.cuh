@@ -84,7 +84,8 @@ class QueryGradient {
   }
 
   // Between tiles, a warp may send other results through its own rows of the staging buffer.
-  static constexpr int kLendablePanels = sizeof(float) * QueryPiece<Config>::kChannels / kSwizzleBytes;
+  static constexpr int kLendablePanels =
+      sizeof(float) * QueryPiece<Config>::kChannels / kSwizzleBytes;
 
   FLASH_DEVICE auto& lend_staging() {
     await_writer();

@@ -1,7 +1,7 @@
 // The three producer warps that copy: one each for K, V and Q.
 //
-// A whole block of keys comes by TMA, in boxes that each lie within a page. Queries, small pages and
-// the blocks at a sequence's ends are gathered row by row.
+// A whole block of keys comes by TMA, in boxes that each lie within a page. Queries, small pages
+// and the blocks at a sequence's ends are gathered row by row.
 //
 // A producer warp has a quarter of a scheduler and waits behind wgmma for shared memory, so a few
 // hundred dependent instructions take it a whole step. What these do for each block is kept short.
@@ -28,7 +28,8 @@ FLASH_DEVICE void follow_legs(Storage& shared, Visit visit) {
 
 // Calls visit(block, flags) for each of a leg's steps, and first each(block) for hidden ones too.
 template <class Config, class Each, class Visit>
-FLASH_DEVICE void for_each_step(const Schedule& schedule, const PlannedLeg<Config>& leg, Each each, Visit visit) {
+FLASH_DEVICE void for_each_step(const Schedule& schedule, const PlannedLeg<Config>& leg, Each each,
+                                Visit visit) {
   const auto classifier = leg.classifier;
   const Interval blocks = leg.blocks;
 #pragma unroll 1
@@ -54,7 +55,8 @@ class BlockCopier {
   };
 
  public:
-  FLASH_DEVICE BlockCopier(const SplitParams& params, Storage& shared) : params_(params), shared_(shared) {}
+  FLASH_DEVICE BlockCopier(const SplitParams& params, Storage& shared)
+      : params_(params), shared_(shared) {}
 
   FLASH_DEVICE void run() {
     follow_legs(shared_, [&](PlannedLeg<Config>& leg, auto ask_for_next) {
@@ -67,13 +69,17 @@ class BlockCopier {
       // A block ahead, which hides the latency. Only calls without pages skip blocks.
       Pages next = look_up(leg.blocks.end - 1, boxed);
       for_each_step(
-          params_.schedule, leg, [&](int block) { if (block == notice) ask_for_next(); },
+          params_.schedule, leg,
+          [&](int block) {
+            if (block == notice) ask_for_next();
+          },
           [&](int block, uint32_t flags) {
             const Pages pages = next;
             if (block > last) next = look_up(block - 1, boxed);
             pipeline().await_empty(at_);
             if (kKeys && (!fast.covers(block, 1) || block + 1 == leg.blocks.end) && lane() == 0) {
-              shared_.steps[at_.stage] = {flags | leg.idle_warps, block * kColumns, leg.unit, block <= fast.end ? block - fast.begin : 0};
+              shared_.steps[at_.stage] = {flags | leg.idle_warps, block * kColumns, leg.unit,
+                                          block <= fast.end ? block - fast.begin : 0};
             }
             if (boxed.covers(block, 1)) {
               copy_boxes(leg, block, pages.of[0]);
@@ -91,7 +97,9 @@ class BlockCopier {
   }
 
  private:
-  FLASH_DEVICE auto& pipeline() const { return kKeys ? shared_.key_pipeline : shared_.value_pipeline; }
+  FLASH_DEVICE auto& pipeline() const {
+    return kKeys ? shared_.key_pipeline : shared_.value_pipeline;
+  }
   FLASH_DEVICE Buffer& buffer() const {
     if constexpr (kKeys) {
       return shared_.k[at_.stage];
@@ -105,7 +113,8 @@ class BlockCopier {
     const CacheLayout& cache = params_.cache;
     const auto page_of = [&](int key) {
       const int slot = first_slot_ + block * kColumns + lesser(key, kColumns - 1);
-      return cache.page_of(sequence_, lesser(params_.page_size.divide(slot).quotient, cache.table_width - 1));
+      return cache.page_of(sequence_,
+                           lesser(params_.page_size.divide(slot).quotient, cache.table_width - 1));
     };
     Pages pages;
     if (!cache.table) {
@@ -147,17 +156,22 @@ class BlockCopier {
   // have been freed.
   FLASH_DEVICE void copy_rows(PlannedLeg<Config>& leg, int block, Pages pages) {
     const HeadTensor& tensor = kKeys ? params_.k : params_.v;
-    const RowSource source{tensor.data, kKeys ? params_.problem.head_dim : params_.problem.value_dim, params_.alignment};
+    const RowSource source{tensor.data,
+                           kKeys ? params_.problem.head_dim : params_.problem.value_dim,
+                           params_.alignment};
     const Interval seen = leg.seen.within({block * kColumns, (block + 1) * kColumns});
     const int64_t head_offset = kv_head_ * tensor.head_stride;
 #pragma unroll 1
     for (int first = 0; first < kColumns; first += 32) {
       const int key = block * kColumns + first + lane();
-      const unsigned page = pages.of[0], row = params_.page_size.divide(first_slot_ + key).remainder;
+      const unsigned page = pages.of[0],
+                     row = params_.page_size.divide(first_slot_ + key).remainder;
       const bool exists = params_.cache.has_page(page);
       if (kKeys && seen.covers(key, 1) && !exists) leg.tile.poisoned = true;
-      const int64_t offset = head_offset + page * uint64_t(tensor.batch_stride) + row * uint64_t(tensor.row_stride);
-      gather_rows<Config::kUnaligned>(buffer(), first, source, seen.covers(key, 1) && exists ? offset : kNoRow);
+      const int64_t offset =
+          head_offset + page * uint64_t(tensor.batch_stride) + row * uint64_t(tensor.row_stride);
+      gather_rows<Config::kUnaligned>(buffer(), first, source,
+                                      seen.covers(key, 1) && exists ? offset : kNoRow);
 #pragma unroll
       for (int round = 1; round < kRounds; ++round) pages.of[round - 1] = pages.of[round];
     }
@@ -185,9 +199,11 @@ class QueryCopier {
       ask_for_next();
       copy_queries(leg);
       if constexpr (Config::kGeneral) {
-        for_each_step(params_.schedule, leg, [](int) {}, [&](int block, uint32_t flags) {
-          prepare_options(leg.tile, {flags, block * Config::kColumns, leg.unit});
-        });
+        for_each_step(
+            params_.schedule, leg, [](int) {},
+            [&](int block, uint32_t flags) {
+              prepare_options(leg.tile, {flags, block * Config::kColumns, leg.unit});
+            });
       }
     });
   }
@@ -219,7 +235,8 @@ class QueryCopier {
       const int64_t offset = offset_of(leg, row + lane());
       if (first == 0) pipeline.await_empty(query_at_);
       gather_rows<Config::kUnaligned>(shared_.q[consumer][query_at_.stage], first,
-                          {params_.q.data, params_.problem.head_dim, params_.alignment}, offset);
+                                      {params_.q.data, params_.problem.head_dim, params_.alignment},
+                                      offset);
       if (first > 0) arrive_after_gathering(pipeline.full(query_at_));
     }
     query_at_.advance();
@@ -233,7 +250,8 @@ class QueryCopier {
 #pragma unroll
       for (int i = 0; i < Config::kColumns / 32; ++i) {
         const int key = lesser(step.column + 32 * i + lane(), problem.keys.rows - 1);
-        bits[i] = load_bias_bits(bias, tile.batch * bias.batch_stride + step.head * bias.head_stride + key * bias.key_stride);
+        bits[i] = load_bias_bits(bias, tile.batch * bias.batch_stride +
+                                           step.head * bias.head_stride + key * bias.key_stride);
       }
     }
     shared_.option_pipeline.await_empty(option_at_);
@@ -241,7 +259,8 @@ class QueryCopier {
     if (params_.has_key_bias) {
 #pragma unroll
       for (int i = 0; i < Config::kColumns / 32; ++i) {
-        shared_.key_bias[option_at_.stage].set(32 * i + lane(), bias_from_bits(bias.dtype, bits[i]));
+        shared_.key_bias[option_at_.stage].set(32 * i + lane(),
+                                               bias_from_bits(bias.dtype, bits[i]));
       }
     }
     arrive_as_warp(shared_.option_pipeline.full(option_at_));

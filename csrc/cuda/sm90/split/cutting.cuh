@@ -59,7 +59,8 @@ class PieceSearch {
     int longest = 0;
     each_tile([&](const CutTile& cut) {
       const float blocks = cut.pieces * cut.blocks.size();
-      const float sharing = greater(ceil_div<unsigned>(cut.tile.row_length, schedule.tile_rows), 1u);
+      const float sharing =
+          greater(ceil_div<unsigned>(cut.tile.row_length, schedule.tile_rows), 1u);
       own.tiles += cut.pieces;
       own.steps += blocks;
       own.streamed_steps += streams_alone(schedule, cut.tile) ? blocks : 0.f;
@@ -130,11 +131,14 @@ class PieceSearch {
       const int pieces = int(load.tiles) + extra_pieces;
       const float even = (load.steps + pieces * kPieceTime) * per_worker + 0.1f * longest;
       const float typical = long_blocks * ptx::reciprocal(greater(long_pieces, 1));
-      const float in_waves = ceil_div<unsigned>(long_pieces * units, plan.workers) * (typical + kPieceTime);
+      const float in_waves =
+          ceil_div<unsigned>(long_pieces * units, plan.workers) * (typical + kPieceTime);
       const float busiest = fmaxf(fmaxf(even, in_waves), longest + kPieceTime);
-      const bool fits = extra_pieces <= plan.extra_piece_capacity && partial_rows <= plan.partial_capacity;
+      const bool fits =
+          extra_pieces <= plan.extra_piece_capacity && partial_rows <= plan.partial_capacity;
       // Where DRAM sets the pace, the last workers catch up, but too few cannot keep it busy.
-      const float waiting = load.distinct_blocks * per_worker * plan.block_wait + 0.5f * (busiest - load.steps * per_worker);
+      const float waiting = load.distinct_blocks * per_worker * plan.block_wait +
+                            0.5f * (busiest - load.steps * per_worker);
       const float merging = kMergeTime + kPartialTime / 128 * partial_rows * per_worker;
       const float time = fmaxf(busiest, waiting) + (partial_rows ? merging : 0.f);
       return fits ? time : CUDART_INF_F;

@@ -16,17 +16,20 @@ struct RowSource {
   int channels, alignment;
 };
 
-// Fills up to 32 rows of `tile`, from `first_row`. Each lane names one, by its offset in elements or
-// as kNoRow for zeros. Eight lanes copy one line of a panel.
+// Fills up to 32 rows of `tile`, from `first_row`. Each lane names one, by its offset in elements
+// or as kNoRow for zeros. Eight lanes copy one line of a panel.
 template <bool kUnaligned, class Element, int kRows, int kColumns>
-FLASH_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int first_row, RowSource source, int64_t own_offset) {
-  constexpr int kPanels = SharedTile<Element, kRows, kColumns>::kPanels, kElementBytes = sizeof(Element);
+FLASH_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int first_row,
+                              RowSource source, int64_t own_offset) {
+  constexpr int kPanels = SharedTile<Element, kRows, kColumns>::kPanels,
+                kElementBytes = sizeof(Element);
   const int chunk = lane() % 8, first_owner = lane() / 8;
   const int bytes = source.channels * kElementBytes - chunk * kChunkBytes;
   const char* const base = static_cast<const char*>(source.data) + chunk * kChunkBytes;
   const uint32_t first = tile.chunk_address(first_row + first_owner, chunk * tile.kChunkColumns);
   const auto destination = [&](int pass, int panel) {
-    return (first ^ pass % 2 * 4 * kChunkBytes) + 4 * pass * kSwizzleBytes + panel * tile.kPanelBytes;
+    return (first ^ pass % 2 * 4 * kChunkBytes) + 4 * pass * kSwizzleBytes +
+           panel * tile.kPanelBytes;
   };
   const int passes = kRows % 32 && first_row + 32 > kRows ? kRows % 32 / 4 : 8;
 
@@ -38,13 +41,15 @@ FLASH_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int fi
   if (is_aligned && __all_sync(kAllLanes, own_chunk < int64_t{kNoChunk})) {
     uint32_t chunks[8];
 #pragma unroll
-    for (int pass = 0; pass < 8; ++pass) chunks[pass] = __shfl_sync(kAllLanes, uint32_t(own_chunk), 4 * pass + first_owner);
+    for (int pass = 0; pass < 8; ++pass)
+      chunks[pass] = __shfl_sync(kAllLanes, uint32_t(own_chunk), 4 * pass + first_owner);
 #pragma unroll
     for (int pass = 0; pass < 8; ++pass) {
       if (pass == kRows % 32 / 4 && pass == passes) break;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        ptx::copy_16_or_zero(destination(pass, panel), base + uint64_t{chunks[pass]} * kChunkBytes + panel * kSwizzleBytes,
+        ptx::copy_16_or_zero(destination(pass, panel),
+                             base + uint64_t{chunks[pass]} * kChunkBytes + panel * kSwizzleBytes,
                              chunks[pass] != kNoChunk && bytes > panel * kSwizzleBytes);
       }
     }

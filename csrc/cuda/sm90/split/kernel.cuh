@@ -1,6 +1,6 @@
-// The split forward: the forward's mainloop on pieces of tiles, for calls whose tiles would not fill
-// the GPU, and for every cache. It splits keys as Flash-Decoding does (Dao et al., 2023), and runs
-// prompts beside decoding as POD-Attention does (Kamath et al., 2025).
+// The split forward: the forward's mainloop on pieces of tiles, for calls whose tiles would not
+// fill the GPU, and for every cache. It splits keys as Flash-Decoding does (Dao et al., 2023), and
+// runs prompts beside decoding as POD-Attention does (Kamath et al., 2025).
 //
 //   cutting.cuh    how many pieces each tile gets
 //   list.cu        the order of the pieces, by a kernel before this one

@@ -12,7 +12,8 @@ using namespace cuda;
 int box_rows_for(const ForwardArgs& args, int block_columns) {
   constexpr int kSmallestBox = 16;
   const CacheLayout& cache = args.cache;
-  if (args.alignment < kChunkBytes || cache.pages == 0 || cache.capacity() < block_columns) return 0;
+  if (args.alignment < kChunkBytes || cache.pages == 0 || cache.capacity() < block_columns)
+    return 0;
   const int shared = block_columns | cache.page_size;
   const int rows = cache.table_width == 1 ? block_columns : shared & -shared;
   return rows >= kSmallestBox ? rows : 0;
@@ -24,7 +25,8 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
   ForwardArgs paged = with_pages(args);
   const Problem& problem = paged.problem = as_tiles_see_it(args.problem, args.cache);
   const TileShape shape{kernel.tile_rows, kernel.block_columns, kernel.value_dim};
-  const PieceSchedule planned = plan_pieces(problem, args.num_splits, share, shape, call.machine(kernel), call.workspace);
+  const PieceSchedule planned =
+      plan_pieces(problem, args.num_splits, share, shape, call.machine(kernel), call.workspace);
   if (!call.queue) return;
 
   const auto& [schedule, plan] = planned;
@@ -36,11 +38,12 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
   params.has_key_bias = problem.bias.data && problem.bias.query_stride == 0 &&
                         (problem.bias.head_stride == 0 || schedule.heads_per_unit == 1);
   params.box_rows = box_rows_for(params, kernel.block_columns);
-  if (getenv("FLASH_GATHER")) params.box_rows = 0;  // DEV
+  if (getenv("FLASH_GATHER")) params.box_rows = 0;       // DEV
   if (getenv("FLASH_KEEP")) params.outgrows_l2 = false;  // DEV
   if (params.box_rows) {
     const auto map = [&](const HeadTensor& pages, int channels) {
-      return page_map(pages, problem.types.kv, {channels, params.cache.page_size, problem.kv_heads, params.cache.pages},
+      return page_map(pages, problem.types.kv,
+                      {channels, params.cache.page_size, problem.kv_heads, params.cache.pages},
                       params.box_rows);
     };
     params.maps[0] = map(args.k, problem.head_dim);

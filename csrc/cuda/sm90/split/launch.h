@@ -6,7 +6,8 @@
 
 namespace flash::sm90 {
 
-void enqueue_split(const cuda::Kernel& kernel, const ForwardArgs& args, Share share, const cuda::Call& call);
+void enqueue_split(const cuda::Kernel& kernel, const ForwardArgs& args, Share share,
+                   const cuda::Call& call);
 
 void list_pieces(const PieceParams& params, Queue queue);
 void merge_pieces(const PieceParams& params, int multiprocessors, Queue queue);

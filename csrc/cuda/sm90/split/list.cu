@@ -25,16 +25,20 @@ FLASH_DEVICE int class_of(const Schedule& schedule, const CutTile& cut) {
 
 // Such that both queues would end together if DRAM kept up. If it does not, it is never idle. But
 // first, each queue's `urgent` pieces, which no worker has time for two of, must start at once.
-FLASH_DEVICE int streaming_workers(int workers, float steps, float streamed_steps, const int (&urgent)[kPieceQueues]) {
+FLASH_DEVICE int streaming_workers(int workers, float steps, float streamed_steps,
+                                   const int (&urgent)[kPieceQueues]) {
   constexpr float kStreamedStep = 0.75f;  // few rows take less time
   const int all_urgent = urgent[kComputeQueue] + urgent[kStreamQueue];
-  if (all_urgent > workers) return ceilf(workers * (urgent[kStreamQueue] * ptx::reciprocal(all_urgent)));
+  if (all_urgent > workers)
+    return ceilf(workers * (urgent[kStreamQueue] * ptx::reciprocal(all_urgent)));
   const float streamed = kStreamedStep * streamed_steps;
-  const int even = ceilf(workers * streamed * ptx::reciprocal(fmaxf(steps - streamed_steps + streamed, 1.f)));
+  const int even =
+      ceilf(workers * streamed * ptx::reciprocal(fmaxf(steps - streamed_steps + streamed, 1.f)));
   return clamp(even, urgent[kStreamQueue], workers - urgent[kComputeQueue]);
 }
 
-__global__ void __launch_bounds__(kListThreads) list_kernel(const __grid_constant__ PieceParams params) {
+__global__ void __launch_bounds__(kListThreads)
+    list_kernel(const __grid_constant__ PieceParams params) {
   const Schedule& schedule = params.schedule;
   const PiecePlan& plan = params.plan;
   __shared__ PieceSearch<kListWarps> search;
@@ -45,8 +49,10 @@ __global__ void __launch_bounds__(kListThreads) list_kernel(const __grid_constan
   ptx::admit_next_kernel();
   await_inputs(params);
 
-  const bool valid = starts_seem_valid(params.problem, params.problem.queries, threadIdx.x, kListThreads);
-  const SlotReader slots(params.problem, schedule, __syncthreads_and(valid), params.cache.first_slots);
+  const bool valid =
+      starts_seem_valid(params.problem, params.problem.queries, threadIdx.x, kListThreads);
+  const SlotReader slots(params.problem, schedule, __syncthreads_and(valid),
+                         params.cache.first_slots);
   const CutTile first = tile_in(params, slots, threadIdx.x);
   const auto each_tile = [&](auto visit) {
     for (int slot = threadIdx.x; slot - lane() < schedule.list_capacity; slot += kListThreads) {
@@ -59,8 +65,9 @@ __global__ void __launch_bounds__(kListThreads) list_kernel(const __grid_constan
     each_tile([&](CutTile cut) {
       if (cut.pieces == 0) return;
       const int blocks = cut.blocks.size();
-      cut.pieces = plan.num_splits ? lesser(fixed_pieces(plan.num_splits, cut.tile.row_length), blocks)
-                                   : pieces_under(limit, blocks);
+      cut.pieces = plan.num_splits
+                       ? lesser(fixed_pieces(plan.num_splits, cut.tile.row_length), blocks)
+                       : pieces_under(limit, blocks);
       visit(cut);
     });
   };
@@ -89,7 +96,8 @@ __global__ void __launch_bounds__(kListThreads) list_kernel(const __grid_constan
       if (lane() == 0) counts.listed[queue] = listed;
     }
     if (lane() == 0) {
-      counts.streaming_workers = streaming_workers(plan.workers, load.steps, load.streamed_steps, urgent);
+      counts.streaming_workers =
+          streaming_workers(plan.workers, load.steps, load.streamed_steps, urgent);
       *plan.counts = counts;
     }
   }

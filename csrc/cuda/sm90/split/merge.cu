@@ -1,5 +1,5 @@
-// Combines the pieces of the split tiles. A thread takes four channels of a row, and where there are
-// many pieces, several threads divide them.
+// Combines the pieces of the split tiles. A thread takes four channels of a row, and where there
+// are many pieces, several threads divide them.
 #include "cuda/common/device.h"
 #include "cuda/common/partial.cuh"
 #include "cuda/common/start.cuh"
@@ -22,11 +22,14 @@ __global__ void __launch_bounds__(kMergeThreads, kBlocksPerMultiprocessor)
     merge_kernel(const __grid_constant__ PieceParams params) {
   const PiecePlan& plan = params.plan;
   const StoredPartials partials{plan.sums, plan.outputs, plan.output_stride};
+  ptx::admit_next_kernel();
   await_inputs(params);
   // Without a list, the most pieces are a guess.
-  const int most_pieces = plan.teams ? 2 * plan.teams / params.problem.batch : plan.counts->most_pieces;
+  const int most_pieces =
+      plan.teams ? 2 * plan.teams / params.problem.batch : plan.counts->most_pieces;
   const int most_rows = plan.teams ? plan.tile_rows : plan.counts->most_rows;
-  const unsigned tiles = plan.teams ? plan.teams * params.schedule.tiles_per_sequence : plan.counts->split_tiles;
+  const unsigned tiles =
+      plan.teams ? plan.teams * params.schedule.tiles_per_sequence : plan.counts->split_tiles;
   const int way_bits = ways_for(plan.num_splits ? plan.num_splits : most_pieces);
 
   // A warp takes some channels of one row.
@@ -34,8 +37,10 @@ __global__ void __launch_bounds__(kMergeThreads, kBlocksPerMultiprocessor)
   const int part_bits = 32 - __clz((params.problem.value_dim - 1) >> (7 - way_bits));
   const int64_t tasks = int64_t{tiles} * most_rows * params.units.value() << part_bits;
   const int warps = gridDim.x * (kMergeThreads / 32);
-  for (int64_t task = (blockIdx.x * kMergeThreads + threadIdx.x) / 32; task < tasks; task += warps) {
-    const int channel = (task & ((1 << part_bits) - 1)) * warp_channels + (4 * lane() & (warp_channels - 1));
+  for (int64_t task = (blockIdx.x * kMergeThreads + threadIdx.x) / 32; task < tasks;
+       task += warps) {
+    const int channel =
+        (task & ((1 << part_bits) - 1)) * warp_channels + (4 * lane() & (warp_channels - 1));
     const auto [tile_row, unit] = params.units.divide(task >> part_bits);
     const int row = tile_row / tiles;
     const CutTile cut = plan.split_tiles[tile_row - row * tiles];
@@ -44,14 +49,16 @@ __global__ void __launch_bounds__(kMergeThreads, kBlocksPerMultiprocessor)
     const int rows = rows_in_use(params.schedule, cut.tile);
 
     const bool exists = channel < params.problem.value_dim;
-    const Partial whole =
-        combine_pieces<kLoadsInFlight>(exists && row < rows ? cut.pieces : 0, 1 << way_bits, [&, unit = unit](int piece) {
-          return partials.read((cut.first_partial + piece * rows + row) * params.units.value() + unit, channel);
+    const Partial whole = combine_pieces<kLoadsInFlight>(
+        exists && row < rows ? cut.pieces : 0, 1 << way_bits, [&, unit = unit](int piece) {
+          return partials.read(
+              (cut.first_partial + piece * rows + row) * params.units.value() + unit, channel);
         });
     if (!exists || 4 * lane() >= warp_channels) continue;
     const auto [offset, member] = params.packed_heads.divide(row);
     const int token = cut.tile.row + offset;
-    const ResultRow at{cut.tile.batch, cut.tile.row_start + token, unit * params.packed_heads.value() + member};
+    const ResultRow at{cut.tile.batch, cut.tile.row_start + token,
+                       unit * params.packed_heads.value() + member};
     if (row < rows) {
       finish<Element, true>(params, at, channel, whole);
     } else {

@@ -18,7 +18,11 @@ struct PieceParams : ForwardArgs {
   static PieceParams of(const ForwardArgs& args, const PieceSchedule& planned) {
     const auto& [schedule, plan] = planned;
     const int units = schedule.units.size();
-    return {args, schedule, plan, cuda::Divisor(schedule.heads_per_unit), cuda::Divisor(units),
+    return {args,
+            schedule,
+            plan,
+            cuda::Divisor(schedule.heads_per_unit),
+            cuda::Divisor(units),
             cuda::Divisor(schedule.tiles_per_sequence * units)};
   }
 };

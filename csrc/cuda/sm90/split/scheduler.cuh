@@ -46,7 +46,8 @@ class LegScheduler {
 
  private:
   // There is at least one step, perhaps wholly masked.
-  FLASH_DEVICE void plan(PlannedLeg<Config>& leg, Interval blocks, bool resumes, bool pauses) const {
+  FLASH_DEVICE void plan(PlannedLeg<Config>& leg, Interval blocks, bool resumes,
+                         bool pauses) const {
     const Problem& problem = params_.problem;
     const Schedule& schedule = params_.schedule;
     const Tile tile = leg.tile;
@@ -57,17 +58,21 @@ class LegScheduler {
     blocks = visible.empty() ? Interval{blocks.begin, blocks.begin + 1} : visible;
     const Interval seen = Sight::of(band, tile.row, schedule.tile_rows).of_any;
     // Boxes within a table's pages are a power of two.
-    const bool lines_up = params_.cache.table_width == 1 || (tile.column_start & (params_.box_rows - 1)) == 0;
+    const bool lines_up =
+        params_.cache.table_width == 1 || (tile.column_start & (params_.box_rows - 1)) == 0;
 
     leg.blocks = blocks;
     leg.resumes = resumes;
     leg.pauses = pauses;
     leg.read_once = params_.outgrows_l2 && streams_alone(schedule, tile);
     leg.kv_head = params_.units_per_stream.divide(leg.unit).quotient;
-    leg.idle_warps = (~0u << ceil_div<unsigned>(rows_in_use(schedule, tile), 16)) * Step::kFirstWarpIdle;
+    leg.idle_warps =
+        (~0u << ceil_div<unsigned>(rows_in_use(schedule, tile), 16)) * Step::kFirstWarpIdle;
     leg.seen = seen;
     leg.boxed = params_.box_rows && lines_up ? whole_blocks_of(seen, kColumns) : Interval{0, 0};
-    leg.fast = Config::kFastLoop ? classifier.full_run(schedule).within({blocks.begin + 1, kMaxRows}) : Interval{0, 0};
+    leg.fast = Config::kFastLoop
+                   ? classifier.full_run(schedule).within({blocks.begin + 1, kMaxRows})
+                   : Interval{0, 0};
     leg.classifier = classifier;
   }
 
@@ -76,11 +81,14 @@ class LegScheduler {
     constexpr int kLineEntries = 32;
     const CacheLayout& cache = params_.cache;
     if (!cache.table) return;
-    const auto entry_of = [&](int block) { return params_.page_size.divide(tile.column_start + block * kColumns).quotient; };
+    const auto entry_of = [&](int block) {
+      return params_.page_size.divide(tile.column_start + block * kColumns).quotient;
+    };
     const int32_t* row = cache.table + int64_t{tile.batch} * cache.table_width;
     const int first = entry_of(blocks.begin);
 #pragma unroll 1
-    for (int entry = lesser(entry_of(blocks.end), cache.table_width - 1) - kLineEntries * lane(); entry >= first; entry -= 32 * kLineEntries) {
+    for (int entry = lesser(entry_of(blocks.end), cache.table_width - 1) - kLineEntries * lane();
+         entry >= first; entry -= 32 * kLineEntries) {
       ptx::prefetch_line(row + entry);
     }
   }

@@ -26,7 +26,8 @@ class ListedPieces {
       if (ticket >= listed * params_.units.value()) continue;
       // All heads of a stream start together, and so read DRAM in whole tokens.
       const bool streams = queue == kStreamQueue;
-      const auto [entry, unit] = list_place(params_.schedule, streams ? 1 : params_.schedule.chunk_tiles, listed, ticket);
+      const auto [entry, unit] =
+          list_place(params_.schedule, streams ? 1 : params_.schedule.chunk_tiles, listed, ticket);
       if (lane() == 0) {
         piece = plan.list[(streams ? plan.counts->listed[kComputeQueue] : 0) + entry];
         piece.unit = unit;
@@ -48,27 +49,30 @@ class TeamPieces {
   FLASH_DEVICE explicit TeamPieces(const PieceParams& params) : params_(params) {
     int length = 0;
 #pragma unroll 1
-    for (int sequence = lane(); sequence < params.problem.batch; sequence += 32) length += length_of(sequence);
+    for (int sequence = lane(); sequence < params.problem.batch; sequence += 32)
+      length += length_of(sequence);
     teams_ = Teams::for_line(params.plan.teams, __reduce_add_sync(kAllLanes, length));
     if (lane() == 0 && files_tiles()) own_split_tile().pieces = 0;
     __syncwarp();
   }
 
   FLASH_DEVICE bool next(Piece& piece) {
-      while (!waiting_) {
-        first_sequence_ += 32;
-        const int start = __shfl_sync(kAllLanes, stretch_.end, 31);
-        if (first_sequence_ >= params_.problem.batch) return false;
-        const int length = first_sequence_ + lane() < params_.problem.batch ? length_of(first_sequence_ + lane()) : 0;
-        stretch_.end = start + running_sum(length);
-        stretch_.begin = stretch_.end - length;
-        const Interval sharing = teams_.sharing(stretch_);
-        if (__shfl_sync(kAllLanes, sharing.begin, 0) > team()) return false;
-        waiting_ = __ballot_sync(kAllLanes, length > 0 && sharing.covers(team(), 1));
-      }
-      if (lane() == __ffs(waiting_) - 1) describe(piece);
-      waiting_ &= waiting_ - 1;
-      return true;
+    while (!waiting_) {
+      first_sequence_ += 32;
+      const int start = __shfl_sync(kAllLanes, stretch_.end, 31);
+      if (first_sequence_ >= params_.problem.batch) return false;
+      const int length = first_sequence_ + lane() < params_.problem.batch
+                             ? length_of(first_sequence_ + lane())
+                             : 0;
+      stretch_.end = start + running_sum(length);
+      stretch_.begin = stretch_.end - length;
+      const Interval sharing = teams_.sharing(stretch_);
+      if (__shfl_sync(kAllLanes, sharing.begin, 0) > team()) return false;
+      waiting_ = __ballot_sync(kAllLanes, length > 0 && sharing.covers(team(), 1));
+    }
+    if (lane() == __ffs(waiting_) - 1) describe(piece);
+    waiting_ &= waiting_ - 1;
+    return true;
   }
 
  private:
@@ -76,7 +80,9 @@ class TeamPieces {
   FLASH_DEVICE Divisor::Result tile_and_unit() const {
     return params_.units.divide(params_.members.divide(blockIdx.x).remainder);
   }
-  FLASH_DEVICE bool files_tiles() const { return params_.plan.may_split && tile_and_unit().remainder == 0; }
+  FLASH_DEVICE bool files_tiles() const {
+    return params_.plan.may_split && tile_and_unit().remainder == 0;
+  }
   FLASH_DEVICE CutTile& own_split_tile() const {
     return params_.plan.split_tiles[params_.units.divide(blockIdx.x).quotient];
   }
@@ -104,7 +110,8 @@ class TeamPieces {
     const Interval sharing = teams_.sharing(stretch_);
     const auto [tile_index, unit] = tile_and_unit();
     const int first_partial = teams_.first_place(tile_index, sharing) * params_.plan.tile_rows;
-    const int own_partial = first_partial + (team() - sharing.begin) * rows_in_use(params_.schedule, tile);
+    const int own_partial =
+        first_partial + (team() - sharing.begin) * rows_in_use(params_.schedule, tile);
     piece = {tile, teams_.part(team(), sharing, stretch_, blocks_of_sequence(tile)),
              sharing.size() > 1 ? own_partial : kWholeTile, unit};
     if (sharing.size() > 1 && team() == sharing.begin && files_tiles()) {

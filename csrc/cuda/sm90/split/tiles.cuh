@@ -18,16 +18,20 @@ struct SplitTiles {
   };
 
   static FLASH_DEVICE Block block(const Params& params, const Tile& tile, Step step, int warp_row) {
-    return {params.problem, tile, {params.packed_heads, step.head}, ptx::opaque(warp_row), step.column};
+    return {
+        params.problem, tile, {params.packed_heads, step.head}, ptx::opaque(warp_row), step.column};
   }
 
   static FLASH_DEVICE void prepare(Fragment<Config::kColumns>& scores, const Block& block,
-                                   const Params& params, const Storage& shared, int stage, Step step, int) {
+                                   const Params& params, const Storage& shared, int stage,
+                                   Step step, int) {
     const Problem& problem = params.problem;
     if constexpr (Config::kGeneral) {
-      const float scale = cap_and_add_alibi(scores, block, problem, shared.options[stage], [](Slot, float) {});
+      const float scale =
+          cap_and_add_alibi(scores, block, problem, shared.options[stage], [](Slot, float) {});
       if (params.has_key_bias) {
-        scores.each([&](float& score, Slot at) { score = fmaf(score, scale, shared.key_bias[stage][at]); });
+        scores.each(
+            [&](float& score, Slot at) { score = fmaf(score, scale, shared.key_bias[stage][at]); });
       } else if (problem.bias.data) {
         block.add_bias(scores, scale);
       }
@@ -35,7 +39,8 @@ struct SplitTiles {
     mask_scores<Config>(scores, block, problem, step);
   }
 
-  static FLASH_DEVICE Closed close(const OnlineSoftmax& softmax, const Params& params, const Leg&, int) {
+  static FLASH_DEVICE Closed close(const OnlineSoftmax& softmax, const Params& params, const Leg&,
+                                   int) {
     const float scale = remaining_scale<Config>(params.problem);
     return {{softmax.sums(0, scale), softmax.sums(1, scale)}};
   }
@@ -53,7 +58,8 @@ struct SplitTiles {
       if (leg.tile.poisoned) sums.sum = CUDART_NAN_F;
       if (leg.resumes) add_carry(out, half, sums, plan, carry);
       if (leg.pauses || leg.first_partial != kWholeTile) {
-        const int64_t to = leg.pauses ? carry : (leg.first_partial + row) * params.units.value() + leg.unit;
+        const int64_t to =
+            leg.pauses ? carry : (leg.first_partial + row) * params.units.value() + leg.unit;
         if (!leg.pauses && row >= rows_in_use(params.schedule, leg.tile)) continue;
         store_row(out, half, plan.outputs + to * Config::kValueDim, Config::kValueDim);
         if (lane_column() == 0) plan.sums[to] = sums;
@@ -64,12 +70,14 @@ struct SplitTiles {
   }
 
  private:
-  static FLASH_DEVICE void add_carry(Output& out, int half, RowSums& sums, const PiecePlan& plan, int64_t carry) {
+  static FLASH_DEVICE void add_carry(Output& out, int half, RowSums& sums, const PiecePlan& plan,
+                                     int64_t carry) {
     const JoinedRow joined = join(sums, plan.sums[carry]);
     const float* earlier = plan.outputs + carry * Config::kValueDim + lane_column();
     sums = joined.sums;
     out.each([&](float& value, Slot at) {
-      if (at.half == half) value = fmaf(value, joined.shares[0], earlier[at.column] * joined.shares[1]);
+      if (at.half == half)
+        value = fmaf(value, joined.shares[0], earlier[at.column] * joined.shares[1]);
     });
     __syncwarp();  // before a lane overwrites the quad's sums
   }
