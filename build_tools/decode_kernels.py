@@ -18,6 +18,4 @@ def _kernel(sizes: tuple[int, int], element: str, masked: bool) -> Kernel:
     return Kernel("decode", "decode", (element,) * 3, *sizes, features, variant, unaligned=masked)
 
 
-KERNELS = tuple(
-    _kernel(*choices) for choices in itertools.product(_SIZES, ELEMENTS, (False, True))
-)
+KERNELS = tuple(_kernel(*choices) for choices in itertools.product(_SIZES, ELEMENTS, (False, True)))

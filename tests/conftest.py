@@ -76,7 +76,7 @@ def pytest_generate_tests(metafunc):
 
 def backend_of(item):
     """None for an emulator's test, which chooses its own."""
-    params = item.callspec.params
+    params = item.callspec.params if hasattr(item, "callspec") else {}
     return params["target"].backend if "target" in params else params.get("backend")
 
 

@@ -1,14 +1,12 @@
 // The launches of calls over a KV cache.
 #include <algorithm>
 
+#include "core/splitting.h"
 #include "hip/decode_params.h"
 #include "hip/passes.h"
 
 namespace flash::hip {
 namespace {
-
-// Bounds the workspace that `num_splits` asks for: a sequence of many queries has tiles enough.
-constexpr int kMostFixedResults = 256;
 
 // Lengths are on the device, so this goes by the cache's capacity. There a short sequence makes
 // fewer pieces, and the workgroups of the others end at once.
@@ -17,7 +15,7 @@ Splits choose_splits(const ForwardArgs& args, int64_t tiles, int tile_keys, cons
   const int key_tiles = greater(ceil_div(args.cache.capacity(), tile_keys), 1);
   if (args.num_splits > 0) {
     Splits fixed = {.most_pieces = lesser(args.num_splits, key_tiles),
-                    .most_results = kMostFixedResults};
+                    .most_results = kMostSplitQueries};
     const bool ragged = problem.packed() || problem.queries.used;
     fixed.most_pieces = fixed.most_pieces_of(ragged ? 1 : problem.queries.rows);
     return fixed;

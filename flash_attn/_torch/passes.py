@@ -112,11 +112,11 @@ def backward(
         gradients = gradients._replace(dbias=None)
     plan.backend.backward(dout, dlse, q, k, v, out, lse, problem, delta, gradients)
     if dbias is not None and dbias.shape[3] == 1:  # at 0 there are no keys
-        dbias.copy_(_row_shift_gradient(problem.sink, lse, dlse, delta).sum_to_size(dbias.shape))
+        dbias.copy_(row_shift_gradient(problem.sink, lse, dlse, delta).sum_to_size(dbias.shape))
     return delta
 
 
-def _row_shift_gradient(
+def row_shift_gradient(
     sink: Tensor | None, lse: Tensor, dlse: Tensor | None, delta: Tensor
 ) -> Tensor:
     """The gradient of a bias that a row's keys share, as (B, H, Sq, 1).

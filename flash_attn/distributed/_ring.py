@@ -96,7 +96,7 @@ class _RingAttention(torch.autograd.Function):
             if problem.sink is not None and needs_dsink:
                 dsink = passes.sink_gradient(problem.sink, lse, delta)
             if bias is not None and is_per_row:
-                own = passes._row_shift_gradient(problem.sink, lse, dlse, delta)
+                own = passes.row_shift_gradient(problem.sink, lse, dlse, delta)
                 dbias = _among_all_queries(own, ctx.ring).sum_to_size(bias.shape)
         return dq, dk, dv, dbias, dsink, None, None
 
