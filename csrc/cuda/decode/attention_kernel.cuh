@@ -134,30 +134,13 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
   __syncthreads();  // before the piece and the results are overwritten
 }
 
-// Keeps DRAM busy while the previous kernel ends. L2 is coherent, so nothing can go stale, and a
-// piece that was a wrong guess only wastes the effort.
 template <class Config>
 FLASH_DEVICE void prefetch_first_blocks(const Params& params, const Piece& piece, int kv_head) {
-  using Element = typename Config::KeyValue;
-  constexpr int kLineChannels = kLineBytes / sizeof(Element);
-  const ForwardArgs& forward = params.args;
-  const int end =
-      lesser(piece.keys.end, piece.keys.begin + params.plan.prefetched_blocks * Config::kBlockKeys);
-  for (int key = piece.keys.begin + threadIdx.x; key < end; key += kThreads) {
-    const auto [entry, row] = params.plan.page_size.divide(piece.first_slot + key);
-    if (unsigned(entry) >= forward.cache.table_width) break;
-    const int page = forward.cache.page_of(piece.tile.sequence, entry);
-    const auto prefetch = [&, row = row](const HeadTensor& tensor, int channels) {
-      const auto* first =
-          static_cast<const Element*>(tensor.data) + tensor.offset(page, row, kv_head);
-      for (int channel = 0; channel < channels; channel += kLineChannels) {
-        ptx::prefetch_line(first + channel);
-      }
-    };
-    if (!forward.cache.has_page(page)) continue;
-    prefetch(forward.k, forward.problem.head_dim);
-    prefetch(forward.v, forward.problem.value_dim);
-  }
+  const int first = piece.first_slot + piece.keys.begin;
+  const int count = lesser(piece.keys.size(), params.plan.prefetched_blocks * Config::kBlockKeys);
+  prefetch_slots<typename Config::KeyValue>(params.args, params.plan.page_size, piece.tile.sequence,
+                                            kv_head, {first + int(threadIdx.x), first + count},
+                                            kThreads, params.plan.dev & 4);
 }
 
 // Waits for the stream's earlier kernels, and writes the rows that no piece has. False if that was

@@ -43,11 +43,6 @@ int64_t balanced_workers(const Kernel& kernel, const ForwardArgs& args, int64_t 
   return lesser<int64_t>(resident / problem.kv_heads, tiles * tile_units);
 }
 
-// As many as L2 keeps until they are read.
-int prefetched_blocks(int64_t thread_blocks, const DeviceInfo& device) {
-  return device.l2_bytes / 3 * 2 / (thread_blocks * kStageBytes);
-}
-
 Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const DeviceInfo& device,
                Workspace& workspace) {
   const Problem& problem = args.problem;
@@ -90,9 +85,10 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
           .outgrows_l2 = outgrows_l2(args, device),
           .has_legs = has_legs,
           .guesses = !problem.packed() && !getenv("FLASH_X"),  // DEV
-          .prefetched_blocks = getenv("FLASH_Y")
-                                   ? atoi(getenv("FLASH_Y"))
-                                   : prefetched_blocks(workers * problem.kv_heads, device),
+          .prefetched_blocks =
+              getenv("FLASH_Y")
+                  ? atoi(getenv("FLASH_Y"))
+                  : prefetchable_blocks(workers * problem.kv_heads * kStageBytes, device),
           .jobs_by = jobs_by,
           .job_count = job_count,
           .fixed_pieces = fixed_pieces,

@@ -18,6 +18,22 @@
 
 namespace flash::sm90 {
 
+// The consumers have nothing else to do until the first keys land.
+template <class Config>
+FLASH_DEVICE void prefetch_first_blocks(const SplitParams& params, Piece& guess, int warp) {
+  if (!TeamPieces<Config::kColumns>(params, true).next(guess)) return;
+  __syncwarp();
+  const Interval blocks =
+      guess.blocks.within({guess.blocks.end - params.prefetched_blocks, kMaxRows});
+  const Interval keys{blocks.begin * Config::kColumns + 32 * warp + lane(),
+                      lesser(blocks.end * Config::kColumns, guess.tile.column_length)};
+  const int first = guess.tile.column_start;
+  prefetch_slots<typename Config::KeyValue>(params, params.page_size, guess.tile.batch, guess.unit,
+                                            {first + keys.begin, first + keys.end},
+                                            32 * Config::kConsumerWarps, params.dev & 4);
+  __syncwarp();
+}
+
 template <class Config>
 __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     split_kernel(const __grid_constant__ SplitParams params) {
@@ -33,6 +49,10 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
   }
   touch_parameters(params, shared.discarded);
   __syncthreads();
+  if (warp >= kProducerWarps && params.prefetched_blocks) {
+    prefetch_first_blocks<Config>(params, shared.guesses[warp - kProducerWarps],
+                                  warp - kProducerWarps);
+  }
   ptx::follow_previous_kernel();
 
   if (warp < kProducerWarps) {
@@ -40,7 +60,7 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     if (warp == 0) {
       LegScheduler<Config> scheduler(params, shared);
       if (params.plan.teams) {
-        scheduler.run(TeamPieces<Config::kColumns>(params));
+        scheduler.run(TeamPieces<Config::kColumns>(params, false));
       } else {
         scheduler.run(ListedPieces(params));
       }

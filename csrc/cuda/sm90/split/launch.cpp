@@ -35,6 +35,14 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
   params.page_size = Divisor(greater(params.cache.page_size, 1));
   params.scale_log2 = problem.scale * kLog2e;
   params.outgrows_l2 = outgrows_l2(params, call.device);
+  if (params.outgrows_l2 && plan.teams && plan.workers == plan.teams * problem.kv_heads) {
+    const int block_bytes =
+        kernel.block_columns * (problem.head_dim + problem.value_dim) * bytes_of(problem.types.kv);
+    params.prefetched_blocks =
+        prefetchable_blocks(int64_t{plan.workers} * block_bytes, call.device);
+    if (getenv("FLASH_Y")) params.prefetched_blocks = atoi(getenv("FLASH_Y"));  // DEV
+  }
+  if (getenv("FLASH_E")) params.dev = atoi(getenv("FLASH_E"));  // DEV
   params.has_key_bias = problem.bias.data && problem.bias.query_stride == 0 &&
                         (problem.bias.head_stride == 0 || schedule.heads_per_unit == 1);
   params.box_rows = box_rows_for(params, kernel.block_columns);

@@ -32,6 +32,8 @@ struct SplitParams : PieceParams {
   int box_rows;         // of those maps, or 0 if there are none
   cuda::Divisor page_size, units_per_stream;
   float scale_log2;
+  int prefetched_blocks;  // by each member of a team, while the previous kernel ends
+  int dev;                // DEV
   bool outgrows_l2;
   bool has_key_bias;  // one that all the rows of a tile share
 };

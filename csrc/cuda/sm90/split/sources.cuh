@@ -46,7 +46,9 @@ class ListedPieces {
 template <int kColumns>
 class TeamPieces {
  public:
-  FLASH_DEVICE explicit TeamPieces(const PieceParams& params) : params_(params) {
+  // A guess writes nothing, so it may be made while the lengths still change.
+  FLASH_DEVICE TeamPieces(const PieceParams& params, bool guesses)
+      : params_(params), guesses_(guesses) {
     int length = 0;
 #pragma unroll 1
     for (int sequence = lane(); sequence < params.problem.batch; sequence += 32)
@@ -81,7 +83,7 @@ class TeamPieces {
     return params_.units.divide(params_.members.divide(blockIdx.x).remainder);
   }
   FLASH_DEVICE bool files_tiles() const {
-    return params_.plan.may_split && tile_and_unit().remainder == 0;
+    return !guesses_ && params_.plan.may_split && tile_and_unit().remainder == 0;
   }
   FLASH_DEVICE CutTile& own_split_tile() const {
     return params_.plan.split_tiles[params_.units.divide(blockIdx.x).quotient];
@@ -120,6 +122,7 @@ class TeamPieces {
   }
 
   const PieceParams& params_;
+  const bool guesses_;
   Teams teams_;
   int first_sequence_ = -32;
   Interval stretch_ = {0, 0};

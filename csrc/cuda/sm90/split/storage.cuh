@@ -48,6 +48,7 @@ struct SplitStorage {
   // The query copier asks for a leg only once it has a buffer for the one before the last. That
   // bounds how far the scheduler runs ahead of the epilogue.
   Board<PlannedLeg<Config>, 8> work;
+  Piece guesses[Config::kConsumerWarps];
   int discarded[Config::kTiling.threads() / 32];
 
   Pipeline<1> leg_pipeline;
