@@ -40,7 +40,9 @@ def exact_attention(q, k, v):
 
 @pytest.mark.gpu
 @pytest.mark.fused
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.variant)], ids=str
+)
 @pytest.mark.parametrize("keys", [1 << 17, 1 << 20, pytest.param(1 << 22, marks=pytest.mark.large)])
 def test_the_mean_of_many_values(backend, device, keys, dtype):
     torch.manual_seed(0)
