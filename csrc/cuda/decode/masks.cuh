@@ -26,23 +26,20 @@ class StepMasks {
     }
   }
 
-  // Past the last key it reads that one's values.
-  FLASH_DEVICE void fetch(const Problem& problem, int lane_key) {
-    const auto key_at = [&](Slot at) {
-      return lesser(lane_key + at.column, problem.keys.rows - 1);
-    };
-    if (problem.bias.data) {
-      Scores{}.each([&](float, Slot at) {
-        bias_[at.index] = load_bias_bits(
-            problem.bias, bias_rows_[at.half] + key_at(at) * problem.bias.key_stride);
-      });
-    }
-    if (const int64_t* ids = problem.keys.segment_ids) {
-      Scores{}.each([&](float, Slot at) {
-        if (at.half == 0)
-          key_ids_[key_index(at)] = ids[int64_t{sequence_} * problem.keys.rows + key_at(at)];
-      });
-    }
+  FLASH_DEVICE void fetch_bias(const Problem& problem, int lane_key) {
+    if (!problem.bias.data) return;
+    Scores{}.each([&](float, Slot at) {
+      const int64_t column = key_at(problem, lane_key, at) * problem.bias.key_stride;
+      bias_[at.index] = load_bias_bits(problem.bias, bias_rows_[at.half] + column);
+    });
+  }
+
+  FLASH_DEVICE void fetch_ids(const Problem& problem, int lane_key) {
+    if (!problem.keys.segment_ids) return;
+    const int64_t* ids = problem.keys.segment_ids + int64_t{sequence_} * problem.keys.rows;
+    Scores{}.each([&](float, Slot at) {
+      if (at.half == 0) key_ids_[key_index(at)] = ids[key_at(problem, lane_key, at)];
+    });
   }
 
   // Gives the scale that is still to be applied.
@@ -64,6 +61,10 @@ class StepMasks {
   }
 
  private:
+  // Past the last key, that one's values are read.
+  static FLASH_DEVICE int key_at(const Problem& problem, int lane_key, Slot at) {
+    return lesser(lane_key + at.column, problem.keys.rows - 1);
+  }
   static FLASH_DEVICE int key_index(Slot at) { return at.column / 8 * 2 + at.column % 2; }
 
   int sequence_, tokens_[2];

@@ -51,16 +51,17 @@ class WarpAttention {
                           forward.q.offset(tile.sequence, tile.query_start + token, head);
       load_query(half, query, exists ? problem_.head_dim - lane_column() : 0, forward.alignment);
       visible_[half] = exists ? piece.band.seen_by(token) : Interval{0, 0};
-      diagonal_[half] = token - alibi_origin(problem_, piece.band.rows, piece.band.columns);
-      if (exists && problem_.alibi_slopes)
-        slope_[half] = alibi_slope(problem_, tile.sequence, head);
     }
+    if constexpr (!kIsCramped) begin_alibi();
     if constexpr (kFetchesEarly) begin_masks();
   }
 
   // Names the first key of the next step, which need not come.
   FLASH_DEVICE void expect(int key) {
-    if constexpr (kFetchesEarly) masks_.fetch(problem_, key + lane_column());
+    if constexpr (kFetchesEarly) {
+      masks_.fetch_bias(problem_, key + lane_column());
+      masks_.fetch_ids(problem_, key + lane_column());
+    }
   }
 
   // Takes the 16 keys from `key` on, of the block that begins at `block_key` and lies in `stage`.
@@ -92,16 +93,30 @@ class WarpAttention {
   using Operand = typename Config::Operand;
   using Scores = Fragment<kStepKeys>;
 
-  // The widest heads leave no registers to keep anything of the masks between steps.
-  static constexpr bool kFetchesEarly = Config::kMasked && Config::kValueDim <= 128;
+  // The widest heads leave no registers to keep anything of the masks or ALiBi between steps.
+  static constexpr bool kIsCramped = Config::kMasked && Config::kValueDim > 128;
+  static constexpr bool kFetchesEarly = Config::kMasked && !kIsCramped;
+
+  // One of the lane's two, or the tile's last in place of one that does not exist.
+  FLASH_DEVICE QueryRow own_row(int half) const {
+    const int row = first_row_of_warp(piece_.tile) + lane_row() + 8 * half;
+    const int kv_head = plan_.kv_heads.divide(blockIdx.x).remainder;
+    return QueryRow::of(plan_, piece_.tile, kv_head, lesser(row, piece_.tile.rows - 1));
+  }
+
+  FLASH_DEVICE void begin_alibi() {
+    if (!problem_.alibi_slopes) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto [token, head] = own_row(half);
+      diagonal_[half] = token - alibi_origin(problem_, piece_.band.rows, piece_.band.columns);
+      slope_[half] = alibi_slope(problem_, piece_.tile.sequence, head);
+    }
+  }
 
   FLASH_DEVICE void begin_masks() {
-    const auto row = [&](int half) {
-      const int row =
-          lesser(first_row_of_warp(piece_.tile) + lane_row() + 8 * half, piece_.tile.rows - 1);
-      return QueryRow::of(plan_, piece_.tile, plan_.kv_heads.divide(blockIdx.x).remainder, row);
-    };
-    masks_.begin(problem_, piece_.tile.sequence, {row(0), row(1)});
+    masks_ = {};
+    masks_.begin(problem_, piece_.tile.sequence, {own_row(0), own_row(1)});
   }
 
   // `channels` count from the lane's first.
@@ -139,6 +154,7 @@ class WarpAttention {
 
   FLASH_DEVICE void make_logits(Scores& scores, int lane_key) {
     const auto add_alibi = [&] {
+      if constexpr (kIsCramped) begin_alibi();
       subtract_alibi(
           scores, [&](Slot at) { return slope_[at.half]; },
           [&](Slot at) { return float(lane_key + at.column - diagonal_[at.half]); });
@@ -146,17 +162,22 @@ class WarpAttention {
     float scale =
         apply_leading_options<PreciseTanh>(scores, problem_, [](Slot, float) {}, add_alibi);
     if constexpr (Config::kMasked) {
-      if constexpr (!kFetchesEarly) {
-        masks_ = {};
+      if constexpr (kIsCramped) {
         begin_masks();
-        masks_.fetch(problem_, lane_key);
+        masks_.fetch_bias(problem_, lane_key);
       }
       scale = masks_.add_bias(problem_, scores, scale);
     }
     scores.each([&](float& score, Slot) { score = rounded_logit(score, scale); });
     LaneMask<kStepKeys> mask(lane_key);
     for (int half = 0; half < 2; ++half) mask.show(half, visible_[half]);
-    if constexpr (Config::kMasked) masks_.hide(problem_, scores, mask, piece_.band.columns);
+    if constexpr (Config::kMasked) {
+      if constexpr (kIsCramped) {
+        begin_masks();
+        masks_.fetch_ids(problem_, lane_key);
+      }
+      masks_.hide(problem_, scores, mask, piece_.band.columns);
+    }
     mask.apply(scores);
   }
 
@@ -199,7 +220,7 @@ class WarpAttention {
   PackedFragment<Config::kHeadDim> queries_;
   Fragment<Config::kValueDim> output_{};
   Interval visible_[2];
-  int diagonal_[2];
+  int diagonal_[2] = {};
   float slope_[2] = {};
   float row_max_[2] = {-INFINITY, -INFINITY};
   float row_sum_[2] = {};  // of this lane's columns
