@@ -1,4 +1,4 @@
-"""Compiles the product's CUDA sources, all but sm90's, for the host."""
+"""Compiles the product's CUDA sources for the host."""
 
 import fcntl
 import hashlib
@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from build_tools import compilers, cuda_units, headers
+from build_tools.targets import HOPPER
 
 SOURCES = Path(__file__).parent
 CSRC = SOURCES.parents[1] / "csrc"
@@ -42,12 +43,13 @@ def link(name, list_units, *options):
         # Empty headers hide the real wrappers, which instructions.h replaces.
         for wrappers in (CSRC / "cuda" / "ptx").iterdir():
             (BUILD / "cuda" / "ptx" / wrappers.name).touch()
+        (BUILD / "wgmma.cuh").touch()
         (BUILD / "dlpack.h").write_bytes(headers.dlpack_header().read_bytes())
         folders = (SOURCES, BUILD, CSRC, headers.pybind11_include(), sysconfig.get_path("include"))
         command = [host.path, "-std=c++20", "-fPIC", "-fvisibility=hidden", "-DFLASH_HOST_TENSORS"]
         command += ["-fno-strict-aliasing", "-ffp-contract=off", *(f"-I{x}" for x in folders)]
         # g++ would call an initialiser for `extern __shared__`, which has none.
-        command += ["-fno-extern-tls-init", f"-I{cuda_include(host)}"]
+        command += ["-fno-extern-tls-init", "-Wno-psabi", f"-I{cuda_include(host)}"]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             objects = list(pool.map(compile_once, ([*command, *unit] for unit in list_units())))
         linked = BUILD / f"{digest(repr(objects).encode())}-{name}"
@@ -58,19 +60,22 @@ def link(name, list_units, *options):
 
 def units():
     """Each source after its options. Joining the kernels saves parsing CUDA's headers for each."""
-    generated = cuda_units.generate(BUILD / "generated", ["sm_80"], ["sm_80"], "")
-    for element in ("fp16", "bf16"):
-        included = [f"-include{path}" for path in generated if element in path.name]
+    generated = cuda_units.generate(BUILD / "generated", ["sm_80", HOPPER], ["sm_80"], "")
+    for part in ("(sm80|decode)_fp16", "(sm80|decode)_bf16", "sm90_fp16", "sm90_bf16"):
+        included = [f"-include{path}" for path in generated if re.match(part, path.name)]
         yield ["-O1", "-includecuda/common/device.h", *included, "-xc++", os.devnull]
     yield ["-O0", BUILD / "generated" / "table.cpp"]
     yield ["-O0", SOURCES / "module.cpp"]
     yield ["-O2", SOURCES / "kernels.cpp"]
+    yield ["-O1", SOURCES / "hopper_kernels.cpp"]
     yield from emulator_units()
 
 
 def emulator_units():
-    yield ["-O3", "-march=native", "-Wno-psabi", SOURCES / "instructions.cpp"]
-    yield ["-O2", SOURCES / "threads.cpp"]
+    for name in ("instructions.cpp", "wgmma.cpp"):
+        yield ["-O3", "-march=native", SOURCES / name]
+    for name in ("threads.cpp", "tma.cpp"):
+        yield ["-O2", SOURCES / name]
 
 
 def cuda_include(host):

@@ -1,9 +1,8 @@
 // Shared memory, asynchronous copies and the warp-wide matrix instructions.
 #include "instructions.h"
 
-#include <vector>
-
 #include "gpu.h"
+#include "vectors.h"
 
 namespace emulator {
 namespace {
@@ -11,35 +10,11 @@ namespace {
 char* shared;
 uint32_t shared_bytes;
 
-char* in_shared(uint32_t address, uint32_t bytes) {
-  if (address % bytes) fail("a misaligned access to shared memory");
-  if (address >= shared_bytes) fail("an access beyond the block's shared memory");
-  return shared + address;
-}
-
-struct Copy {
-  char* destination;
-  const void* source;
-  int bytes;
-};
-
 struct CopyQueue {
   std::vector<Copy> copies;
   std::vector<size_t> group_ends;
 };
 CopyQueue copy_queues[kMaxThreads];
-
-// Each lane leaves its operands, and the last does the work of all while they wait.
-template <class Operands, class Execute>
-void as_warp(const Operands& own, Execute execute) {
-  static Operands lanes[32];
-  static int arrived = 0;
-  lanes[lane()] = own;
-  arrived = lane() == 0 ? 1 : arrived + 1;
-  if (arrived != lane() + 1) fail("a matrix instruction lacks some of its lanes");
-  if (arrived == 32) execute(lanes);
-  meet_warp();
-}
 
 template <bool kTransposed>
 void load_matrices(uint32_t* words, uint32_t address) {
@@ -67,19 +42,6 @@ void load_matrices(uint32_t* words, uint32_t address) {
   });
 }
 
-// Eight words, or the eight columns of a product.
-using Words = uint32_t __attribute__((vector_size(32)));
-using Floats = float __attribute__((vector_size(32)));
-
-// The values in the low 16 bits of each word.
-Floats values_of(Words words, bool half) {
-  if (!half) return Floats(words << 16);
-  // As a float's bits, a half's are too small by 2^112, subnormal ones too.
-  const Words magnitude = (words & 0x7FFF) << 13;
-  const Words finite = Words(Floats(magnitude) * 0x1p112f);
-  return Floats((magnitude >= 0x7C00 << 13 ? magnitude | 0xFF << 23 : finite) | words >> 15 << 31);
-}
-
 }  // namespace
 
 void open_shared_memory(int bytes) {
@@ -90,6 +52,17 @@ void open_shared_memory(int bytes) {
   if (bytes) std::ranges::fill(copy_queues, CopyQueue{});
 }
 
+char* in_shared(uint32_t address, uint32_t alignment) {
+  if (address % alignment) fail("a misaligned access to shared memory");
+  if (address >= shared_bytes) fail("an access beyond the block's shared memory");
+  return shared + address;
+}
+
+void Copy::land() const {
+  static constexpr char kZeros[16] = {};
+  std::memcpy(destination, source ? source : kZeros, bytes);
+}
+
 void start_copy(uint32_t destination, const void* source, int bytes) {
   if (reinterpret_cast<uintptr_t>(source) % bytes) fail("a copy from a misaligned address");
   char* const to = in_shared(destination, bytes);
@@ -98,18 +71,16 @@ void start_copy(uint32_t destination, const void* source, int bytes) {
 }
 
 void wait_for_copies(size_t pending_groups) {
-  static constexpr char kZeros[16] = {};
   auto& [copies, group_ends] = copy_queues[current_thread];
   if (group_ends.size() <= pending_groups) return;
   const size_t done = group_ends[group_ends.size() - pending_groups - 1];
-  for (size_t i = 0; i < done; ++i) {
-    const auto [to, from, bytes] = copies[i];
-    std::memcpy(to, from ? from : kZeros, bytes);
-  }
+  for (size_t i = 0; i < done; ++i) copies[i].land();
   copies.erase(copies.begin(), copies.begin() + done);
   group_ends.erase(group_ends.begin(), group_ends.end() - pending_groups);
   for (size_t& end : group_ends) end -= done;
 }
+
+std::vector<Copy> take_copies() { return std::exchange(copy_queues[current_thread], {}).copies; }
 
 void end_copies() {
   if (!copy_queues[current_thread].copies.empty()) fail("a thread ended with copies under way");
@@ -179,6 +150,20 @@ void load_matrices(uint32_t* words, uint32_t address) {
 
 void load_matrices_transposed(uint32_t* words, uint32_t address) {
   emulator::load_matrices<true>(words, address);
+}
+
+void store_matrices(uint32_t address, const uint32_t* words) {
+  const uint32_t* rows = emulator::gather(address);
+  const int lane = emulator::lane();
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    std::memcpy(emulator::in_shared(rows[8 * matrix + lane / 4], 16) + lane % 4 * 4, words + matrix,
+                4);
+  }
+}
+
+void store_floats(uint32_t address, float first, float second) {
+  const float pair[] = {first, second};
+  std::memcpy(emulator::in_shared(address, 8), pair, 8);
 }
 
 void store_chunk(uint32_t destination, const uint32_t (&words)[4]) {

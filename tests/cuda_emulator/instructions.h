@@ -13,6 +13,7 @@
 #include <cstring>
 #include <numeric>
 #include <utility>
+#include <vector>
 
 #include "threads.h"
 
@@ -28,7 +29,7 @@
 inline dim3 blockIdx, gridDim;
 
 namespace flash::cuda::decode {
-alignas(128) inline thread_local char shared[163 * 1024];
+alignas(1024) inline thread_local char shared[227 * 1024];
 }
 
 namespace emulator {
@@ -45,12 +46,35 @@ const T* gather(const T& own) {
   return buffer;
 }
 
+// Each lane leaves its operands, and the last does the work of all while they wait.
+template <class Operands, class Execute>
+void as_warp(const Operands& own, Execute execute) {
+  static Operands lanes[32];
+  static int arrived = 0;
+  lanes[lane()] = own;
+  arrived = lane() == 0 ? 1 : arrived + 1;
+  if (arrived != lane() + 1) fail("a matrix instruction lacks some of its lanes");
+  if (arrived == 32) execute(lanes);
+  meet_warp();
+}
+
 // Fills a block's dynamic shared memory with NaN. Accesses beyond it fail.
 void open_shared_memory(int bytes);
+char* in_shared(uint32_t address, uint32_t alignment);
+
+struct Copy {
+  char* destination;
+  const void* source;
+  int bytes;
+
+  void land() const;
+};
 
 // A copy's destination holds NaN from its issue until a wait covers it. A null source gives zeros.
 void start_copy(uint32_t destination, const void* source, int bytes);
 void wait_for_copies(size_t pending_groups);
+// Hands over this thread's copies that are under way.
+std::vector<Copy> take_copies();
 // A thread must not end with copies under way.
 void end_copies();
 
@@ -89,6 +113,11 @@ inline int __reduce_add_sync(unsigned, int own) {
   return std::accumulate(values, values + 32, 0);
 }
 
+inline int __reduce_or_sync(unsigned, int own) {
+  const int* values = emulator::gather(own);
+  return std::accumulate(values, values + 32, 0, std::bit_or());
+}
+
 inline void __syncwarp() { emulator::meet_warp(); }
 inline void __syncthreads() { emulator::meet_block(); }
 bool __syncthreads_or(bool own);
@@ -106,6 +135,7 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __int_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline int __float_as_int(float value) { return std::bit_cast<int>(value); }
+inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 
 namespace flash::ptx {
@@ -151,7 +181,9 @@ void wait_for_copies() {
 
 void load_matrices(uint32_t* words, uint32_t address);
 void load_matrices_transposed(uint32_t* words, uint32_t address);
+void store_matrices(uint32_t address, const uint32_t* words);
 void store_word(uint32_t address, uint32_t word);
+void store_floats(uint32_t address, float first, float second);
 
 template <class Element>
 void mma_m16n8k16(float* c, const uint32_t* a, const uint32_t* b) {

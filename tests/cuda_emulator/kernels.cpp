@@ -12,14 +12,3 @@
 #include "cuda/host/call.cpp"
 #include "cuda/host/router.cpp"
 #include "cuda/sm80/launch.cpp"
-
-// The emulated GPU is no Hopper.
-namespace flash::sm90 {
-void enqueue_forward(const cuda::Kernel&, const ForwardArgs&, Share, const cuda::Call&) {
-  std::abort();
-}
-void enqueue_split(const cuda::Kernel&, const ForwardArgs&, Share, const cuda::Call&) {
-  std::abort();
-}
-const cuda::BackwardLauncher kBackwardLauncher{};
-}  // namespace flash::sm90

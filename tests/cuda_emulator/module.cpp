@@ -39,6 +39,7 @@ extern "C" PYBIND11_EXPORT PyObject* PyInit_emulated_cuda() {
       .def_readonly("shared_bytes", &Gpu::shared_bytes)
       .def_readwrite("reversed", &Gpu::reversed)
       .def_readwrite("ignored_barrier", &Gpu::ignored_barrier)
+      .def_readwrite("reports_loads_early", &Gpu::reports_loads_early)
       .def_readonly("bank_conflicts", &Gpu::bank_conflicts)
       .def_property_readonly("launches", [](const Gpu& gpu) { return gpu.launched.size(); })
       .def_property_readonly("launched", launched);

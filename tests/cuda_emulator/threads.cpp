@@ -5,6 +5,8 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
+#include <span>
 #include <stdexcept>
 
 #include "gpu.h"
@@ -12,7 +14,7 @@
 namespace emulator {
 namespace {
 
-enum class State { kReady, kAtWarpMeeting, kAtBarrier, kEnded };
+enum class State { kReady, kAtWarpMeeting, kAtBarrier, kWaiting, kEnded };
 
 struct Fiber {
   // Not a multiple of the page size, or the stacks' tops would evict each other from the cache.
@@ -21,6 +23,8 @@ struct Fiber {
   bool exists;
   State state;
   int barriers;
+  const int* awaited;
+  int stale_value;
 };
 
 Fiber fibers[kMaxThreads];
@@ -34,9 +38,9 @@ void fiber_loop() {
   for (;; pause(State::kEnded)) (*running_body)();
 }
 
-// Switches to the warp's first lane from `thread` on that has not ended, or else to the scheduler.
+// Switches to the warp's first lane from `thread` on that is ready, or else to the scheduler.
 [[noreturn]] void switch_to(int thread, int warp_end) {
-  while (thread < warp_end && fibers[thread].state == State::kEnded) ++thread;
+  while (thread < warp_end && fibers[thread].state != State::kReady) ++thread;
   if (thread == warp_end) _longjmp(scheduler, 1);
   Fiber& fiber = fibers[current_thread = thread];
   if (fiber.exists) _longjmp(fiber.resume, 1);
@@ -71,32 +75,57 @@ void pause(State state) {
 
 constexpr char kDiverged[] = "emulated threads diverged at a barrier or a warp-wide instruction";
 
-// Up to its next barrier, or its end.
-State advance_warp(int first_thread) {
-  while (true) {
+int count_in(State state, std::span<const Fiber> threads) {
+  return std::ranges::count(threads, state, &Fiber::state);
+}
+
+void wake(State state, std::span<Fiber> threads) {
+  for (Fiber& fiber : threads) {
+    if (fiber.state != state) continue;
+    if (state != State::kWaiting || *fiber.awaited != fiber.stale_value)
+      fiber.state = State::kReady;
+  }
+}
+
+// Up to its next barrier, a wait that is not over, or its end. False if it was there already.
+bool advance_warp(int first_thread) {
+  const std::span lanes(fibers + first_thread, 32);
+  for (bool moved = false;; moved = true) {
+    if (count_in(State::kWaiting, lanes) > 0) {
+      wake(State::kWaiting, lanes);
+    } else if (const int at_barrier = count_in(State::kAtBarrier, lanes)) {
+      if (at_barrier < 32) abandon_block(kDiverged);
+    } else {
+      ++warp_meetings;
+      wake(State::kAtWarpMeeting, lanes);
+    }
+    if (count_in(State::kReady, lanes) == 0) return moved;
     advance_lanes(first_thread);
-    ++warp_meetings;
-    int lanes[4] = {};
-    for (int lane = 0; lane < 32; ++lane) ++lanes[int(fibers[first_thread + lane].state)];
-    if (lanes[int(State::kEnded)] == 32) return State::kEnded;
-    if (lanes[int(State::kAtBarrier)] == 32) return State::kAtBarrier;
-    if (lanes[int(State::kAtBarrier)] > 0) abandon_block(kDiverged);
   }
 }
 
 }  // namespace
 
-void run_block(int count, const std::function<void()>& body) {
+void run_block(int count, const std::function<void()>& body, bool (*land_copy)()) {
+  const std::span threads(fibers, count);
+  const int warps = (count + 31) / 32;
   running_body = &body;
-  for (int thread = 0; thread < count; ++thread) {
-    fibers[thread].state = State::kReady;
-    fibers[thread].barriers = 0;
+  for (Fiber& absent : std::span(fibers + count, fibers + 32 * warps)) absent.state = State::kEnded;
+  for (Fiber& fiber : threads) {
+    fiber.state = State::kReady;
+    fiber.barriers = 0;
   }
-  for (int ended = 0; ended == 0;) {
-    for (int first = 0; first < count; first += 32) {
-      ended += 32 * (advance_warp(gpu.reversed ? count - 32 - first : first) == State::kEnded);
+  while (count_in(State::kEnded, threads) < count) {
+    bool moved = false;
+    for (int turn = 0; turn < warps; ++turn) {
+      moved |= advance_warp(32 * (gpu.reversed ? warps - 1 - turn : turn));
     }
-    if (ended % count) abandon_block(kDiverged);
+    if (count_in(State::kAtBarrier, threads) == count) {
+      wake(State::kAtBarrier, threads);
+    } else if (!moved && !land_copy()) {
+      abandon_block(count_in(State::kWaiting, threads) ? "emulated threads wait for ever"
+                                                       : kDiverged);
+    }
   }
 }
 
@@ -104,6 +133,12 @@ void meet_warp() { pause(State::kAtWarpMeeting); }
 
 void meet_block() {
   if (++fibers[current_thread].barriers != gpu.ignored_barrier) pause(State::kAtBarrier);
+}
+
+void await_change(const int& word, int value) {
+  fibers[current_thread].awaited = &word;
+  fibers[current_thread].stale_value = value;
+  pause(State::kWaiting);
 }
 
 void fail(const char* reason) {

@@ -9,8 +9,11 @@ namespace emulator {
 
 inline constexpr int kMaxThreads = 1024;
 
-// Runs `body` in `count` threads. Throws if one fails, or some wait for others that never come.
-void run_block(int count, const std::function<void()>& body);
+// Runs `body` in `count` threads. Whenever none can go on, land_copy() is to finish one of the
+// copies under way, if there is any. Throws if a thread fails, or some wait for others that never
+// come.
+void run_block(
+    int count, const std::function<void()>& body, bool (*land_copy)() = [] { return false; });
 
 inline int current_thread;
 inline int warp_meetings;  // so far, in all warps
@@ -18,6 +21,8 @@ inline int warp_meetings;  // so far, in all warps
 // Lanes that have ended need not come.
 void meet_warp();
 void meet_block();
+// Returns once `word` is not `value`.
+void await_change(const int& word, int value);
 [[noreturn]] void fail(const char* reason);
 
 }  // namespace emulator

@@ -7,7 +7,7 @@ import pytest
 import torch
 from conformance.checks import poison_free_memory
 from conformance.machine import gpu_backends
-from cuda_emulator import emulated_sm80
+from cuda_emulator import emulated_sm80, emulated_sm90
 
 from flash_attn._problem import indices
 from flash_attn.backends import selection
@@ -47,6 +47,7 @@ def targets(on_gpu_only):
     on_cpu = [
         pytest.param(Target("aten", "cpu"), id="aten-cpu"),
         pytest.param(Target("tiled", "cpu"), id="tiled-cpu"),
+        pytest.param(Target("sm90", "cpu"), id="sm90-emulated"),
         pytest.param(Target("sm80", "cpu"), id="sm80-emulated"),
         pytest.param(Target("sm80", "cpu", only_decode=True), id="decode-emulated"),
     ]
@@ -66,10 +67,18 @@ def emulated():
 
 
 @pytest.fixture
+def emulated_hopper():
+    with emulated_sm90() as gpu:
+        yield gpu
+
+
+@pytest.fixture
 def target(request, monkeypatch):
     backend, device, _, only_decode = request.param
     if (backend, device) == ("sm80", "cpu"):
         request.getfixturevalue("emulated")
+    if (backend, device) == ("sm90", "cpu"):
+        request.getfixturevalue("emulated_hopper")
     if only_decode:
         native = selection.load(backend)
         monkeypatch.setattr(native, "functions", OnlyDecode(native.functions))

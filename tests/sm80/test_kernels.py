@@ -10,7 +10,7 @@ from cuda_emulator import emulated_sm80, load_module
 from serving import calls
 from serving.calls import Scenario
 
-from build_tools import decode_kernels, sm80_kernels
+from build_tools import decode_kernels, sm80_kernels, sm90_kernels
 from flash_attn import flash_attn_with_kvcache
 from flash_attn._problem import Gradients, indices
 from flash_attn._verify import cases, oracle
@@ -31,7 +31,8 @@ def same_bits(first, second):
 
 
 def test_the_module_lists_the_rows_that_it_was_built_from():
-    rows = [row.as_python_sees_it() for row in (*decode_kernels.KERNELS, *sm80_kernels.KERNELS)]
+    kernels = (*decode_kernels.KERNELS, *sm90_kernels.KERNELS, *sm80_kernels.KERNELS)
+    rows = [kernel.as_python_sees_it() for kernel in kernels]
     assert load_module().kernel_table() == rows
 
 

@@ -102,6 +102,7 @@ class BlockLoader {
       }
       return;
     }
+#ifdef __CUDA_ARCH__                                 // DEV
     if (!Config::kMasked && params_.plan.dev & 2) {  // DEV
 #pragma unroll
       for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
@@ -116,6 +117,7 @@ class BlockLoader {
       }
       return;
     }  // DEV
+#endif  // DEV
 #pragma unroll
     for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
       copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int elements) {

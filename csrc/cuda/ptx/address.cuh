@@ -18,6 +18,13 @@ FLASH_DEVICE Layout& dynamic_shared() {
   return *reinterpret_cast<Layout*>(dynamic_bytes);
 }
 
+// The same, aligned to a period of the 128-byte swizzle.
+template <class Layout>
+FLASH_DEVICE Layout& swizzled_shared() {
+  extern __shared__ __align__(1024) char swizzled_bytes[];
+  return *reinterpret_cast<Layout*>(swizzled_bytes);
+}
+
 // Hides a value's origin. What derives from it is then computed where it is used, not hoisted out
 // of the loop into registers that the accumulators need.
 template <class T>

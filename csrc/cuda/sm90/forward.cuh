@@ -511,7 +511,7 @@ FLASH_DEVICE void help_loader(const ForwardParams& params, ForwardStorage<Config
 template <class Config>
 __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     forward_kernel(const __grid_constant__ ForwardParams params) {
-  auto& shared = shared_storage<ForwardStorage<Config>>();
+  auto& shared = ptx::swizzled_shared<ForwardStorage<Config>>();
   const int warp = uniform(threadIdx.x / 32);
   open_pipelines(params, shared);
 

@@ -98,12 +98,6 @@ class PingPong {
 // The first warpgroup produces, and the others consume.
 inline constexpr int kProducerWarps = 4;
 
-template <class Storage>
-FLASH_DEVICE Storage& shared_storage() {
-  extern __shared__ __align__(1024) char dynamic_shared[];
-  return *reinterpret_cast<Storage*>(dynamic_shared);
-}
-
 // By the whole block, before its warps take their roles.
 template <class Storage>
 FLASH_DEVICE void open_pipelines(const PassParams& params, Storage& shared) {

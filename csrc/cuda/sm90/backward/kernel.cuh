@@ -43,7 +43,7 @@ FLASH_DEVICE void help_loader(const BackwardParams& params, BackwardStorage<Conf
 template <class Config>
 __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     backward_kernel(const __grid_constant__ BackwardParams params) {
-  auto& shared = shared_storage<BackwardStorage<Config>>();
+  auto& shared = ptx::swizzled_shared<BackwardStorage<Config>>();
   const int warp = uniform(threadIdx.x / 32);
   open_pipelines(params, shared);
 

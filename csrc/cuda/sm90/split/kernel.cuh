@@ -37,7 +37,7 @@ FLASH_DEVICE void prefetch_first_blocks(const SplitParams& params, Piece& guess,
 template <class Config>
 __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     split_kernel(const __grid_constant__ SplitParams params) {
-  auto& shared = shared_storage<SplitStorage<Config>>();
+  auto& shared = ptx::swizzled_shared<SplitStorage<Config>>();
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     if (params.box_rows) {

@@ -7,9 +7,11 @@
 
 #include "core/api.h"
 #include "gpu.h"
-#include "instructions.h"
+#include "hopper.h"
 
 namespace flash::cuda {
+
+#define FLASH_DRIVER_FUNCTION(name) emulator::emulated_##name
 
 struct DeviceInfo {
   int architecture, multiprocessors, shared_bytes, l2_bytes;
@@ -44,10 +46,14 @@ void launch(void (*kernel)(Parameter), LaunchShape shape, const Parameter& param
     for (unsigned block = 0; block < gridDim.x; ++block) {
       blockIdx.x = gpu.reversed ? gridDim.x - 1 - block : block;
       emulator::open_shared_memory(shape.shared_bytes);
-      emulator::run_block(shape.threads, [&] {
+      emulator::reset_barriers();
+      emulator::reset_gemms();
+      const auto body = [&] {
         kernel(parameter);
         emulator::end_copies();
-      });
+        emulator::end_stores();
+      };
+      emulator::run_block(shape.threads, body, emulator::land_copy);
     }
   }
 }

@@ -1,0 +1,36 @@
+"""The conformance suite on the emulator, through the real binding and the public functions."""
+
+import pytest
+from conformance import catalog, checks
+from conformance.for_emulators import FIELD_CASES
+from stress import corruption, trials
+
+
+@pytest.mark.parametrize("case", catalog.SMALL + catalog.STANDARD, ids=lambda case: case.name)
+def test_case(emulated, case):
+    checks.check_case(case, "sm90")
+
+
+@pytest.mark.parametrize("check", checks.PROBLEM_CHECKS, ids=lambda check: check.__name__)
+def test_contract(emulated, check):
+    check("sm90")
+
+
+@pytest.mark.parametrize("call", FIELD_CASES, ids=lambda call: call[0].__name__)
+def test_field_case(emulated, monkeypatch, call):
+    monkeypatch.setenv("FLASH_ATTN_BACKEND", "sm90")
+    test, *arguments = call
+    test("sm90", "cpu", *arguments)
+    assert emulated.launched
+
+
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_random_calls_stay_within_their_buffers(emulated, is_reversed):
+    emulated.reversed = is_reversed
+    trials.check_random_calls("sm90", "cpu", 40, seed=is_reversed)
+
+
+def test_corrupt_indices_stay_within_their_buffers(emulated):
+    corruption.check_corrupt_offsets("sm90", "cpu", 15)
+    corruption.check_corrupt_cache_indices("sm90", "cpu", 25)
+    corruption.check_corrupt_mixes("sm90", "cpu", 12)

@@ -1,0 +1,105 @@
+"""The sm90 kernels' pipelines, schedules and legs, on the emulator."""
+
+import random
+
+import pytest
+import torch
+from conformance import catalog, test_large_scores
+from conformance.checks import check_case
+from serving import calls
+from serving.calls import Scenario
+
+from build_tools import sm90_kernels
+from flash_attn._verify.cases import Case
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+CAUSAL = {"causal": True, "backend": "sm90"}
+
+
+@pytest.mark.parametrize("unit", dict.fromkeys(kernel.unit for kernel in sm90_kernels.KERNELS))
+def test_every_kernel_is_right_whichever_warp_runs_first(emulated, unit):
+    kernels = [kernel for kernel in sm90_kernels.KERNELS if kernel.unit == unit]
+    element, _, variant = unit.split("_")
+    shape = {"head_dim": kernels[0].head_dim, "value_dim": kernels[0].value_dim}
+    shape |= {"dtype": DTYPES[element], "heads": 2, "kv_heads": 1}
+    options = catalog.DENSE_OPTIONS if variant == "general" else {}
+    # With so many keys, the backward takes a single pass if it has one.
+    case = Case("ragged", 150, 1200, batch=1, causal=True, **shape).but(**options)
+    emulated.reversed, emulated.multiprocessors = True, 1
+    check_case(case.but(bias=None), "sm90")
+    check_case(case.but(k_length=277, deterministic=True, kv_heads=2), "sm90")
+    scenario = Scenario("", (900,), 70, page_size=16, alibi=bool(options), options=CAUSAL, **shape)
+    calls.check(calls.build(scenario))
+    assert {kernel.name for kernel in kernels} <= set(emulated.launched)
+
+
+def draw_scenario(draw):
+    def count(most):
+        return int((most + 1) ** draw.random())
+
+    lengths = tuple(count(2500) - 1 for _ in range(count(draw.choice([4, 4, 40]))))
+    is_mixed, kv_heads = draw.random() < 0.5, draw.choice([1, 1, 2, 3])
+    page_size = draw.choice([None, 1, 7, 16, 16, 48, 64, 256])
+    is_padded = draw.random() < 0.2
+    return Scenario(
+        lengths=lengths,
+        queries=tuple(count(200) - 1 for _ in lengths) if is_mixed else count(400 // len(lengths)),
+        appended=draw.choice([None, 1]),
+        heads=kv_heads * draw.choice([1, 2, 4, 6, 16, 71 // kv_heads**3]),
+        kv_heads=kv_heads,
+        head_dim=draw.choice([64, 64, 96, 100, 128, 128, 256]),
+        page_size=page_size,
+        shuffled_rows=not page_size and draw.random() < 0.5,
+        leftpad=tuple(draw.randint(0, n) for n in lengths) if is_padded else None,
+        alibi=draw.random() < 0.15,
+        sink=draw.random() < 0.2,
+        spare_rows=(draw.choice([0, 3]), draw.choice([0, 150])),
+        cache_layout=draw.choice(calls.CACHE_LAYOUTS),
+        options={
+            "backend": "sm90",
+            "causal": draw.random() < 0.8,
+            "window_size": draw.choice([(-1, -1), (-1, -1), (count(900), count(50))]),
+            "num_splits": draw.choice([0, 0, 0, 0, 1, 5]),
+        },
+    )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_pieces_on_a_gpu_of_any_size(emulated, seed):
+    draw = random.Random(seed)
+    for _ in range(8):
+        emulated.multiprocessors = draw.choice([1, 3, 9, 33, 132])
+        emulated.reversed = draw.random() < 0.5
+        scenario = draw_scenario(draw)
+        print(emulated.multiprocessors, emulated.reversed, scenario)
+        calls.check(calls.build(scenario))
+    assert sum(name.startswith("split") for name in emulated.launched) >= 4
+
+
+@pytest.mark.parametrize(("multiprocessors", "num_splits"), [(1, 0), (3, 0), (3, 1), (3, 2)])
+def test_legs_are_joined(emulated, multiprocessors, num_splits):
+    """The emulator's sums do not truncate, so this tests the joints and not the need for them."""
+    emulated.multiprocessors = multiprocessors
+    options = CAUSAL | {"num_splits": num_splits}
+    scenario = Scenario("", (70_000,), 9, heads=8, page_size=64, options=options)
+    calls.check(calls.build(scenario, dtype=torch.float16))
+    assert emulated.launched == ["split_fp16_d64_plain"]
+
+
+@pytest.mark.parametrize(("case", "factor"), test_large_scores.EQUAL_SCORES)
+def test_equal_scores_share_the_gradient(emulated, case, factor):
+    test_large_scores.test_equal_scores_share_the_gradient("sm90", "cpu", case, factor)
+
+
+def test_rows_hidden_by_a_finite_bias(emulated):
+    test_large_scores.test_rows_hidden_by_a_finite_bias_have_eager_gradients("sm90", "cpu", -1e9)
+
+
+def test_emulator_notices_keys_that_are_read_before_they_land(emulated):
+    """It shows that the tests above can fail."""
+    scenario = Scenario("", (900,), 70, page_size=16, options=CAUSAL)
+    emulated.multiprocessors = 1
+    calls.check(calls.build(scenario))
+    emulated.reports_loads_early = True
+    with pytest.raises(AssertionError, match="out"):
+        calls.check(calls.build(scenario))
