@@ -37,7 +37,9 @@ def test_many_splits_of_a_prompt_take_bounded_memory(target, lengths, queries):
     ],
     ids=["read", "append-to-halves", "mix"],
 )
-def test_a_pool_of_unaligned_heads_is_not_copied(target, queries, appended, layout):
+def test_a_pool_of_unaligned_heads_is_not_copied(request, target, queries, appended, layout):
+    if target.backend == "hip":
+        request.applymarker(pytest.mark.xfail(reason="hip copies it", strict=True))
     scenario = Scenario("", (64, 9), queries, appended, 4, 2, 100, page_size=16)
     call = build_on(target, scenario)
     shape = (16000, *call["k_cache"].shape[1:])

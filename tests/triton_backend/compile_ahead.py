@@ -35,7 +35,7 @@ GPUS = {
     "sm100": Gpu(GPUTarget("cuda", 100, 32), 148, 232448),
     "sm120": Gpu(GPUTarget("cuda", 120, 32), 170, 101376),
 }
-SERVING = ("decode", "prefill", "tree", "join", "plan")
+SERVING = ("decode", "prefill", "tree", "odd", "join", "plan")
 KERNELS = ("forward", "laps", "dq", "dkdv", "dbias", "merge", *SERVING)
 
 
@@ -78,6 +78,8 @@ def sample_launch(gpu, kernel, dtype, width, options, large=False):
         return record_launches(gpu, lambda: _merge.merge(*stacks, x, lse))[kernel]
     if kernel == "tree":
         problem = problem._replace(tree_mask=torch.ones(1, 64, 64, dtype=torch.bool))
+    if kernel == "odd":  # decoding from unaligned heads
+        x = x[..., 1:]
     if kernel in SERVING:
         q = x[:1] if kernel in ("prefill", "tree") else x[:1, :1]
         launches = record_launches(gpu, lambda: serve(q, x, problem))

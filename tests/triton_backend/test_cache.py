@@ -58,6 +58,17 @@ def test_pages(device, page_size, queries, splits):
     check(normal(device, 3, queries, HEADS), k, v, problem._replace(num_splits=splits))
 
 
+@pytest.mark.parametrize(("page_size", "queries"), [(16, 1), (None, 20)])
+def test_unaligned_heads_are_read_in_place(device, monkeypatch, page_size, queries):
+    if page_size:
+        k, v, problem = paged_cache(device, page_size)
+    else:
+        k, v, problem = *dense_cache(device), Problem(0.125, seqused_k=indices(LENGTHS, device))
+    k[..., 0] = k[..., 60:] = v[..., 8:] = torch.nan
+    monkeypatch.setattr("flash_attn.backends.triton._heads.readable", None)
+    check(normal(device, 3, queries, HEADS)[..., :59], k[..., 1:60], v[..., :8], problem)
+
+
 @pytest.mark.parametrize("starts", [(0, 1, 2, 3), (0, 90, 90, 91)], ids=["decode", "mixed"])
 def test_packed_queries_over_pages(device, starts):
     k, v, problem = paged_cache(device, 16)

@@ -40,7 +40,7 @@ def compile_ahead(*arguments):
 
 @pytest.mark.parametrize("gpu", MATRIX_INSTRUCTIONS)
 def test_every_kernel_compiles(gpu):
-    kernels = [*TRAINING, "dbias", "decode", *WITHOUT_PRODUCTS]
+    kernels = [*TRAINING, "dbias", "decode", "odd", *WITHOUT_PRODUCTS]
     reports = compile_ahead(gpu, "--width", "64", "--kernels", *kernels)
     for kernel, report in zip(kernels, reports, strict=True):
         assert report["matrix"] == [MATRIX_INSTRUCTIONS[gpu]] * (kernel not in WITHOUT_PRODUCTS)

@@ -20,10 +20,12 @@ from flash_attn.backends.triton._device import Gpu, describe
 from flash_attn.backends.triton._dropout import keeps, streams_of
 from flash_attn.backends.triton._heads import (
     Heads,
+    UnalignedHeads,
     load_rows,
     load_tile,
     offset_of,
     readable,
+    readable_cache,
     store_rows,
     writable,
     write_back,
@@ -71,8 +73,8 @@ class Pages(NamedTuple):
 
 class Forward(NamedTuple):
     q: Heads
-    k: Heads
-    v: Heads
+    k: Heads | UnalignedHeads
+    v: Heads | UnalignedHeads
     out: Heads
     lse: Floats
     sink: Floats
@@ -113,7 +115,8 @@ def run_forward(
     pages = Pages()
     if (table := problem.block_table) is not None:
         pages = Pages(table, table.shape[1], k.shape[0], k.shape[1])
-    inputs = readable(q), readable(k), readable(v)
+    keys, values = readable_cache(k, v) if _reads_a_cache(problem) else (readable(k), readable(v))
+    inputs = readable(q), keys, values
     result, sink = writable(out), problem.sink
     scoring = make_scoring(q, k, problem)
 
@@ -132,6 +135,8 @@ def run_forward(
             most_keys = -(-schedule.key_rows // count)
         if most_keys > _MOST_KEYS_WITHOUT_LAPS.value:
             variant = dataclasses.replace(variant, laps=True)
+        if isinstance(keys, UnalignedHeads):
+            variant = variant.for_unaligned_keys()
 
         call = Forward(*inputs, result, lse, sink, int(sink is not None), together, pages)
         splits = make_splits(count, problem, lse, result)
@@ -139,6 +144,11 @@ def run_forward(
         if count > 1:
             join(splits, result, lse, schedule, variant)
     write_back(result, out)
+
+
+def _reads_a_cache(problem: Problem) -> bool:
+    indices = problem.block_table, problem.cache_batch_idx, problem.seqused_k
+    return problem.cu_seqlens_k is None and any(x is not None for x in indices)
 
 
 def _choose_kernels(

@@ -8,7 +8,14 @@ import torch
 import triton
 import triton.language as tl
 
-from flash_attn.backends.triton._launch import AlignedData, AlignedInt, AlignedStride
+from flash_attn.backends.triton._launch import (
+    AlignedData,
+    AlignedInt,
+    AlignedStride,
+    Data,
+    Int,
+    Stride,
+)
 from flash_attn.backends.triton._tiles import rows_are_aligned
 
 # Keeps the offsets within a tile of up to 256 rows to 32 bits, which halves their registers.
@@ -23,6 +30,23 @@ class Heads(NamedTuple):
     position_stride: AlignedStride
     head_stride: AlignedStride
     channels: AlignedInt
+
+
+class UnalignedHeads(NamedTuple):
+    """The same, read one channel at a time."""
+
+    data: Data
+    batch_stride: Stride
+    position_stride: Stride
+    head_stride: Stride
+    channels: Int
+
+
+def readable_cache(k: torch.Tensor, v: torch.Tensor) -> list[Heads] | list[UnalignedHeads]:
+    """In place even if unaligned, since a cache may be far larger than what a call reads of it."""
+    if all(map(_usable, (k, v))) or not all(map(_addressable, (k, v))):
+        return [readable(k), readable(v)]
+    return [UnalignedHeads(*_view(k)), UnalignedHeads(*_view(v))]
 
 
 def readable(tensor: torch.Tensor) -> Heads:
@@ -44,9 +68,13 @@ def write_back(heads: Heads, tensor: torch.Tensor) -> None:
         tensor.copy_(heads.data[..., : tensor.shape[-1]])
 
 
-def _usable(tensor: torch.Tensor) -> bool:
+def _addressable(tensor: torch.Tensor) -> bool:
     near = tensor.stride(-3) < _POSITION_STRIDE_LIMIT or tensor.shape[-3] == 1
-    return near and tensor.shape[-1] % 8 == 0 and rows_are_aligned(tensor)
+    return near and tensor.stride(-1) == 1
+
+
+def _usable(tensor: torch.Tensor) -> bool:
+    return _addressable(tensor) and tensor.shape[-1] % 8 == 0 and rows_are_aligned(tensor)
 
 
 def _padded_shape(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 WIDTHS = (64, 128, 256, 512)
 # The smallest side of a matrix instruction.
 SMALLEST_TILE = 16
+# As much of K or V as a step loads one by one without spilling.
+_UNALIGNED_ELEMENTS = 2048
 # Plain variants scale after masking, which needs a scale that stays positive in fp32.
 _SMALLEST_PLAIN_SCALE = 1e-30
 
@@ -52,6 +54,8 @@ class Variant:
     bias_aligned: bool = False
     paged: bool = False
     tree: bool = False
+    # Whether K and V are `UnalignedHeads`.
+    unaligned: bool = False
     # Whether a program may have so many keys that it takes them in laps. See `_forward`.
     laps: bool = False
     # Whether dq loads Q and dO again after `refine`. RDNA3 spills without that, and Hopper with it.
@@ -61,6 +65,11 @@ class Variant:
     def transforms(self) -> bool:
         """Whether a score can be more than a positive multiple of the product."""
         return self.general or self.bias != ""
+
+    def for_unaligned_keys(self) -> Variant:
+        """Each of a step's elements then takes a register while it loads."""
+        step = max(SMALLEST_TILE, min(self.step, _UNALIGNED_ELEMENTS // self.width))
+        return dataclasses.replace(self, unaligned=True, step=step, registers=None)
 
     def leaner(self) -> Variant | None:
         """The same work in less shared memory and with the same grid, if there is such."""
