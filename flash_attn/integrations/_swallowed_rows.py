@@ -1,4 +1,4 @@
-"""For the routes that cannot recover the weights of a row whose LSE is very large."""
+"""For a ring, which cannot weigh the blocks of a row whose LSE is very large."""
 
 from __future__ import annotations
 
@@ -11,21 +11,15 @@ from flash_attn._torch import arguments
 
 # Where neighbouring floats are this far apart, adding a score changes nothing. -1e9 is, in fp32.
 _SWALLOWING_STEP = 64.0
-_NEURON_DEVICES = ("neuron", "xla")
 
 
-def backward_needs_levelling(q: Tensor) -> bool:
-    """Every backend but `neuron` finds such a row's weights again."""
-    return torch.is_grad_enabled() and q.device.type in _NEURON_DEVICES
-
-
-def level(q: Tensor, mask: Tensor | None, keys: int) -> tuple[Tensor, Tensor | None]:
+def level(q: Tensor, mask: Tensor, keys: int) -> tuple[Tensor, Tensor]:
     """Restates the rows whose mask is so low, as `finfo.min` is, that it swallows every score.
 
     Such a row weighs its keys equally, but its LSE cannot hold their count. A query of zeros under
     a mask raised to 0 has the same weights. It sends no gradient to queries and keys.
     """
-    if mask is None or not mask.is_floating_point() or mask.dtype is torch.float16:
+    if not mask.is_floating_point() or mask.dtype is torch.float16:
         return q, mask
     arguments.check_tensor("attn_mask", mask, q)
     shape = checks.bias_shape(mask.shape, (q.shape[0], q.shape[2], q.shape[1], keys))

@@ -20,7 +20,7 @@ from torch.nn.functional import pad
 from flash_attn.distributed import context_parallel_attention, gather_sequence
 from flash_attn.flash_attn_interface import flash_attn_func
 from flash_attn.integrations import _diffusers_processors as redirection
-from flash_attn.integrations._swallowed_rows import backward_needs_levelling, level
+from flash_attn.integrations._swallowed_rows import level
 
 __all__ = ["enable"]
 
@@ -163,8 +163,6 @@ def _on_one_device(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, options: dict[str, Any]
 ) -> Any:
     if not causal:
-        if backward_needs_levelling(q):
-            q, mask = level(q, mask, k.shape[1])
         return flash_attn_func(q, k, v, bias=mask, **options)
     # PyTorch's diagonal starts at the first key, and ours ends at the last.
     queries = q.shape[1]
@@ -196,7 +194,7 @@ def _across_ranks(
     if mask is not None:
         _check_follows_keys(mask, k)
         mask = gather_sequence(mask, dim=-1, length=length[1] if length else None, **place)
-        if ring > 1 or backward_needs_levelling(q):
+        if ring > 1:
             q, mask = level(q, mask, mask.shape[-1])
     heads = q.shape[2]
     if heads % ulysses:

@@ -19,7 +19,6 @@ from flash_attn.flash_attn_interface import (
 )
 from flash_attn.integrations import _transformers_batching as batching
 from flash_attn.integrations import _transformers_models as models
-from flash_attn.integrations._swallowed_rows import backward_needs_levelling, level
 from flash_attn.integrations._transformers_mask import Mask, build_mask, from_tensor
 from flash_attn.integrations._transformers_packing import (
     DocumentFinder,
@@ -114,8 +113,6 @@ def _attention(
         k, v = k[:, : mask.used_keys], v[:, : mask.used_keys]
         position_bias = None if position_bias is None else position_bias[..., : mask.used_keys]
     bias = _bias(mask.written_out, position_bias)
-    if mask.written_out is not None and backward_needs_levelling(q):
-        q, bias = level(q, bias, k.shape[1])
     options.update(dropout_p=dropout, window_size=mask.window)
     documents: tuple[Tensor, Tensor] | None
     if cu_seq_lens_q is not None and cu_seq_lens_k is not None:

@@ -7,8 +7,6 @@ from transformers import masking_utils
 
 from dropin.models import LAYERS, LENGTH, batch, build, check_against_eager, results
 from dropin.support import DEVICES, assert_as_accurate, our_kernels, working_dtype
-from flash_attn.backends.tiled import softmax
-from flash_attn.integrations import _swallowed_rows
 from flash_attn.integrations.transformers import register
 
 NAME = register()
@@ -18,9 +16,10 @@ def assert_as_eager(run):
     torch.testing.assert_close(run(NAME), run("eager"), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("layout", ["full", "right"])
-def test_joined_masks(layout):
-    check_against_eager("t5gemma2", NAME, layout, "cpu")
+def test_joined_masks(layout, device):
+    check_against_eager("t5gemma2", NAME, layout, device)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -78,11 +77,8 @@ def hidden_rows(implementation, lowest, device="cpu", dtype=torch.float32):
     return results(model, batch("full", device), attention_mask=mask)
 
 
-LOWEST = [-1e9, -1e30, torch.finfo(torch.bfloat16).min]
-
-
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("lowest", LOWEST)
+@pytest.mark.parametrize("lowest", [-1e9, -1e30, torch.finfo(torch.bfloat16).min])
 def test_rows_hidden_by_a_finite_mask_have_eager_gradients(lowest, device):
     dtype = working_dtype(device)
     with our_kernels(device, LAYERS, LAYERS):
@@ -95,15 +91,6 @@ def test_rows_hidden_in_fp16_give_the_mean_as_in_eager():
     lowest = torch.finfo(torch.float16).min
     found, eager = (hidden_rows(name, lowest, dtype=torch.float16) for name in (NAME, "eager"))
     torch.testing.assert_close(found["out"], eager["out"], atol=0.05, rtol=0)
-
-
-@pytest.mark.parametrize("lowest", LOWEST)
-def test_hidden_rows_are_levelled_for_a_backend_that_trusts_the_lse(monkeypatch, lowest):
-    monkeypatch.setattr(softmax, "COARSE", torch.inf)
-    monkeypatch.setattr(_swallowed_rows, "_NEURON_DEVICES", ("cpu",))
-    found, eager = (hidden_rows(name, lowest) for name in (NAME, "eager"))
-    for name in ("out", f"layers.{LAYERS - 1}.self_attn.v_proj.weight"):
-        torch.testing.assert_close(found[name], eager[name], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
