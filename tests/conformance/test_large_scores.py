@@ -36,6 +36,17 @@ def test_equal_scores_share_the_gradient(backend, device, case, factor):
     verify_as_if_scores_were_zero(Results(results.out, dv=results.dv), inputs)
 
 
+def test_equal_scores_of_inexact_products_share_the_gradient(backend, device):
+    """Every pass must then sum a score's products in the same order."""
+    case = Case("inexact", 50, batch=1)
+    inputs = cases.build(case, device)
+    x = inputs.q[0, 0, 0] * 3000
+    inputs.q.copy_(x)
+    inputs.k.copy_(x)
+    results, inputs = cases.run_public(case, inputs, backend)
+    verify_as_if_scores_were_zero(Results(results.out, dv=results.dv), inputs)
+
+
 @pytest.mark.needs("num_splits")
 def test_pieces_of_equal_scores_weigh_by_their_keys(backend, device):
     inputs = with_equal_scores(Case("pieces", 1, 530, batch=1, kv_heads=1), 4096, device)

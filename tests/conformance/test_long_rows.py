@@ -10,6 +10,7 @@ from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 PAGE_SIZE = 256
 # What a result near 1 may have lost before it is rounded. Any more would move 1 itself in fp16.
 DRIFT = 2**-12
+TILED_ON_GPU = pytest.param("tiled", "cuda", marks=pytest.mark.gpu)
 
 
 def dense(q, k, v, **options):
@@ -38,6 +39,23 @@ def exact_attention(q, k, v):
     return (total / weight)[:, None]
 
 
+def check_means(backend, device, keys, dtype, calls):
+    """Each of `calls` is a function above, a number of queries and `num_splits`."""
+    torch.manual_seed(0)
+    calls, wrong = list(calls), []
+    rows = max(queries for _, queries, _ in calls)
+    q, k, v = (torch.randn(n, 1, 64, dtype=dtype, device=device) for n in (rows, keys, keys))
+    ones, v = torch.ones_like(v), v.add_(1)
+    exact = exact_attention(q, k, v)
+    for attend, queries, num_splits in calls:
+        options = {"num_splits": num_splits, "backend": backend}
+        lost = (attend(q[:queries], k, ones, **options) - 1).abs().max().item()
+        error = (attend(q[:queries], k, v, **options) - exact[:queries]).abs().max().item()
+        if not (lost == 0 and error <= torch.finfo(dtype).eps / 2 + DRIFT):
+            wrong.append((attend.__name__, queries, num_splits, lost, error))
+    assert not wrong
+
+
 @pytest.mark.gpu
 @pytest.mark.fused
 @pytest.mark.parametrize(
@@ -45,15 +63,9 @@ def exact_attention(q, k, v):
 )
 @pytest.mark.parametrize("keys", [1 << 17, 1 << 20, pytest.param(1 << 22, marks=pytest.mark.large)])
 def test_the_mean_of_many_values(backend, device, keys, dtype):
-    torch.manual_seed(0)
-    q, k, v = (torch.randn(n, 1, 64, dtype=dtype, device=device) for n in (300, keys, keys))
-    ones, v = torch.ones_like(v), v.add_(1)
-    exact = exact_attention(q, k, v)
-    wrong = []
-    for attend, queries, num_splits in product((dense, packed, paged), (1, 64, 300), (0, 1)):
-        options = {"num_splits": num_splits, "backend": backend}
-        lost = (attend(q[:queries], k, ones, **options) - 1).abs().max().item()
-        error = (attend(q[:queries], k, v, **options) - exact[:queries]).abs().max().item()
-        if not (lost == 0 and error <= torch.finfo(dtype).eps / 2 + DRIFT):
-            wrong.append((attend.__name__, queries, num_splits, lost, error))
-    assert not wrong
+    check_means(backend, device, keys, dtype, product((dense, packed, paged), (1, 64, 300), (0, 1)))
+
+
+@pytest.mark.parametrize(("backend", "device"), [("aten", "cpu"), ("tiled", "cpu"), TILED_ON_GPU])
+def test_the_mean_of_many_values_in_pytorch(backend, device):
+    check_means(backend, device, 1 << 17, torch.float16, [(dense, 64, 0), (paged, 1, 0)])

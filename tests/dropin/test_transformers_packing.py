@@ -5,7 +5,8 @@ import torch
 import transformers
 from transformers import masking_utils
 
-from dropin.models import LENGTH, batch, build
+from dropin.models import DOCUMENTS, LAYERS, LENGTH, batch, build
+from dropin.support import DEVICES, assert_as_accurate, our_kernels, working_dtype
 from flash_attn.integrations.transformers import register
 
 NAME = register()
@@ -48,6 +49,19 @@ def test_documents_do_not_see_each_other(kind, cache):
     model = build(kind, NAME).eval()
     found = model(IDS, position_ids=POSITIONS, **cache_options(cache, model.config))[0]
     assert_same(found, each_alone(kind))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_first_backend_separates_documents_beside_a_cache(device):
+    inputs, dtype = batch("packed", device), working_dtype(device)
+
+    def apart(dtype):
+        model, documents = build("llama", "eager", device, dtype), inputs["input_ids"]
+        return {"out": torch.cat([model(x)[0] for x in documents.split(DOCUMENTS, 1)], 1)}
+
+    with our_kernels(device, LAYERS):
+        found = build("llama", NAME, device, dtype)(**inputs, use_cache=True)[0]
+    assert_as_accurate({"out": found}, apart(dtype), apart(torch.float32))
 
 
 def test_an_encoder_separates_documents():

@@ -2,11 +2,9 @@
 
 import pytest
 import torch
+from conformance import test_large_scores as large_scores
 
 from flash_attn import flash_attn_func, flash_attn_varlen_func
-from flash_attn._problem import Problem
-from flash_attn._torch.buffers import empty_gradients
-from flash_attn._verify import cases
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -80,12 +78,4 @@ def test_rows_hidden_by_a_finite_bias_have_eager_gradients(emulated, lowest, sin
 
 
 def test_a_coarse_lse_of_more_keys_is_still_trusted(emulated):
-    q, k, v, dout = torch.randn(4, 1, 20, 1, 8).to(BF16)
-    found = []
-    for problem in (Problem(0.3, bias=torch.full((1, 1, 1, 1), 2000.0)), Problem(0.3)):
-        out, lse = cases.run_forward(emulated, q, k, v, problem)
-        shard = q, k[:, :9], v[:, :9]
-        gradients = empty_gradients(*shard, lse, None)
-        emulated.backward(dout, None, *shard, out, lse, problem, torch.empty_like(lse), gradients)
-        found.append(gradients[:3])
-    assert_near(*found)
+    large_scores.test_a_large_lse_of_more_keys_is_trusted("hip", "cpu")

@@ -3,10 +3,13 @@
 import os
 
 import pytest
+import torch
 from conformance import catalog, checks
+from conformance import test_large_scores as large_scores
+from conformance import test_long_rows as long_rows
 from conformance.for_emulators import FIELD_CASES
 from cuda_emulator import SHARED_BYTES
-from stress import corruption, trials
+from stress import corruption, draws, trials
 
 ROOMS = tuple(SHARED_BYTES)
 EVERY_CASE_IN_BOTH = os.environ.get("FLASH_TEST_BOTH_ROOMS") == "1"
@@ -38,10 +41,40 @@ def test_field_case(emulated, monkeypatch, call):
     assert emulated.launched
 
 
+LARGE_SCORES = [
+    *((large_scores.test_equal_scores_share_the_gradient, *x) for x in large_scores.EQUAL_SCORES),
+    (large_scores.test_equal_scores_of_inexact_products_share_the_gradient,),
+    (large_scores.test_pieces_of_equal_scores_weigh_by_their_keys,),
+    (large_scores.test_rows_hidden_by_a_finite_bias_have_eager_gradients, -1e9),
+    (large_scores.test_rows_hidden_by_a_finite_bias_have_eager_gradients, torch.finfo().min),
+    (large_scores.test_a_large_lse_of_more_keys_is_trusted,),
+]
+
+
+@pytest.mark.parametrize("call", LARGE_SCORES, ids=lambda call: call[0].__name__)
+def test_large_scores(emulated, call):
+    test, *arguments = call
+    test("sm80", "cpu", *arguments)
+    assert emulated.launched
+
+
+@pytest.mark.parametrize(
+    ("call", "kernel"),
+    [((long_rows.dense, 70, 0), "general"), ((long_rows.paged, 1, 1), "decode")],
+    ids=["forward", "decode"],
+)
+def test_the_legs_of_a_long_row_add_up(emulated, call, kernel):
+    """The emulator rounds its sums, so only a GPU shows that the legs are needed."""
+    long_rows.check_means("sm80", "cpu", 2**16 + long_rows.PAGE_SIZE, torch.float16, [call])
+    assert any(kernel in name for name in emulated.launched)
+
+
 def test_random_calls_stay_within_their_buffers(either_room):
     trials.check_random_calls("sm80", "cpu", 40, seed=either_room.shared_bytes)
+    trials.check_random_calls("sm80", "cpu", 15, either_room.shared_bytes, draws.ENGINES)
 
 
 def test_corrupt_indices_stay_within_their_buffers(emulated):
     corruption.check_corrupt_offsets("sm80", "cpu", 15)
     corruption.check_corrupt_cache_indices("sm80", "cpu", 25)
+    corruption.check_corrupt_mixes("sm80", "cpu", 12)
