@@ -62,7 +62,7 @@ def build(scenario, device="cpu", dtype=torch.bfloat16):
     packed = isinstance(s.queries, tuple)
     added = s.queries if packed and s.appended is not None else [s.appended or 0] * batch
     ends = [length + count for length, count in zip(s.lengths, added, strict=True)]
-    slots = max(ends, default=0) + 5
+    slots = max(ends, default=s.appended or 0) + 5
     call = {"q": tokens(s.queries, s.heads, s.head_dim), "cache_seqlens": integers(s.lengths)}
     if packed:
         call["cu_seqlens_q"] = integers([*itertools.accumulate(s.queries, initial=s.spare_rows[0])])
