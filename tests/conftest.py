@@ -74,10 +74,14 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("backend", "device"), targets)
 
 
+def parameter(item, name):
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
+
+
 def backend_of(item):
     """None for an emulator's test, which chooses its own."""
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    return params["target"].backend if "target" in params else params.get("backend")
+    target = parameter(item, "target")
+    return target.backend if target else parameter(item, "backend")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -87,6 +91,9 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("variant") and backend_of(item) == "triton":
             return False
         if any(mark.args[0] in lacks(backend_of(item)) for mark in item.iter_markers("needs")):
+            return False
+        target = parameter(item, "target")
+        if item.get_closest_marker("gpu") and target and target.device == "cpu":
             return False
         if item.get_closest_marker("sm90"):
             return "sm90" in gpu_backends()

@@ -113,11 +113,13 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
     plan.workers = lesser<int64_t>(machine.resident_blocks, slots * units * greater(blocks, 1));
     plan.list = workspace.take<Piece>(slots + extra_pieces);
     plan.counts = workspace.take<PieceCounts>(1);
+    plan.split_tiles = workspace.take<CutTile>(split_tiles);
     plan.partial_capacity = partial_rows;
     plan.extra_piece_capacity = extra_pieces;
   }
   plan.may_split = split_tiles > 0;
-  plan.split_tiles = workspace.take<CutTile>(split_tiles);
+  plan.merge_shares =
+      workspace.take<MergeShare>(split_tiles + (plan.teams ? split_tiles : extra_pieces));
   plan.first_carry = partial_rows * units;
   const bool has_legs = blocks > longest_leg(problem.types.out) / shape.block_columns;
   const int64_t rows = plan.first_carry + (has_legs ? plan.workers * shape.rows : 0);

@@ -50,6 +50,14 @@ struct alignas(16) CutTile {
   }
 };
 
+// Each piece of a split tile has an equal share of its merge, so all shares take as long.
+struct alignas(16) MergeShare {
+  Tile tile;
+  int first_partial;  // of piece 0
+  int pieces;         // or 0 if there is no such share
+  int index;
+};
+
 // Pieces that wait for memory have a queue of their own. Some thread blocks begin with it and the
 // others with the rest, so that DRAM and the tensor cores are busy at the same time.
 enum PieceQueue { kComputeQueue, kStreamQueue, kPieceQueues };
@@ -58,8 +66,7 @@ enum PieceQueue { kComputeQueue, kStreamQueue, kPieceQueues };
 struct alignas(16) PieceCounts {
   int listed[kPieceQueues];  // one queue after the other, each roughly longest first
   int streaming_workers;     // that begin with kStreamQueue
-  int split_tiles;
-  int most_rows, most_pieces;  // of any split tile
+  int merge_shares;
   int tickets[kPieceQueues];
 };
 
@@ -108,10 +115,11 @@ struct PiecePlan {
   // With a list. The capacities are for each unit.
   Piece* list;
   PieceCounts* counts;
+  CutTile* split_tiles;
   int partial_capacity, extra_piece_capacity;
 
-  // With teams, (team, tile): the one that it begins, or else one without pieces.
-  CutTile* split_tiles;
+  // Alike for all units. With teams, (whether it begins the tile, team, tile).
+  MergeShare* merge_shares;
 
   // (partial row, unit). From row `first_carry` on, each worker has a tile for its legs' sums.
   RowSums* sums;

@@ -54,8 +54,12 @@ class SlotReader {
   }
 
   FLASH_INLINE Tile in_sequence(int sequence, int tile) const {
+    return in_sequence(sequence, tile, schedule_.columns_of(problem_));
+  }
+
+  FLASH_INLINE Tile in_sequence(int sequence, int tile, const Side& all_columns) const {
     const Span rows = span_of(rows_, sequence);
-    const Span columns = span_of(schedule_.columns_of(problem_), sequence, first_slots_);
+    const Span columns = span_of(all_columns, sequence, first_slots_);
     if (!schedule_.share.has(rows.capacity, columns.length)) return {};
     return {sequence,      first_row(tile), rows.start,     rows.length,
             rows.capacity, columns.start,   columns.length, !(rows.valid && columns.valid)};

@@ -8,8 +8,8 @@ import torch
 from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 
 PAGE_SIZE = 256
-# What a result near 1 may have lost before it is rounded. Any more would move 1 itself in fp16.
-DRIFT = 2**-12
+# In units of eps, what a result near 1 may have lost before it is rounded. More would move 1 itself.
+DRIFT = 1 / 4
 TILED_ON_GPU = pytest.param("tiled", "cuda", marks=pytest.mark.gpu)
 
 
@@ -51,7 +51,7 @@ def check_means(backend, device, keys, dtype, calls):
         options = {"num_splits": num_splits, "backend": backend}
         lost = (attend(q[:queries], k, ones, **options) - 1).abs().max().item()
         error = (attend(q[:queries], k, v, **options) - exact[:queries]).abs().max().item()
-        if not (lost == 0 and error <= torch.finfo(dtype).eps / 2 + DRIFT):
+        if not (lost == 0 and error <= torch.finfo(dtype).eps * (1 / 2 + DRIFT)):
             wrong.append((attend.__name__, queries, num_splits, lost, error))
     assert not wrong
 

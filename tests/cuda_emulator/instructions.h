@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "gpu.h"
 #include "threads.h"
 
 #undef __shared__
@@ -83,8 +84,8 @@ void multiply(float* c, const uint32_t* a, const uint32_t* b, bool half);
 }  // namespace emulator
 
 template <class T>
-T __shfl_sync(unsigned, T value, int source) {
-  return emulator::gather(value)[source % 32];
+T __shfl_sync(unsigned, T value, int source, int width = 32) {
+  return emulator::gather(value)[emulator::lane() / width * width + source % width];
 }
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int bits) {
@@ -141,7 +142,7 @@ inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits);
 namespace flash::ptx {
 
 inline void admit_next_kernel() {}
-inline void follow_previous_kernel() {}
+inline void follow_previous_kernel() { emulator::gpu.show_stale_values(false); }
 inline void pin(auto&) {}
 inline auto opaque(auto value) { return value; }
 
@@ -171,6 +172,7 @@ void copy_or_zero(uint32_t destination, const void* source, bool wanted) {
 void store_chunk(uint32_t destination, const uint32_t (&words)[4]);
 
 inline void prefetch_line(const void*) {}
+inline void prefetch_to_l1(const void*) {}
 
 void commit_copies();
 

@@ -40,6 +40,8 @@ extern "C" PYBIND11_EXPORT PyObject* PyInit_emulated_cuda() {
       .def_readwrite("reversed", &Gpu::reversed)
       .def_readwrite("ignored_barrier", &Gpu::ignored_barrier)
       .def_readwrite("reports_loads_early", &Gpu::reports_loads_early)
+      .def_readwrite("stale_address", &Gpu::stale_address)
+      .def_readwrite("stale_values", &Gpu::stale_values)
       .def_readonly("bank_conflicts", &Gpu::bank_conflicts)
       .def_property_readonly("launches", [](const Gpu& gpu) { return gpu.launched.size(); })
       .def_property_readonly("launched", launched);

@@ -37,6 +37,7 @@ void draw(std::mt19937& random, Batch& batch) {
   Problem& problem = batch.args.problem;
   const bool packed = random() % 2;
   const int longest = spread(100, 60000), uniform_queries = choose({1, 3, 12, 40, 300, 1000});
+  problem.value_dim = kShape.value_dim;
   problem.batch = spread(1, 100);
   problem.kv_heads = choose({1, 2, 8});
   problem.heads = problem.kv_heads * choose({1, 4, 7, 16});
@@ -63,8 +64,10 @@ void as_worker(const PieceParams& params, int block, int most, Visit visit) {
     for (int taken = 0; taken < most && source.next(piece); ++taken) {
       __syncwarp();
       if (cuda::lane() == 0) visit(piece);
+      source.file();
       __syncwarp();
     }
+    source.file();
   });
 }
 
@@ -97,8 +100,8 @@ using TileKey =
 TileKey key_of(const Tile& tile, int unit) { return {tile.batch, tile.row_start, tile.row, unit}; }
 
 // Why one tile's pieces are wrong, if they are. `partials` gains the rows that they write.
-const char* check_tile(const PieceParams& params, std::vector<Piece> pieces, const CutTile* filed,
-                       std::set<int64_t>& partials) {
+const char* check_tile(const PieceParams& params, std::vector<Piece> pieces,
+                       const std::vector<MergeShare>& shares, std::set<int64_t>& partials) {
   const Schedule& schedule = params.schedule;
   const Tile& tile = pieces[0].tile;
   std::ranges::sort(pieces, {}, [](const Piece& piece) { return piece.blocks.begin; });
@@ -107,7 +110,15 @@ const char* check_tile(const PieceParams& params, std::vector<Piece> pieces, con
       blocks_of(Sight::of(band, tile.row, schedule.tile_rows).of_any, kShape.block_columns);
   const Interval taken{pieces.front().blocks.begin, pieces.back().blocks.end};
   if (!needed.empty() && !taken.covers(needed.begin, needed.size())) return "a block is left out";
-  if ((filed ? filed->pieces : 1) != int(pieces.size())) return "the merge counts other pieces";
+  const MergeShare* filed = shares.empty() ? nullptr : &shares[0];
+  std::set<int> merged;
+  for (const MergeShare& share : shares) {
+    if (share.pieces != int(pieces.size()) || share.first_partial != filed->first_partial)
+      return "the merge counts other pieces";
+    if (share.index < 0 || share.index >= share.pieces || !merged.insert(share.index).second)
+      return "shares overlap";
+  }
+  if (merged.size() != (pieces.size() > 1 ? pieces.size() : 0)) return "a share is left out";
 
   const int rows = rows_in_use(schedule, tile);
   for (int i = 0; i < int(pieces.size()); ++i) {
@@ -130,12 +141,12 @@ const char* check(const Batch& batch, const PieceParams& params, const std::vect
   const Schedule& schedule = params.schedule;
   std::map<TileKey, std::vector<Piece>> by_tile;
   for (const Piece& piece : pieces) by_tile[key_of(piece.tile, piece.unit)].push_back(piece);
-  std::map<TileKey, const CutTile*> filed;
-  const int split_tiles = !plan.may_split ? 0
-                          : plan.teams    ? plan.teams * schedule.tiles_per_sequence
-                                          : plan.counts->split_tiles;
-  for (const CutTile& cut : std::span(plan.split_tiles, split_tiles)) {
-    if (cut.pieces > 1) filed[key_of(cut.tile, 0)] = &cut;
+  std::map<TileKey, std::vector<MergeShare>> filed;
+  const int shares = !plan.may_split ? 0
+                     : plan.teams    ? 2 * plan.teams * schedule.tiles_per_sequence
+                                     : plan.counts->merge_shares;
+  for (const MergeShare& share : std::span(plan.merge_shares, shares)) {
+    if (share.pieces != 0) filed[key_of(share.tile, 0)].push_back(share);
   }
 
   int64_t rows = 0;

@@ -86,6 +86,16 @@ def test_legs_are_joined(emulated, multiprocessors, num_splits):
     assert emulated.launched == ["split_fp16_d64_plain"]
 
 
+@pytest.mark.parametrize(("queries", "kernel"), [(1, "decode"), (30, "split")])
+@pytest.mark.parametrize("guess", [(900, 0, 700), (900, 5, 300), (-1, 2**31 - 1, 0)])
+def test_a_wrong_guess_at_the_lengths_is_harmless(emulated, queries, kernel, guess):
+    scenario = Scenario("", (900, 0, 700), queries, head_dim=128, page_size=16, options=CAUSAL)
+    call = calls.build(scenario)
+    emulated.stale_address, emulated.stale_values = call["cache_seqlens"].data_ptr(), guess
+    calls.check(call)
+    assert [name.split("_")[0] for name in emulated.launched] == [kernel]
+
+
 @pytest.mark.parametrize(("case", "factor"), test_large_scores.EQUAL_SCORES)
 def test_equal_scores_share_the_gradient(emulated, case, factor):
     test_large_scores.test_equal_scores_share_the_gradient("sm90", "cpu", case, factor)

@@ -3,6 +3,7 @@
 
 #include "core/schedule.h"
 #include "cuda/common/divisor.h"
+#include "cuda/common/guessed_lengths.h"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/grid.cuh"
 
@@ -29,7 +30,7 @@ FLASH_DEVICE void await_inputs(const Params& params) {
 }
 
 // Starts some of a sequence's K and V on their way to L2, which keeps DRAM busy while the previous
-// kernel ends. That kernel may yet change lengths and pages, so the slots may be any. But L2 is
+// kernel ends. The slots and their pages are a guess. But L2 is
 // coherent, and a wrong guess only wastes the effort. A thread takes every `stride`-th slot.
 template <class Element>
 FLASH_DEVICE void prefetch_slots(const ForwardArgs& args, const Divisor& page_size, int sequence,
@@ -37,7 +38,6 @@ FLASH_DEVICE void prefetch_slots(const ForwardArgs& args, const Divisor& page_si
   constexpr int kLineChannels = 128 / sizeof(Element);
   for (int slot = slots.begin; slot < slots.end; slot += stride) {
     const auto [entry, row] = page_size.divide(slot);
-    if (slot < 0 || entry >= args.cache.table_width) break;
     const int page = args.cache.page_of(sequence, entry);
     const auto prefetch = [&, row = row](const HeadTensor& tensor, int channels) {
       const auto* first =
@@ -47,7 +47,7 @@ FLASH_DEVICE void prefetch_slots(const ForwardArgs& args, const Divisor& page_si
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(channels * 2));
         return;
       }  // DEV
-#endif   // DEV
+#endif  // DEV
       for (int channel = 0; channel < channels; channel += kLineChannels) {
         ptx::prefetch_line(first + channel);
       }

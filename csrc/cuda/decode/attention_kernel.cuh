@@ -143,12 +143,10 @@ FLASH_DEVICE void prefetch_first_blocks(const Params& params, const Piece& piece
                                             kThreads, params.plan.dev & 4);
 }
 
-// Waits for the stream's earlier kernels, and writes the rows that no piece has. False if that was
-// all of them.
+// Writes what no piece does. False if that was all of the output.
 template <class Config>
-FLASH_DEVICE bool begin(const Params& params, const Schedule<Config>& schedule) {
+FLASH_DEVICE bool write_the_rest(const Params& params, const Schedule<Config>& schedule) {
   const ForwardArgs& forward = params.args;
-  ptx::follow_previous_kernel();
   if (threadIdx.x == 0) schedule.prepare_job();
   if (forward.problem.packed() && !fill_unowned_rows<Config>(forward)) {
     if (threadIdx.x == 0) schedule.cancel_job();
@@ -165,31 +163,34 @@ __global__ void __launch_bounds__(kThreads, 2)
   // In shared memory, because the widest heads leave no registers for them.
   __shared__ Run run;
   __shared__ Piece piece;
+  __shared__ GuessedLengths lengths;
   __shared__ int discarded[kWarps];
   const auto [worker, kv_head] = params.plan.kv_heads.divide(blockIdx.x);
-  const Schedule<Config> schedule(params, worker, kv_head == 0);
+  const Schedule<Config> schedule(params, lengths, worker, kv_head == 0);
+  const auto read_lengths = [&] {
+    return __syncthreads_or(lengths.read(params.args.problem, threadIdx.x, kThreads));
+  };
   touch_parameters(params, discarded);
+  if (params.plan.guesses) read_lengths();
 
-  // The first piece is worked out under the stream's previous kernel. That one may yet change
-  // lengths and pages, so if there are any, the piece is a guess and is worked out again.
-  const bool is_certain = schedule.needs_only_sizes();
-  bool has_begun = false, has_run = false;
-  bool guesses = is_certain || params.plan.guesses;
+  // One loop, so that a guess and the real thing share their code.
+  bool has_waited = false, has_run = false;
   while (true) {
     bool has_piece = false;
-    if (has_begun || guesses) {
+    if (has_waited || params.plan.guesses) {
       if (!has_run && warp() == 0) {
         const Run whole_run = schedule.find_run();
         if (lane() == 0) run = whole_run, piece.keys.end = piece.last_end = 0;
       }
-      has_run = has_begun || is_certain;
+      has_run = true;
       has_piece = __syncthreads_or(threadIdx.x == 0 && schedule.take_piece(run, piece));
     }
-    if (!has_begun) {
+    if (!has_waited) {
       if (has_piece && piece.read_once) prefetch_first_blocks<Config>(params, piece, kv_head);
-      __syncthreads();
-      if (!begin(params, schedule)) return;
-      has_begun = true;
+      ptx::follow_previous_kernel();
+      has_waited = true;
+      has_run = params.plan.guesses && !read_lengths();
+      if (!write_the_rest(params, schedule)) return;
       if (!has_run) continue;
     }
     if (!has_piece) break;

@@ -43,16 +43,33 @@ int64_t balanced_workers(const Kernel& kernel, const ForwardArgs& args, int64_t 
   return lesser<int64_t>(resident / problem.kv_heads, tiles * tile_units);
 }
 
+// A few workers to a tile or tiles to a worker, exactly. Alike tiles then need no run that crosses
+// from the middle of one to the next, which would empty its pipeline.
+bool divide_evenly(int64_t workers, int64_t tiles) {
+  constexpr int kMostTileWorkers = 8;
+  return tiles % workers == 0 || (workers % tiles == 0 && workers <= kMostTileWorkers * tiles);
+}
+
+// DRAM does not miss a few workers.
+int64_t evened(int64_t workers, int64_t tiles) {
+  const int64_t even =
+      workers >= tiles ? workers / tiles * tiles : tiles / ceil_div(tiles, workers);
+  return divide_evenly(even, tiles) && 16 * even >= 15 * workers && !getenv("FLASH_W")
+             ? even
+             : workers;  // DEV
+}
+
 Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const DeviceInfo& device,
                Workspace& workspace) {
   const Problem& problem = args.problem;
   const int group = problem.group();
-  const int64_t rows = int64_t{problem.queries.rows} * group, tiles = most_tiles(problem);
+  const int64_t rows = int64_t{problem.queries.rows} * group,
+                tiles = greater<int64_t>(most_tiles(problem), 1);
   const int tile_rows = lesser<int64_t>(rows, kTileRows);
   const bool has_legs = args.cache.capacity() > longest_leg(problem.types.out);
 
   int64_t workers, partial_rows;
-  int fixed_pieces = 0, job_count;
+  int fixed_pieces = 0, tile_workers = 1, job_count;
   JobsBy jobs_by = JobsBy::kSequence;
   if (args.num_splits > 0) {
     const auto [pieces, partial_tokens] = FixedSplitBound::of(
@@ -64,7 +81,9 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
     fixed_pieces = pieces > 1 ? pieces : 0;
     job_count = pieces > 1 ? problem.batch : 0;
   } else {
-    workers = greater<int64_t>(balanced_workers(kernel, args, tiles, device), 1);
+    workers = evened(greater<int64_t>(balanced_workers(kernel, args, tiles, device), 1), tiles);
+    if (divide_evenly(workers, tiles) && !getenv("FLASH_W"))
+      tile_workers = ceil_div(workers, tiles);  // DEV
     partial_rows = workers > 1 || has_legs ? 2 * workers * tile_rows : 0;
     const bool tiles_are_known = !problem.packed() && !problem.queries.used;
     jobs_by = tiles_are_known && tiles <= workers ? JobsBy::kTile : JobsBy::kWorker;
@@ -80,17 +99,19 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
           .group = Divisor(group),
           .page_size = Divisor(greater(args.cache.page_size, 1)),
           .tile_rows = Divisor(tile_rows),
-          .most_units = int(kMaxRows / greater<int64_t>(tiles, 1)),
+          .tile_workers = Divisor(tile_workers),
+          .most_units = int(kMaxRows / tiles),
           .share = share,
           .outgrows_l2 = outgrows_l2(args, device),
           .has_legs = has_legs,
-          .guesses = !problem.packed() && !getenv("FLASH_X"),  // DEV
+          .guesses = GuessedLengths::suffice_for(args) && !getenv("FLASH_X"),  // DEV
           .prefetched_blocks =
               getenv("FLASH_Y")
                   ? atoi(getenv("FLASH_Y"))
                   : prefetchable_blocks(workers * problem.kv_heads * kStageBytes, device),
           .jobs_by = jobs_by,
           .job_count = job_count,
+          .merge_groups = merge_groups_for(args.num_splits ? args.num_splits : workers / tiles),
           .fixed_pieces = fixed_pieces,
           .jobs = workspace.take<MergeJob>(job_count),
           .sums = workspace.take<RowSums>(partial_rows * problem.kv_heads),
@@ -116,7 +137,8 @@ void enqueue(const Kernel& kernel, const ForwardArgs& args, Share share, const C
   if (plan.job_count == 0) return;
   const unsigned rows = plan.job_count * problem.kv_heads * plan.tile_rows.value();
   launch(with_element(problem.types.out, [](auto x) { return merge_kernel<decltype(x)>; }),
-         {rows, merge_threads(problem.value_dim)}, params, *call.queue);
+         {dim3(rows, plan.merge_groups / kFewestMergeGroups), merge_threads(problem.value_dim)},
+         params, *call.queue);
 }
 
 }  // namespace flash::cuda::decode

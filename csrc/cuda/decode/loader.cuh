@@ -102,22 +102,6 @@ class BlockLoader {
       }
       return;
     }
-#ifdef __CUDA_ARCH__                                 // DEV
-    if (!Config::kMasked && params_.plan.dev & 2) {  // DEV
-#pragma unroll
-      for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
-        copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int elements) {
-          asm volatile(
-              "{.reg .pred unwanted; setp.eq.u32 unwanted, %2, 0; "
-              "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, unwanted, %3;}"
-              :
-              : "r"(to), "l"(from), "r"(uint32_t{exists && elements > 0}), "l"(policy)
-              : "memory");
-        });
-      }
-      return;
-    }  // DEV
-#endif  // DEV
 #pragma unroll
     for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
       copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int elements) {

@@ -45,17 +45,19 @@ enum class JobsBy { kWorker, kTile, kSequence };
 // the cache in whole tokens.
 struct Plan {
   Divisor workers, kv_heads, group, page_size;
-  Divisor tile_rows;   // the most that any tile has
-  int most_units = 0;  // of one tile, so that the batch's total fits an int
+  Divisor tile_rows;     // the most that any tile has
+  Divisor tile_workers;  // that each tile gets if all are alike and that is a few, or else 1
+  int most_units = 0;    // of one tile, so that the batch's total fits an int
   Share share;
   bool outgrows_l2 = false;
-  bool has_legs = false;  // whether a piece may be longer than longest_leg()
-  bool guesses = false;   // whether to plan from lengths that the previous kernel may yet change
+  bool has_legs = false;      // whether a piece may be longer than longest_leg()
+  bool guesses = false;       // whether to plan from GuessedLengths
   int prefetched_blocks = 0;  // by each thread block, while the previous kernel ends
   // With `num_splits`, each sequence has a job. Otherwise each tile has, or if there are more tiles
   // than workers, the last one that each worker begins.
   JobsBy jobs_by = JobsBy::kWorker;
   int job_count = 0;     // none if no tile can be shared
+  int merge_groups = 0;  // of lanes that divide a job's pieces
   int fixed_pieces = 0;  // the most that `num_splits` gives a sequence, or 0 if that is 1
 
   MergeJob* jobs = nullptr;

@@ -8,6 +8,7 @@
 
 #include "core/sequence.h"
 #include "cuda/common/fragment.cuh"
+#include "cuda/common/start.cuh"
 #include "cuda/decode/plan.h"
 
 namespace flash::cuda::decode {
@@ -44,18 +45,13 @@ template <class Config>
 class Schedule {
  public:
   // One thread block of each worker files its merge jobs.
-  FLASH_DEVICE Schedule(const Params& params, int worker, bool files_jobs)
+  FLASH_DEVICE Schedule(const Params& params, const GuessedLengths& lengths, int worker,
+                        bool files_jobs)
       : args_(params.args),
         plan_(params.plan),
+        lengths_(lengths),
         worker_(worker),
         files_jobs_(files_jobs && params.plan.job_count > 0) {}
-
-  FLASH_DEVICE bool needs_only_sizes() const {
-    const ForwardArgs& forward = args_;
-    const Problem& problem = forward.problem;
-    return !(problem.packed() || problem.queries.used || problem.keys.used ||
-             forward.cache.first_slots || forward.cache.table);
-  }
 
   // Called by a whole warp.
   FLASH_DEVICE Run find_run() const {
@@ -73,7 +69,6 @@ class Schedule {
       if (run.position >= run.end) break;
       const bool reaches = run.sequence_start + share.end > run.position;
       const int owner = __ffs(__ballot_sync(kAllLanes, reaches)) - 1;
-      if (owner < 0) return {};  // lengths have changed under a guess
       run.sequence_start += __shfl_sync(kAllLanes, share.begin, owner);
       candidates = part_of(candidates, owner);
     }
@@ -96,7 +91,7 @@ class Schedule {
       sequence = describe(run.sequence);
       if (run.sequence_start + sequence.cost() > run.position) break;
       run.sequence_start += sequence.cost();
-      if (++run.sequence == args_.problem.batch) return false;  // only under a guess
+      ++run.sequence;
     }
     const int units = sequence.tile_units;
     const int offset = run.position - run.sequence_start;
@@ -173,6 +168,12 @@ class Schedule {
     return ceil_div<unsigned>(greater(keys.end - keys.begin, 0), Config::kBlockKeys);
   }
 
+  FLASH_DEVICE int units_for(int blocks) const {
+    const int workers = plan_.tile_workers.value();
+    if (workers == 1 || blocks < 4 * workers) return blocks + kTileOverheadUnits;
+    return plan_.tile_workers.divide(blocks + workers - 1).quotient * workers;
+  }
+
   static FLASH_DEVICE Interval part_of(Interval sequences, int owner) {
     const int size = ceil_div<unsigned>(sequences.end - sequences.begin, 32);
     const int begin = sequences.begin + owner * size;
@@ -182,7 +183,8 @@ class Schedule {
   FLASH_DEVICE Sequence describe(int index) const {
     const Problem& problem = args_.problem;
     const Span queries = span_of(problem.queries, index);
-    const Span keys = span_of(problem.keys, index, args_.cache.first_slots);
+    const Span keys = span_of(plan_.guesses ? lengths_.in_place_of(problem.keys) : problem.keys,
+                              index, args_.cache.first_slots);
     const bool is_taken = plan_.share.has(queries.capacity, keys.length);
     const Band band = make_band(problem, is_taken ? queries.length : 0, keys.length);
     const int blocks = blocks_in(band.seen_by_any(0, band.rows));
@@ -193,7 +195,7 @@ class Schedule {
             .tiles = int(ceil_div<unsigned>(band.rows * plan_.group.value(), kTileRows)),
             .tile_units = args_.num_splits > 0
                               ? clamp(blocks, 1, fixed_pieces(args_.num_splits, band.rows))
-                              : lesser(blocks + kTileOverheadUnits, plan_.most_units)};
+                              : lesser(units_for(blocks), plan_.most_units)};
   }
 
   // Each bound of FixedSplitBound leaves a sequence enough room, and so does the lesser.
@@ -225,6 +227,7 @@ class Schedule {
 
   const ForwardArgs& args_;
   const Plan& plan_;
+  const GuessedLengths& lengths_;
   int worker_;
   bool files_jobs_;
 };

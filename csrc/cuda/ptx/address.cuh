@@ -38,6 +38,12 @@ FLASH_DEVICE float opaque(float value) {
   return value;
 }
 
+template <class T>
+FLASH_DEVICE T* opaque(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
 // Stops the compiler moving reads and writes of these registers across the call. For one thing, it
 // does not know that wgmma is asynchronous.
 template <int kCount>

@@ -40,9 +40,7 @@ CUtensorMap encode(const Layout& layout) {
   const CUresult status =
       encoder(&map, map_type(layout.element_bytes), 4, layout.base, extents, byte_strides, box,
               steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              getenv("FLASH_P") ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  // DEV
-              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("flash_attn: CUDA could not describe a tensor to TMA (driver error " +
                              std::to_string(status) + ")");

@@ -86,6 +86,7 @@ class BlockCopier {
             } else {
               copy_rows(leg, block, pages);
             }
+            if (kKeys && block + 1 == leg.blocks.end) STAMP(params_, 4, LEG(shared_, leg));  // DEV
             at_.advance();
           });
     });
@@ -111,10 +112,11 @@ class BlockCopier {
   // Lanes past the block's or the table's end read the last entry again.
   FLASH_DEVICE Pages look_up(int block, Interval boxed) const {
     const CacheLayout& cache = params_.cache;
+    const int32_t* entries = ptx::opaque(cache.table + int64_t{sequence_} * cache.table_width);
     const auto page_of = [&](int key) {
       const int slot = first_slot_ + block * kColumns + lesser(key, kColumns - 1);
-      return cache.page_of(sequence_,
-                           lesser(params_.page_size.divide(slot).quotient, cache.table_width - 1));
+      return entries[lesser<unsigned>(params_.page_size.divide(slot).quotient,
+                                      cache.table_width - 1)];
     };
     Pages pages;
     if (!cache.table) {
@@ -156,24 +158,33 @@ class BlockCopier {
   // have been freed.
   FLASH_DEVICE void copy_rows(PlannedLeg<Config>& leg, int block, Pages pages) {
     const HeadTensor& tensor = kKeys ? params_.k : params_.v;
+    const ChunkStrides& strides = params_.chunk_strides[kKeys ? 1 : 2];
     const RowSource source{tensor.data,
                            kKeys ? params_.problem.head_dim : params_.problem.value_dim,
-                           params_.alignment};
+                           params_.alignment, params_.is_compact};
     const Interval seen = leg.seen.within({block * kColumns, (block + 1) * kColumns});
-    const int64_t head_offset = kv_head_ * tensor.head_stride;
+    const int first_key = block * kColumns + lane();
+    const auto row_of = [&](int key) {
+      return params_.page_size.divide(first_slot_ + key).remainder;
+    };
+    int places[kRounds];
+    bool misses_page = false;
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int key = first_key + 32 * round, page = pages.of[round];
+      const bool is_seen = seen.covers(key, 1), exists = params_.cache.has_page(page);
+      const int place = source.is_compact ? strides.offset(page, row_of(key), kv_head_) : page;
+      places[round] = is_seen && exists ? place : kNoRow;
+      misses_page |= is_seen && !exists;
+    }
+    if (kKeys && misses_page) leg.tile.poisoned = true;
 #pragma unroll 1
     for (int first = 0; first < kColumns; first += 32) {
-      const int key = block * kColumns + first + lane();
-      const unsigned page = pages.of[0],
-                     row = params_.page_size.divide(first_slot_ + key).remainder;
-      const bool exists = params_.cache.has_page(page);
-      if (kKeys && seen.covers(key, 1) && !exists) leg.tile.poisoned = true;
-      const int64_t offset =
-          head_offset + page * uint64_t(tensor.batch_stride) + row * uint64_t(tensor.row_stride);
-      gather_rows<Config::kUnaligned>(buffer(), first, source,
-                                      seen.covers(key, 1) && exists ? offset : kNoRow);
+      gather_rows<Config::kUnaligned>(buffer(), first, source, places[0], [&](int page) {
+        return tensor.offset(page, row_of(first_key + first), kv_head_);
+      });
 #pragma unroll
-      for (int round = 1; round < kRounds; ++round) pages.of[round - 1] = pages.of[round];
+      for (int round = 1; round < kRounds; ++round) places[round - 1] = places[round];
     }
     arrive_after_gathering(pipeline().full(at_));
   }
@@ -198,6 +209,7 @@ class QueryCopier {
     follow_legs(shared_, [&](const PlannedLeg<Config>& leg, auto ask_for_next) {
       ask_for_next();
       copy_queries(leg);
+      STAMP(params_, 3, LEG(shared_, leg));  // DEV
       if constexpr (Config::kGeneral) {
         for_each_step(
             params_.schedule, leg, [](int) {},
@@ -209,34 +221,37 @@ class QueryCopier {
   }
 
  private:
-  // Rows without a query are zeros, or their neighbour would sway the warp's pivots.
-  FLASH_DEVICE int64_t offset_of(const Leg& leg, int row) const {
-    const PackedHeads heads{params_.packed_heads, leg.unit};
-    const Tile& tile = leg.tile;
-    const int token = heads.token(row);
-    if (token >= lesser(tile.row_length - tile.row, params_.schedule.tile_rows)) return kNoRow;
-    return params_.q.offset(tile.batch, tile.row_start + tile.row + token, heads.head(row));
-  }
-
   FLASH_DEVICE void copy_queries(const Leg& leg) {
+    const Tile& tile = leg.tile;
+    const PackedHeads heads{params_.packed_heads, leg.unit};
+    const int rows = rows_in_use(params_.schedule, tile), first_token = tile.row_start + tile.row;
+    const auto offset_in = [&, batch = tile.batch](const auto& strides, int row) {
+      return strides.offset(batch, first_token + heads.token(row), heads.head(row));
+    };
     // They come from DRAM, and their buffers are the last to come free.
 #pragma unroll 1
-    for (int row = lane(); row < rows_in_use(params_.schedule, leg.tile); row += 32) {
-      const Query* query = static_cast<const Query*>(params_.q.data) + offset_of(leg, row);
+    for (int row = lane(); row < rows && !is_first_; row += 32) {
+      const Query* query = static_cast<const Query*>(params_.q.data) + offset_in(params_.q, row);
 #pragma unroll
       for (int channel = 0; channel < Config::kHeadDim; channel += kSwizzleBytes / sizeof(Query)) {
         if (channel < params_.problem.head_dim) ptx::prefetch_line(query + channel);
       }
     }
+    is_first_ = false;
+    const RowSource source{params_.q.data, params_.problem.head_dim, params_.alignment,
+                           params_.is_compact};
 #pragma unroll 1
-    for (int row = 0; row < Config::kRows; row += 32) {
-      const int consumer = row / kWarpgroupRows, first = row % kWarpgroupRows;
+    for (int first_row = 0; first_row < Config::kRows; first_row += 32) {
+      const int consumer = first_row / kWarpgroupRows, first = first_row % kWarpgroupRows,
+                row = first_row + lane();
       auto& pipeline = shared_.query_pipelines[consumer];
-      const int64_t offset = offset_of(leg, row + lane());
+      // Rows without a query are zeros, or their neighbour would sway the warp's pivots.
+      const int place = row >= rows         ? kNoRow
+                        : source.is_compact ? offset_in(params_.chunk_strides[0], row)
+                                            : row;
       if (first == 0) pipeline.await_empty(query_at_);
-      gather_rows<Config::kUnaligned>(shared_.q[consumer][query_at_.stage], first,
-                                      {params_.q.data, params_.problem.head_dim, params_.alignment},
-                                      offset);
+      gather_rows<Config::kUnaligned>(shared_.q[consumer][query_at_.stage], first, source, place,
+                                      [&](int row) { return offset_in(params_.q, row); });
       if (first > 0) arrive_after_gathering(pipeline.full(query_at_));
     }
     query_at_.advance();
@@ -271,6 +286,7 @@ class QueryCopier {
   SplitStorage<Config>& shared_;
   PipelineState<Config::kResidentStages> query_at_;
   PipelineState<Config::kStages> option_at_;
+  bool is_first_ = true;
 };
 
 }  // namespace flash::sm90

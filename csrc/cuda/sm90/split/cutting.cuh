@@ -50,7 +50,7 @@ class PieceSearch {
     float distinct_blocks;  // that must come from DRAM
   };
 
-  // each_tile(visit) calls visit(tile) for all of a thread's tiles, with its warp converged.
+  // each_tile(visit) calls visit(tile) for all of a thread's tiles, as often in every thread.
   template <class EachTile>
   FLASH_DEVICE Load weigh(const PieceParams& params, EachTile each_tile) {
     const Schedule& schedule = params.schedule;
@@ -91,11 +91,16 @@ class PieceSearch {
 
     Trial own{};
     each_tile([&](const CutTile& cut) {
-      const int own_rows = rows_in_use(params.schedule, cut.tile);
-      uint32_t lanes = __ballot_sync(kAllLanes, cut.pieces && cut.blocks.size() > lowest);
+      // Dealt out like cards, or a few warps would have all of a small call's tiles.
+      dealt_[threadIdx.x % kWarps][threadIdx.x / kWarps] = {cut.pieces * cut.blocks.size(),
+                                                            rows_in_use(params.schedule, cut.tile)};
+      __syncthreads();
+      const auto [own_blocks, own_rows] = dealt_[threadIdx.x / 32][lane()];
+      __syncthreads();
+      uint32_t lanes = __ballot_sync(kAllLanes, own_blocks > lowest);
       for (; lanes; lanes &= lanes - 1) {
         const int owner = __ffs(lanes) - 1;
-        const int blocks = __shfl_sync(kAllLanes, cut.blocks.size(), owner);
+        const int blocks = __shfl_sync(kAllLanes, own_blocks, owner);
         const int rows = __shfl_sync(kAllLanes, own_rows, owner);
         const int pieces = pieces_under(limit, blocks);
         own.extra_pieces += pieces - 1;
@@ -153,6 +158,9 @@ class PieceSearch {
   Load loads_[kWarps];
   int longest_[kWarps];
   Trial trials_[32];
+  struct {
+    int blocks, rows;
+  } dealt_[kWarps][32 + 1];
 };
 
 }  // namespace flash::sm90

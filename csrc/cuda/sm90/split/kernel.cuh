@@ -20,17 +20,13 @@ namespace flash::sm90 {
 
 // The consumers have nothing else to do until the first keys land.
 template <class Config>
-FLASH_DEVICE void prefetch_first_blocks(const SplitParams& params, Piece& guess, int warp) {
-  if (!TeamPieces<Config::kColumns>(params, true).next(guess)) return;
-  __syncwarp();
-  const Interval blocks =
-      guess.blocks.within({guess.blocks.end - params.prefetched_blocks, kMaxRows});
-  const Interval keys{blocks.begin * Config::kColumns + 32 * warp + lane(),
-                      lesser(blocks.end * Config::kColumns, guess.tile.column_length)};
-  const int first = guess.tile.column_start;
-  prefetch_slots<typename Config::KeyValue>(params, params.page_size, guess.tile.batch, guess.unit,
-                                            {first + keys.begin, first + keys.end},
-                                            32 * Config::kConsumerWarps, params.dev & 4);
+FLASH_DEVICE void prefetch_first_keys(const SplitParams& params, const FirstKeys& keys,
+                                      int thread) {
+  constexpr int kThreads = 32 * Config::kConsumerWarps;
+  ptx::numbered_barrier_wait(kFirstKeysBarrier, kThreads + 32);
+  prefetch_slots<typename Config::KeyValue>(params, params.page_size, keys.sequence, keys.kv_head,
+                                            {keys.slots.begin + thread, keys.slots.end}, kThreads,
+                                            params.dev & 4);
   __syncwarp();
 }
 
@@ -47,23 +43,16 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     shared.init_barriers();
     ptx::publish_to_async_proxy();
   }
+  STAMP(params, 0, 0);  // DEV
   touch_parameters(params, shared.discarded);
   __syncthreads();
-  if (warp >= kProducerWarps && params.prefetched_blocks) {
-    prefetch_first_blocks<Config>(params, shared.guesses[warp - kProducerWarps],
-                                  warp - kProducerWarps);
-  }
-  ptx::follow_previous_kernel();
 
   if (warp < kProducerWarps) {
     ptx::shrink_registers<Config::kTiling.producer_registers()>();
+    if (warp > 0) ptx::follow_previous_kernel();
+    if (warp == 1) STAMP(params, 1, 0);  // DEV
     if (warp == 0) {
-      LegScheduler<Config> scheduler(params, shared);
-      if (params.plan.teams) {
-        scheduler.run(TeamPieces<Config::kColumns>(params, false));
-      } else {
-        scheduler.run(ListedPieces(params));
-      }
+      LegScheduler<Config>(params, shared).run();
     } else if (warp == 1) {
       BlockCopier<Config, true>(params, shared).run();
     } else if (warp == 2) {
@@ -73,6 +62,10 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     }
   } else {
     ptx::grow_registers<Config::kTiling.consumer_registers()>();
+    if (params.prefetched_blocks) {
+      prefetch_first_keys<Config>(params, shared.first_keys, threadIdx.x - 32 * kProducerWarps);
+    }
+    ptx::follow_previous_kernel();
     ForwardConsumer<Config, SplitTiles<Config>>(params, shared, warp - kProducerWarps).run();
   }
 }

@@ -1,6 +1,7 @@
 #include "cuda/sm90/split/launch.h"
 
 #include "core/piece_planning.h"
+#include "cuda/common/guessed_lengths.h"
 #include "cuda/sm90/tensor_maps.h"
 
 namespace flash::sm90 {
@@ -19,6 +20,24 @@ int box_rows_for(const ForwardArgs& args, int block_columns) {
   return rows >= kSmallestBox ? rows : 0;
 }
 
+void count_in_chunks(SplitParams& params) {
+  const Problem& problem = params.problem;
+  const auto count = [&](int index, const HeadTensor& tensor, DType type, int batch, int rows,
+                         int heads) {
+    const int elements = chunk_elements(type);
+    params.chunk_strides[index] = {uint32_t(tensor.batch_stride / elements),
+                                   uint32_t(tensor.row_stride / elements),
+                                   uint32_t(tensor.head_stride / elements)};
+    return tensor.offset(batch - 1, rows - 1, heads - 1) / elements < INT32_MAX;
+  };
+  const int pages = params.cache.pages, slots = params.cache.page_size;
+  params.is_compact = params.alignment == kChunkBytes &&
+                      count(0, params.q, problem.types.q, problem.stored_batch(),
+                            problem.queries.rows, problem.heads) &&
+                      count(1, params.k, problem.types.kv, pages, slots, problem.kv_heads) &&
+                      count(2, params.v, problem.types.kv, pages, slots, problem.kv_heads);
+}
+
 }  // namespace
 
 void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
@@ -35,16 +54,20 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
   params.page_size = Divisor(greater(params.cache.page_size, 1));
   params.scale_log2 = problem.scale * kLog2e;
   params.outgrows_l2 = outgrows_l2(params, call.device);
-  if (params.outgrows_l2 && plan.teams && plan.workers == plan.teams * problem.kv_heads) {
+  params.guesses = plan.teams && GuessedLengths::suffice_for(params) && !problem.keys.segment_ids;
+  if (getenv("FLASH_X")) params.guesses = false;  // DEV
+  if (params.guesses && params.outgrows_l2) {
     const int block_bytes =
         kernel.block_columns * (problem.head_dim + problem.value_dim) * bytes_of(problem.types.kv);
     params.prefetched_blocks =
         prefetchable_blocks(int64_t{plan.workers} * block_bytes, call.device);
     if (getenv("FLASH_Y")) params.prefetched_blocks = atoi(getenv("FLASH_Y"));  // DEV
   }
-  if (getenv("FLASH_E")) params.dev = atoi(getenv("FLASH_E"));  // DEV
+  if (getenv("FLASH_E")) params.dev = atoi(getenv("FLASH_E"));                           // DEV
+  if (getenv("FLASH_T")) params.stamps = (unsigned long long*)atoll(getenv("FLASH_T"));  // DEV
   params.has_key_bias = problem.bias.data && problem.bias.query_stride == 0 &&
                         (problem.bias.head_stride == 0 || schedule.heads_per_unit == 1);
+  count_in_chunks(params);
   params.box_rows = box_rows_for(params, kernel.block_columns);
   if (getenv("FLASH_GATHER")) params.box_rows = 0;       // DEV
   if (getenv("FLASH_KEEP")) params.outgrows_l2 = false;  // DEV

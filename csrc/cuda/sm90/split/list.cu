@@ -43,9 +43,9 @@ __global__ void __launch_bounds__(kListThreads)
   const PiecePlan& plan = params.plan;
   __shared__ PieceSearch<kListWarps> search;
   __shared__ PieceCounts counts;
-  __shared__ int cursors[kPieceQueues * kQueueClasses], partial_rows;
+  __shared__ int cursors[kPieceQueues * kQueueClasses], partial_rows, split_tiles, merge_shares;
   if (threadIdx.x < kPieceQueues * kQueueClasses) cursors[threadIdx.x] = 0;
-  if (threadIdx.x == 0) counts = {}, partial_rows = 0;
+  if (threadIdx.x == 0) counts = {}, partial_rows = split_tiles = merge_shares = 0;
   ptx::admit_next_kernel();
   await_inputs(params);
 
@@ -55,7 +55,8 @@ __global__ void __launch_bounds__(kListThreads)
                          params.cache.first_slots);
   const CutTile first = tile_in(params, slots, threadIdx.x);
   const auto each_tile = [&](auto visit) {
-    for (int slot = threadIdx.x; slot - lane() < schedule.list_capacity; slot += kListThreads) {
+    for (int slot = threadIdx.x; slot - int(threadIdx.x) < schedule.list_capacity;
+         slot += kListThreads) {
       visit(slot < kListThreads ? first : tile_in(params, slots, slot));
     }
   };
@@ -76,9 +77,8 @@ __global__ void __launch_bounds__(kListThreads)
     atomicAdd(&cursors[class_of(schedule, cut)], cut.pieces);
     if (cut.pieces == 1) return;
     cut.first_partial = atomicAdd(&partial_rows, cut.pieces * rows_in_use(schedule, cut.tile));
-    plan.split_tiles[atomicAdd(&counts.split_tiles, 1)] = cut;
-    atomicMax(&counts.most_rows, rows_stored(schedule, cut.tile));
-    atomicMax(&counts.most_pieces, cut.pieces);
+    plan.split_tiles[atomicAdd(&split_tiles, 1)] = cut;
+    atomicAdd(&counts.merge_shares, cut.pieces);
   });
   __syncthreads();
 
@@ -110,9 +110,13 @@ __global__ void __launch_bounds__(kListThreads)
     if (cut.pieces == 1) list(cut, 0);
   });
   // Neighbouring tiles' pieces of one index stream the same keys, and so are listed together.
-  for (int tile = lane(); tile - lane() < counts.split_tiles; tile += 32) {
-    const CutTile cut = tile < counts.split_tiles ? plan.split_tiles[tile] : CutTile{};
-    for (int index = threadIdx.x / 32; index < cut.pieces; index += kListWarps) list(cut, index);
+  for (int tile = lane(); tile - lane() < split_tiles; tile += 32) {
+    const CutTile cut = tile < split_tiles ? plan.split_tiles[tile] : CutTile{};
+    for (int index = threadIdx.x / 32; index < cut.pieces; index += kListWarps) {
+      list(cut, index);
+      plan.merge_shares[atomicAdd(&merge_shares, 1)] = {cut.tile, cut.first_partial, cut.pieces,
+                                                        index};
+    }
   }
 }
 

@@ -10,68 +10,73 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kMergeThreads = 256, kBlocksPerMultiprocessor = 4, kLoadsInFlight = 4;
+// The thread blocks of a multiprocessor take one share at a time.
+constexpr int kMergeThreads = 256, kBlocksPerShare = 4, kLoadsInFlight = 5;
 
-// As a power of two.
+// As a power of two. With more, a piece's lanes would read less than a sector.
 FLASH_DEVICE int ways_for(int pieces) {
-  return pieces <= 2 * kLoadsInFlight ? 0 : pieces <= 8 * kLoadsInFlight ? 2 : 3;
+  return lesser(32 - __clz(unsigned(pieces - 1) / kLoadsInFlight), 4);
 }
 
 template <class Element>
-__global__ void __launch_bounds__(kMergeThreads, kBlocksPerMultiprocessor)
-    merge_kernel(const __grid_constant__ PieceParams params) {
+FLASH_DEVICE void merge_share(const PieceParams& params, const MergeShare& share, int unit) {
   const PiecePlan& plan = params.plan;
+  const Tile& tile = share.tile;
   const StoredPartials partials{plan.sums, plan.outputs, plan.output_stride};
-  ptx::admit_next_kernel();
-  await_inputs(params);
-  // Without a list, the most pieces are a guess.
-  const int most_pieces =
-      plan.teams ? 2 * plan.teams / params.problem.batch : plan.counts->most_pieces;
-  const int most_rows = plan.teams ? plan.tile_rows : plan.counts->most_rows;
-  const unsigned tiles =
-      plan.teams ? plan.teams * params.schedule.tiles_per_sequence : plan.counts->split_tiles;
-  const int way_bits = ways_for(plan.num_splits ? plan.num_splits : most_pieces);
+  const int rows = rows_in_use(params.schedule, tile), way_bits = ways_for(share.pieces);
 
-  // A warp takes some channels of one row.
-  const int warp_channels = 128 >> way_bits;
-  const int part_bits = 32 - __clz((params.problem.value_dim - 1) >> (7 - way_bits));
-  const int64_t tasks = int64_t{tiles} * most_rows * params.units.value() << part_bits;
-  const int warps = gridDim.x * (kMergeThreads / 32);
-  for (int64_t task = (blockIdx.x * kMergeThreads + threadIdx.x) / 32; task < tasks;
-       task += warps) {
-    const int channel =
-        (task & ((1 << part_bits) - 1)) * warp_channels + (4 * lane() & (warp_channels - 1));
-    const auto [tile_row, unit] = params.units.divide(task >> part_bits);
-    const int row = tile_row / tiles;
-    const CutTile cut = plan.split_tiles[tile_row - row * tiles];
-    if (cut.pieces <= 1) continue;
-    if (row >= rows_stored(params.schedule, cut.tile)) continue;
-    const int rows = rows_in_use(params.schedule, cut.tile);
-
-    const bool exists = channel < params.problem.value_dim;
-    const Partial whole = combine_pieces<kLoadsInFlight>(
-        exists && row < rows ? cut.pieces : 0, 1 << way_bits, [&, unit = unit](int piece) {
-          return partials.read(
-              (cut.first_partial + piece * rows + row) * params.units.value() + unit, channel);
-        });
-    if (!exists || 4 * lane() >= warp_channels) continue;
-    const auto [offset, member] = params.packed_heads.divide(row);
-    const int token = cut.tile.row + offset;
-    const ResultRow at{cut.tile.batch, cut.tile.row_start + token,
+  // In fours of channels, of which a warp takes `width` at a time.
+  const int width = 32 >> way_bits,
+            all = rows_stored(params.schedule, tile) * params.row_fours.value();
+  const int size = round_up<unsigned>(ceil_div<unsigned>(all, share.pieces), width);
+  const int end = lesser((share.index + 1) * size, all);
+  const int warp = threadIdx.x / 32 * kBlocksPerShare + blockIdx.y;
+  for (int first = share.index * size + warp * width; first < end;
+       first += kBlocksPerShare * kMergeThreads >> way_bits) {
+    const int four = first + (lane() & (width - 1));
+    const auto [row, four_in_row] = params.row_fours.divide(four);
+    const int channel = 4 * four_in_row, pieces = four < end && row < rows ? share.pieces : 0;
+    const int first_partial = share.first_partial + row;
+    const Partial whole = combine_pieces<kLoadsInFlight>(pieces, 1 << way_bits, [&](int piece) {
+      return partials.read((first_partial + piece * rows) * params.units.value() + unit, channel);
+    });
+    if (four >= end || lane() >= width) continue;
+    const auto [token, member] = params.packed_heads.divide(row);
+    const ResultRow at{tile.batch, tile.row_start + tile.row + token,
                        unit * params.packed_heads.value() + member};
     if (row < rows) {
       finish<Element, true>(params, at, channel, whole);
     } else {
-      store_padding<Element, true>(params, at, channel, cut.tile.poisoned);
+      store_padding<Element, true>(params, at, channel, tile.poisoned);
     }
   }
+}
+
+template <class Element>
+__global__ void __launch_bounds__(kMergeThreads, kBlocksPerShare)
+    merge_kernel(const __grid_constant__ PieceParams params) {
+  const PiecePlan& plan = params.plan;
+  if (params.dev & 1) ptx::admit_next_kernel();  // DEV
+  await_inputs(params);
+  STAMP(params, 0, 6);  // DEV
+  const int count =
+      plan.teams ? 2 * plan.workers : plan.counts->merge_shares * params.units.value();
+  for (int number = blockIdx.x; number < count; number += gridDim.x) {
+    const auto [entry, unit] = params.units.divide(number);
+    if (number + gridDim.x < count)
+      ptx::prefetch_to_l1(
+          &plan.merge_shares[params.units.divide(number + gridDim.x).quotient].pieces);
+    const MergeShare share = plan.merge_shares[entry];
+    if (share.pieces > 0) merge_share<Element>(params, share, unit);
+  }
+  if (threadIdx.x == 0 && blockIdx.y == 0) STAMP(params, 1, 6);  // DEV
 }
 
 }  // namespace
 
 void merge_pieces(const PieceParams& params, int multiprocessors, Queue queue) {
   launch(with_element(params.problem.types.out, [](auto x) { return merge_kernel<decltype(x)>; }),
-         {dim3(kBlocksPerMultiprocessor * multiprocessors), kMergeThreads}, params, queue);
+         {dim3(multiprocessors, kBlocksPerShare), kMergeThreads}, params, queue);
 }
 
 }  // namespace flash::sm90

@@ -13,7 +13,10 @@ struct PieceParams : ForwardArgs {
   Schedule schedule;
   PiecePlan plan;
   cuda::Divisor packed_heads, units;
-  cuda::Divisor members;  // of a team
+  cuda::Divisor members;       // of a team
+  cuda::Divisor row_fours;     // in a row of the output, the groups of four channels
+  int dev;                     // DEV
+  unsigned long long* stamps;  // DEV
 
   static PieceParams of(const ForwardArgs& args, const PieceSchedule& planned) {
     const auto& [schedule, plan] = planned;
@@ -23,7 +26,16 @@ struct PieceParams : ForwardArgs {
             plan,
             cuda::Divisor(schedule.heads_per_unit),
             cuda::Divisor(units),
-            cuda::Divisor(schedule.tiles_per_sequence * units)};
+            cuda::Divisor(schedule.tiles_per_sequence * units),
+            cuda::Divisor(ceil_div(args.problem.value_dim, 4))};
+  }
+};
+
+struct ChunkStrides {
+  uint32_t batch_stride, row_stride, head_stride;
+
+  FLASH_INLINE int offset(int batch, int row, int head) const {
+    return batch * batch_stride + row * row_stride + head * head_stride;
   }
 };
 
@@ -32,10 +44,24 @@ struct SplitParams : PieceParams {
   int box_rows;         // of those maps, or 0 if there are none
   cuda::Divisor page_size, units_per_stream;
   float scale_log2;
-  int prefetched_blocks;  // by each member of a team, while the previous kernel ends
-  int dev;                // DEV
+  int prefetched_blocks;          // by each member of a team, while the previous kernel ends
+  bool guesses;                   // whether teams plan from GuessedLengths
+  ChunkStrides chunk_strides[3];  // of Q, K and V
+  bool is_compact;  // those are aligned and each within 32 GB, so an int counts their chunks
   bool outgrows_l2;
   bool has_key_bias;  // one that all the rows of a tile share
 };
 
+#ifdef __CUDA_ARCH__  // DEV
+#define STAMP(p, i, leg)                                      \
+  if (p.stamps && (threadIdx.x & 31) == 0) {                  \
+    unsigned long long t;                                     \
+    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t));      \
+    atomicMin(p.stamps + blockIdx.x * 64 + (leg) * 8 + i, t); \
+  }  // DEV
+#else                     // DEV
+#define STAMP(p, i, leg)  // DEV
+#endif                    // DEV
+#define LEG(shared, x) \
+  (((const char*)&(x) - (const char*)&shared.work) / (sizeof(shared.work) / 8))  // DEV
 }  // namespace flash::sm90

@@ -16,35 +16,72 @@ class LegScheduler {
   FLASH_DEVICE LegScheduler(const SplitParams& params, SplitStorage<Config>& shared)
       : params_(params), shared_(shared) {}
 
+  FLASH_DEVICE void run() {
+    bool guesses = params_.guesses;
+    if (guesses) {
+      shared_.lengths.read(params_.problem, lane(), 32);
+      __syncwarp();
+    } else {
+      ptx::follow_previous_kernel();
+    }
+    if (!params_.plan.teams) {
+      post_legs(ListedPieces(params_), false);
+      return;
+    }
+    const GuessedLengths* lengths = guesses ? &shared_.lengths : nullptr;
+    while (!post_legs(TeamPieces<kColumns>(params_, lengths), guesses)) guesses = false;
+  }
+
+ private:
+  // False if a guess proves wrong, before anything is posted.
   template <class Source>
-  FLASH_DEVICE void run(Source source) {
+  FLASH_DEVICE bool post_legs(Source source, bool guesses) {
     PipelineState<1> at;
     Interval left{0, 0};  // of the piece at hand
     for (unsigned serial = 0;; ++serial, at.advance()) {
       PlannedLeg<Config>& leg = shared_.work[serial];
       shared_.leg_pipeline.await_empty(at);
       __syncwarp();
-      const bool resumes = !left.empty();
-      if (resumes) {
-        if (lane() == 0) static_cast<Piece&>(leg) = shared_.work[serial - 1];
-      } else if (source.next(leg)) {
-        __syncwarp();
-        left = leg.blocks;
-      } else {
-        if (lane() == 0) leg.unit = kNoUnit;
-        return arrive_as_warp(shared_.leg_pipeline.full(at));
-      }
+      const bool resumes = !left.empty(), exists = resumes || source.next(leg);
+      if (resumes && lane() == 0) static_cast<Piece&>(leg) = shared_.work[serial - 1];
       __syncwarp();
-      // Downwards, so that the masked blocks come first.
-      const Interval blocks{greater(left.end - kLegBlocks, left.begin), left.end};
-      left.end = blocks.begin;
-      prefetch_table(leg.tile, blocks);
-      if (lane() == 0) plan(leg, blocks, resumes, !left.empty());
+      if (exists) {
+        if (!resumes) left = leg.blocks;
+        // Downwards, so that the masked blocks come first.
+        const Interval blocks{greater(left.end - kLegBlocks, left.begin), left.end};
+        left.end = blocks.begin;
+        prefetch_table(leg.tile, blocks);
+        __syncwarp();
+        if (lane() == 0) plan(leg, blocks, resumes, !left.empty());
+      } else if (lane() == 0) {
+        leg.unit = kNoUnit;
+      }
+      if (guesses && serial == 0 && !confirm(leg)) return false;
       arrive_as_warp(shared_.leg_pipeline.full(at));
+      STAMP(params_, 2, serial % 8);  // DEV
+      if (!resumes) source.file();
+      if (!exists) return true;
     }
   }
 
- private:
+  FLASH_DEVICE bool confirm(const PlannedLeg<Config>& leg) {
+    if (params_.prefetched_blocks) {
+      if (lane() == 0) shared_.first_keys = leg.unit == kNoUnit ? FirstKeys{} : first_keys(leg);
+      __syncwarp();
+      ptx::numbered_barrier_arrive(kFirstKeysBarrier, 32 * (Config::kConsumerWarps + 1));
+    }
+    ptx::follow_previous_kernel();
+    const bool changed = shared_.lengths.read(params_.problem, lane(), 32);
+    __syncwarp();
+    return !__any_sync(kAllLanes, changed);
+  }
+
+  FLASH_DEVICE FirstKeys first_keys(const PlannedLeg<Config>& leg) const {
+    const int first = greater(leg.blocks.end - params_.prefetched_blocks, leg.blocks.begin);
+    return {leg.tile.batch, leg.kv_head,
+            leg.seen.within({first * kColumns, leg.blocks.end * kColumns})};
+  }
+
   // There is at least one step, perhaps wholly masked.
   FLASH_DEVICE void plan(PlannedLeg<Config>& leg, Interval blocks, bool resumes,
                          bool pauses) const {
@@ -64,7 +101,8 @@ class LegScheduler {
     leg.blocks = blocks;
     leg.resumes = resumes;
     leg.pauses = pauses;
-    leg.read_once = params_.outgrows_l2 && streams_alone(schedule, tile);
+    leg.read_once = params_.outgrows_l2 && (streams_alone(schedule, tile) ||
+                                            (params_.dev & 8 && params_.plan.teams));  // DEV
     leg.kv_head = params_.units_per_stream.divide(leg.unit).quotient;
     leg.idle_warps =
         (~0u << ceil_div<unsigned>(rows_in_use(schedule, tile), 16)) * Step::kFirstWarpIdle;

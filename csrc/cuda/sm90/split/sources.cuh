@@ -1,10 +1,12 @@
 // The two ways in which a thread block comes by its pieces: from the list, or as one of a team. All
-// lanes of a warp call next() together, and one writes the piece. It is false after the last.
+// lanes of a warp call next() together, and one writes the piece. It is false after the last. Then
+// they call file(), which tells the merge.
 #pragma once
 
 #include "core/blocks.h"
 #include "core/slots.h"
 #include "cuda/common/fragment.cuh"
+#include "cuda/common/start.cuh"
 #include "cuda/sm90/split/params.h"
 
 namespace flash::sm90 {
@@ -37,6 +39,8 @@ class ListedPieces {
     return false;
   }
 
+  FLASH_DEVICE void file() {}  // the list has done that
+
  private:
   const PieceParams& params_;
   int first_queue_, emptied_ = 0;
@@ -46,19 +50,18 @@ class ListedPieces {
 template <int kColumns>
 class TeamPieces {
  public:
-  // A guess writes nothing, so it may be made while the lengths still change.
-  FLASH_DEVICE TeamPieces(const PieceParams& params, bool guesses)
-      : params_(params), guesses_(guesses) {
+  // Only file() writes to global memory, so a first piece may be found from guessed lengths.
+  FLASH_DEVICE explicit TeamPieces(const PieceParams& params, const GuessedLengths* guess = nullptr)
+      : params_(params), guess_(guess) {
     int length = 0;
 #pragma unroll 1
     for (int sequence = lane(); sequence < params.problem.batch; sequence += 32)
       length += length_of(sequence);
     teams_ = Teams::for_line(params.plan.teams, __reduce_add_sync(kAllLanes, length));
-    if (lane() == 0 && files_tiles()) own_split_tile().pieces = 0;
-    __syncwarp();
   }
 
   FLASH_DEVICE bool next(Piece& piece) {
+    waiting_ &= waiting_ - 1;
     while (!waiting_) {
       first_sequence_ += 32;
       const int start = __shfl_sync(kAllLanes, stretch_.end, 31);
@@ -72,9 +75,19 @@ class TeamPieces {
       if (__shfl_sync(kAllLanes, sharing.begin, 0) > team()) return false;
       waiting_ = __ballot_sync(kAllLanes, length > 0 && sharing.covers(team(), 1));
     }
-    if (lane() == __ffs(waiting_) - 1) describe(piece);
-    waiting_ &= waiting_ - 1;
+    if (has_piece()) describe(piece);
     return true;
+  }
+
+  FLASH_DEVICE void file() {
+    if (!params_.plan.may_split || tile_and_unit().remainder > 0) return;
+    if (lane() < 2 && !has_filed_) own_share(lane()).pieces = 0;
+    has_filed_ = true;
+    __syncwarp();
+    const Interval sharing = teams_.sharing(stretch_);
+    if (!has_piece() || sharing.size() == 1) return;
+    own_share(team() == sharing.begin) = {tile_of(first_sequence_ + lane()), first_partial(sharing),
+                                          sharing.size(), team() - sharing.begin};
   }
 
  private:
@@ -82,16 +95,20 @@ class TeamPieces {
   FLASH_DEVICE Divisor::Result tile_and_unit() const {
     return params_.units.divide(params_.members.divide(blockIdx.x).remainder);
   }
-  FLASH_DEVICE bool files_tiles() const {
-    return !guesses_ && params_.plan.may_split && tile_and_unit().remainder == 0;
+  FLASH_DEVICE bool has_piece() const { return lane() == __ffs(waiting_) - 1; }
+
+  FLASH_DEVICE MergeShare& own_share(bool begins_tile) const {
+    const int number = begins_tile * params_.plan.workers + blockIdx.x;
+    return params_.plan.merge_shares[params_.units.divide(number).quotient];
   }
-  FLASH_DEVICE CutTile& own_split_tile() const {
-    return params_.plan.split_tiles[params_.units.divide(blockIdx.x).quotient];
+  FLASH_DEVICE int first_partial(Interval sharing) const {
+    return teams_.first_place(tile_and_unit().quotient, sharing) * params_.plan.tile_rows;
   }
 
   FLASH_DEVICE Tile tile_of(int sequence) const {
+    const Side& keys = params_.problem.keys;
     return SlotReader(params_.problem, params_.schedule, true, params_.cache.first_slots)
-        .in_sequence(sequence, tile_and_unit().quotient);
+        .in_sequence(sequence, tile_and_unit().quotient, guess_ ? guess_->in_place_of(keys) : keys);
   }
 
   // That any of the sequence's tiles sees.
@@ -110,23 +127,19 @@ class TeamPieces {
   FLASH_DEVICE void describe(Piece& piece) const {
     const Tile tile = tile_of(first_sequence_ + lane());
     const Interval sharing = teams_.sharing(stretch_);
-    const auto [tile_index, unit] = tile_and_unit();
-    const int first_partial = teams_.first_place(tile_index, sharing) * params_.plan.tile_rows;
     const int own_partial =
-        first_partial + (team() - sharing.begin) * rows_in_use(params_.schedule, tile);
+        first_partial(sharing) + (team() - sharing.begin) * rows_in_use(params_.schedule, tile);
     piece = {tile, teams_.part(team(), sharing, stretch_, blocks_of_sequence(tile)),
-             sharing.size() > 1 ? own_partial : kWholeTile, unit};
-    if (sharing.size() > 1 && team() == sharing.begin && files_tiles()) {
-      own_split_tile() = {tile, {}, first_partial, sharing.size()};
-    }
+             sharing.size() > 1 ? own_partial : kWholeTile, tile_and_unit().remainder};
   }
 
   const PieceParams& params_;
-  const bool guesses_;
+  const GuessedLengths* guess_;
+  bool has_filed_ = false;
   Teams teams_;
   int first_sequence_ = -32;
   Interval stretch_ = {0, 0};
-  uint32_t waiting_ = 0;  // lanes with a piece for this team
+  uint32_t waiting_ = 0;  // lanes with a piece for this team, from the one at hand on
 };
 
 }  // namespace flash::sm90

@@ -10,6 +10,7 @@
 //   values    V(j)                        value copier  a consumer warp, after P(j) V(j)
 #pragma once
 
+#include "cuda/common/start.cuh"
 #include "cuda/sm90/forward.cuh"
 #include "cuda/sm90/split/params.h"
 
@@ -33,6 +34,13 @@ struct PlannedLeg : Leg {
   TileBlocks<0, Config::kColumns, Config::kSegments> classifier;
 };
 
+// Those of a guessed leg that are to be prefetched. A numbered barrier hands them to the consumers.
+struct FirstKeys {
+  int sequence, kv_head;
+  Interval slots;
+};
+inline constexpr int kFirstKeysBarrier = 4;  // after PingPong's
+
 template <class Config>
 struct SplitStorage {
   using QueryTile = typename ForwardStorage<Config>::QueryTile;
@@ -48,7 +56,8 @@ struct SplitStorage {
   // The query copier asks for a leg only once it has a buffer for the one before the last. That
   // bounds how far the scheduler runs ahead of the epilogue.
   Board<PlannedLeg<Config>, 8> work;
-  Piece guesses[Config::kConsumerWarps];
+  GuessedLengths lengths;
+  FirstKeys first_keys;
   int discarded[Config::kTiling.threads() / 32];
 
   Pipeline<1> leg_pipeline;

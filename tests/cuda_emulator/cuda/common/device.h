@@ -48,6 +48,7 @@ void launch(void (*kernel)(Parameter), LaunchShape shape, const Parameter& param
       emulator::open_shared_memory(shape.shared_bytes);
       emulator::reset_barriers();
       emulator::reset_gemms();
+      gpu.show_stale_values(true);
       const auto body = [&] {
         kernel(parameter);
         emulator::end_copies();
