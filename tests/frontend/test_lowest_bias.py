@@ -14,6 +14,7 @@ from diffusers import ContextParallelConfig, ParallelConfig
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 from flash_attn.integrations import diffusers as integration
+from flash_attn.integrations._swallowed_rows import level
 
 LEVEL_ROW = 3
 
@@ -33,25 +34,20 @@ def results(name, q, k, v, mask, dout):
         (torch.float32, -1e9),
     ],
 )
-def test_a_level_row_has_the_gradients_of_a_mean(dtype, lowest):
+def test_a_level_row_has_pytorchs_gradients(dtype, lowest):
     torch.manual_seed(0)
     q, k, v, dout = torch.randn(4, 2, 9, 2, 8, dtype=dtype)
     mask = torch.randn(2, 1, 9, 9, dtype=dtype)
     mask[..., 6:], mask[0, :, LEVEL_ROW] = lowest, lowest
     mask[0, :, LEVEL_ROW, 1], mask[1, :, 5] = -torch.inf, -torch.inf
-    found = results(integration._NAME, q, k, v, mask, dout)
-
-    # The row's output does not depend on its query, although PyTorch gives that a gradient.
-    q[0, LEVEL_ROW] = 0
-    expected = results("native", q, k, v, mask, dout)
-    expected[1][0, LEVEL_ROW] = 0
+    found, expected = (results(name, q, k, v, mask, dout) for name in (integration._NAME, "native"))
     tolerance = 4 * torch.finfo(dtype).eps
     torch.testing.assert_close(found, expected, atol=2 * tolerance, rtol=tolerance)
 
 
 def test_an_expanded_mask_is_not_written_out():
     q, mask = torch.zeros(2, 9, 4, 8), torch.zeros(9).expand(2, 4, 9, 9)
-    assert integration._with_level_rows(q, mask, 9)[1].numel() == 9
+    assert level(q, mask, 9)[1].numel() == 9
 
 
 def attend_across_three_ranks():

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from math import nan
 
+import pytest
 import torch
 from conformance.lacking import fitted_options
 
@@ -223,6 +224,13 @@ def through_varlen(
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_refused_before_any_write(call, message):
+    before = copy_of(call)
+    with pytest.raises(ValueError, match=message):
+        flash_attn_with_kvcache(**call)
+    assert_same(call, before)
 
 
 def check(call, function=flash_attn_with_kvcache):

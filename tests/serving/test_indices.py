@@ -5,7 +5,16 @@ import torch
 
 from flash_attn import flash_attn_with_kvcache
 
-from .calls import Scenario, after_append, assert_same, build, build_on, check, copy_of
+from .calls import (
+    Scenario,
+    after_append,
+    assert_refused_before_any_write,
+    assert_same,
+    build,
+    build_on,
+    check,
+    copy_of,
+)
 
 LENGTHS = (40, 33, 50)
 DENSE = Scenario("", LENGTHS, appended=2, shuffled_rows=True, leftpad=(0, 4, 0))
@@ -86,10 +95,7 @@ def test_checked_index_raises_before_any_write(fault):
     scenario, name, entry, value, message = fault
     call = build(scenario)
     call[name][entry] = value
-    before = copy_of(call)
-    with pytest.raises(ValueError, match=message):
-        flash_attn_with_kvcache(**call)
-    assert_same(call, before)
+    assert_refused_before_any_write(call, message)
 
 
 def test_checked_position_past_the_rotary_tables_raises():

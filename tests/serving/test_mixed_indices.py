@@ -10,6 +10,7 @@ from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from .calls import (
     POSITIONS,
     Scenario,
+    assert_refused_before_any_write,
     assert_same,
     build,
     build_on,
@@ -74,10 +75,7 @@ def test_checked_index_of_a_mix_raises_before_any_write(fault):
     scenario, _, name, entry, value = fault
     call = build(scenario)
     call[name][entry] = value
-    before = copy_of(call)
-    with pytest.raises(ValueError, match=rf"{name}\[{str(entry).strip('()')}\] is {value}"):
-        flash_attn_with_kvcache(**call)
-    assert_same(call, before)
+    assert_refused_before_any_write(call, rf"{name}\[{str(entry).strip('()')}\] is {value}")
 
 
 @pytest.mark.parametrize("offsets", BAD_OFFSETS)
@@ -94,10 +92,7 @@ def test_bad_offsets_append_nothing(target, unchecked, offsets):
 @pytest.mark.parametrize("offsets", BAD_OFFSETS)
 def test_checked_offsets_raise_before_any_write(offsets):
     call = build(PAGED) | {"cu_seqlens_q": torch.tensor(offsets)}
-    before = copy_of(call)
-    with pytest.raises(ValueError, match=r"cu_seqlens_q\[\d\] is"):
-        flash_attn_with_kvcache(**call)
-    assert_same(call, before)
+    assert_refused_before_any_write(call, r"cu_seqlens_q\[\d\] is")
 
 
 @pytest.mark.parametrize("value", [-1, 21, HUGE])
