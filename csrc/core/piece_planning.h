@@ -37,13 +37,15 @@ inline int visible_keys(const Problem& problem, int tokens) {
 // How many teams the call should have, or 0 if a list would gain more than it costs.
 inline int teams_for(const Problem& problem, const Schedule& schedule, int blocks,
                      Machine machine) {
-  constexpr int kMostSequences = 1024;  // every thread block reads all their lengths
   constexpr double kListSteps = 3;
   // Shares are fixed, so one multiprocessor is left to other streams.
   const int64_t members = int64_t{schedule.tiles_per_sequence} * schedule.units.size();
   const int64_t line = int64_t{problem.batch} * Teams::length_of({0, blocks});
   const int teams = (machine.resident_blocks - 1) / members;
-  if (problem.packed() || problem.batch > kMostSequences || line > kMaxRows || teams == 0) return 0;
+  if (problem.packed() || line > kMaxRows || teams == 0) return 0;
+
+  // Whole tiles then balance well enough, and spare most of the merge.
+  if (2 * members * problem.batch >= 5 * machine.resident_blocks) return 0;
 
   // Early tiles of a causal sequence have less to do, and so do all if they wait for memory.
   const double hidden =
@@ -97,7 +99,8 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
     partial_rows = partial_tokens * heads;
   } else {
     // A merge takes about as long as two steps, and tiles of a size balance once they are many.
-    constexpr int kFewBlocks = 3, kPiecesPerWorker = 4;
+    constexpr int kFewBlocks = 3;
+    const int kPiecesPerWorker = getenv("FLASH_C") ? atoi(getenv("FLASH_C")) : 4;  // DEV
     const bool are_many =
         !is_ragged(problem) && slots * units >= 2 * kPiecesPerWorker * machine.resident_blocks;
     if (blocks > kFewBlocks && !are_many)

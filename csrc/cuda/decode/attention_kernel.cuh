@@ -134,13 +134,36 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
   __syncthreads();  // before the piece and the results are overwritten
 }
 
+// Keeps DRAM busy while the previous kernel ends. L2 is coherent, so nothing can go stale, and a
+// piece that was a wrong guess only wastes the effort.
 template <class Config>
 FLASH_DEVICE void prefetch_first_blocks(const Params& params, const Piece& piece, int kv_head) {
-  const int first = piece.first_slot + piece.keys.begin;
-  const int count = lesser(piece.keys.size(), params.plan.prefetched_blocks * Config::kBlockKeys);
-  prefetch_slots<typename Config::KeyValue>(params.args, params.plan.page_size, piece.tile.sequence,
-                                            kv_head, {first + int(threadIdx.x), first + count},
-                                            kThreads, params.plan.dev & 4);
+  using Element = typename Config::KeyValue;
+  constexpr int kLineChannels = kLineBytes / sizeof(Element);
+  const ForwardArgs& forward = params.args;
+  const int end =
+      lesser(piece.keys.end, piece.keys.begin + params.plan.prefetched_blocks * Config::kBlockKeys);
+  for (int key = piece.keys.begin + threadIdx.x; key < end; key += kThreads) {
+    const auto [entry, row] = params.plan.page_size.divide(key);
+    const int page = forward.cache.page_of(piece.tile.sequence, entry);
+    const auto prefetch = [&, row = row](const HeadTensor& tensor, int channels) {
+      const auto* first =
+          static_cast<const Element*>(tensor.data) + tensor.offset(page, row, kv_head);
+#if __CUDA_ARCH__ >= 900  // DEV
+      if (params.plan.dev & 4) {
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(first),
+                     "r"(channels * 2), "l"(ptx::l2_policy(true)));
+        return;
+      }  // DEV
+#endif  // DEV
+      for (int channel = 0; channel < channels; channel += kLineChannels) {
+        ptx::prefetch_line(first + channel);
+      }
+    };
+    if (!forward.cache.has_page(page)) continue;
+    prefetch(forward.k, forward.problem.head_dim);
+    prefetch(forward.v, forward.problem.value_dim);
+  }
 }
 
 // Writes what no piece does. False if that was all of the output.

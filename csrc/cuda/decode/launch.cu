@@ -13,8 +13,10 @@ bool only_streams(const ForwardArgs& args, const DeviceInfo& device) {
   constexpr int kLongSequence = 4096;
   const Problem& problem = args.problem;
   const CacheLayout& cache = args.cache;
-  return cache.table_width == 1 && cache.page_size >= kLongSequence && problem.kv_heads <= 16 &&
-         int64_t{problem.queries.rows} * problem.group() <= kWarpRows && outgrows_l2(args, device);
+  const bool has_masks = problem.bias.data || problem.keys.segment_ids;
+  return !has_masks && cache.table_width == 1 && cache.page_size >= kLongSequence &&
+         problem.kv_heads <= 16 && int64_t{problem.queries.rows} * problem.group() <= kWarpRows &&
+         outgrows_l2(args, device);
 }
 
 int64_t most_tiles(const Problem& problem) {
@@ -35,28 +37,16 @@ bool is_too_short_to_split(const Kernel& kernel, const ForwardArgs& args,
 int64_t balanced_workers(const Kernel& kernel, const ForwardArgs& args, int64_t tiles,
                          const DeviceInfo& device) {
   const Problem& problem = args.problem;
-  const int most_per_multiprocessor =
-      only_streams(args, device) || getenv("FLASH_ONE") ? 1 : 2;  // DEV
+  const int most_per_multiprocessor = only_streams(args, device) ? 1 : 2;
   const int resident = device.multiprocessors *
                        clamp(device.shared_bytes / kSharedBytes, 1, most_per_multiprocessor);
   const int tile_units = ceil_div(args.cache.capacity(), kernel.block_columns) + kTileOverheadUnits;
   return lesser<int64_t>(resident / problem.kv_heads, tiles * tile_units);
 }
 
-// A few workers to a tile or tiles to a worker, exactly. Alike tiles then need no run that crosses
-// from the middle of one to the next, which would empty its pipeline.
-bool divide_evenly(int64_t workers, int64_t tiles) {
-  constexpr int kMostTileWorkers = 8;
-  return tiles % workers == 0 || (workers % tiles == 0 && workers <= kMostTileWorkers * tiles);
-}
-
-// DRAM does not miss a few workers.
-int64_t evened(int64_t workers, int64_t tiles) {
-  const int64_t even =
-      workers >= tiles ? workers / tiles * tiles : tiles / ceil_div(tiles, workers);
-  return divide_evenly(even, tiles) && 16 * even >= 15 * workers && !getenv("FLASH_W")
-             ? even
-             : workers;  // DEV
+// As many as L2 keeps until they are read.
+int prefetched_blocks(int64_t thread_blocks, const DeviceInfo& device) {
+  return device.l2_bytes / 3 * 2 / (thread_blocks * kStageBytes);
 }
 
 Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const DeviceInfo& device,
@@ -69,7 +59,7 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
   const bool has_legs = args.cache.capacity() > longest_leg(problem.types.out);
 
   int64_t workers, partial_rows;
-  int fixed_pieces = 0, tile_workers = 1, job_count;
+  int fixed_pieces = 0, job_count;
   JobsBy jobs_by = JobsBy::kSequence;
   if (args.num_splits > 0) {
     const auto [pieces, partial_tokens] = FixedSplitBound::of(
@@ -81,9 +71,7 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
     fixed_pieces = pieces > 1 ? pieces : 0;
     job_count = pieces > 1 ? problem.batch : 0;
   } else {
-    workers = evened(greater<int64_t>(balanced_workers(kernel, args, tiles, device), 1), tiles);
-    if (divide_evenly(workers, tiles) && !getenv("FLASH_W"))
-      tile_workers = ceil_div(workers, tiles);  // DEV
+    workers = greater<int64_t>(balanced_workers(kernel, args, tiles, device), 1);
     partial_rows = workers > 1 || has_legs ? 2 * workers * tile_rows : 0;
     const bool tiles_are_known = !problem.packed() && !problem.queries.used;
     jobs_by = tiles_are_known && tiles <= workers ? JobsBy::kTile : JobsBy::kWorker;
@@ -99,16 +87,14 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
           .group = Divisor(group),
           .page_size = Divisor(greater(args.cache.page_size, 1)),
           .tile_rows = Divisor(tile_rows),
-          .tile_workers = Divisor(tile_workers),
           .most_units = int(kMaxRows / tiles),
           .share = share,
           .outgrows_l2 = outgrows_l2(args, device),
           .has_legs = has_legs,
-          .guesses = GuessedLengths::suffice_for(args) && !getenv("FLASH_X"),  // DEV
-          .prefetched_blocks =
-              getenv("FLASH_Y")
-                  ? atoi(getenv("FLASH_Y"))
-                  : prefetchable_blocks(workers * problem.kv_heads * kStageBytes, device),
+          .guesses = GuessedLengths::suffice_for(args),
+          .prefetched_blocks = getenv("FLASH_Y")
+                                   ? atoi(getenv("FLASH_Y"))
+                                   : prefetched_blocks(workers * problem.kv_heads, device),
           .jobs_by = jobs_by,
           .job_count = job_count,
           .merge_groups = merge_groups_for(args.num_splits ? args.num_splits : workers / tiles),

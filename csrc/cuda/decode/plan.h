@@ -45,9 +45,8 @@ enum class JobsBy { kWorker, kTile, kSequence };
 // the cache in whole tokens.
 struct Plan {
   Divisor workers, kv_heads, group, page_size;
-  Divisor tile_rows;     // the most that any tile has
-  Divisor tile_workers;  // that each tile gets if all are alike and that is a few, or else 1
-  int most_units = 0;    // of one tile, so that the batch's total fits an int
+  Divisor tile_rows;   // the most that any tile has
+  int most_units = 0;  // of one tile, so that the batch's total fits an int
   Share share;
   bool outgrows_l2 = false;
   bool has_legs = false;      // whether a piece may be longer than longest_leg()

@@ -8,7 +8,7 @@
 
 #include "core/sequence.h"
 #include "cuda/common/fragment.cuh"
-#include "cuda/common/start.cuh"
+#include "cuda/common/guessed_lengths.h"
 #include "cuda/decode/plan.h"
 
 namespace flash::cuda::decode {
@@ -168,12 +168,6 @@ class Schedule {
     return ceil_div<unsigned>(greater(keys.end - keys.begin, 0), Config::kBlockKeys);
   }
 
-  FLASH_DEVICE int units_for(int blocks) const {
-    const int workers = plan_.tile_workers.value();
-    if (workers == 1 || blocks < 4 * workers) return blocks + kTileOverheadUnits;
-    return plan_.tile_workers.divide(blocks + workers - 1).quotient * workers;
-  }
-
   static FLASH_DEVICE Interval part_of(Interval sequences, int owner) {
     const int size = ceil_div<unsigned>(sequences.end - sequences.begin, 32);
     const int begin = sequences.begin + owner * size;
@@ -195,7 +189,7 @@ class Schedule {
             .tiles = int(ceil_div<unsigned>(band.rows * plan_.group.value(), kTileRows)),
             .tile_units = args_.num_splits > 0
                               ? clamp(blocks, 1, fixed_pieces(args_.num_splits, band.rows))
-                              : lesser(units_for(blocks), plan_.most_units)};
+                              : lesser(blocks + kTileOverheadUnits, plan_.most_units)};
   }
 
   // Each bound of FixedSplitBound leaves a sequence enough room, and so does the lesser.

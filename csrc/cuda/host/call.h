@@ -36,11 +36,6 @@ ForwardArgs with_pages(const ForwardArgs& args);
 // Whether the keys and values may be more than L2 holds. `args` are with_pages().
 bool outgrows_l2(const ForwardArgs& args, const DeviceInfo& device);
 
-// How many blocks L2 keeps until they are read, if one for every thread block takes `bytes`.
-inline int prefetchable_blocks(int64_t bytes, const DeviceInfo& device) {
-  return device.l2_bytes / 3 * 2 / bytes;
-}
-
 // Without a queue, a call launches nothing and only takes what it would need from `workspace`.
 struct Call {
   const DeviceInfo& device;

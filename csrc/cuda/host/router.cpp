@@ -51,6 +51,18 @@ bool has_few_queries(const Problem& problem, const Kernel& decode) {
   return has_keys && int64_t{problem.queries.rows} * problem.group() <= decode.tile_rows;
 }
 
+// mma.sync keeps up with DRAM only for a warp's rows, or fewer of the widest heads. In a large
+// call, that outweighs the split forward's slower start.
+bool needs_wgmma(const Problem& problem) {
+  constexpr double kLargeWork = 16 * 48e6;  // rows times bytes
+  const int64_t rows = mean_rows(problem, problem.queries) * problem.group();
+  const double keys = double(problem.keys.starts ? 1 : problem.batch) * problem.keys.rows;
+  const double bytes =
+      keys * problem.kv_heads * (problem.head_dim + problem.value_dim) * bytes_of(problem.types.kv);
+  const bool reads_masks = problem.bias.data || problem.keys.segment_ids;
+  return rows > (problem.value_dim > 128 ? 4 : 16) && rows * bytes >= kLargeWork && !reads_masks;
+}
+
 // Whether it looks like a serving engine's batch, in which any one sequence may have most keys.
 bool has_uneven_keys(const Problem& problem) {
   constexpr int kFewestKeys = 1024;
@@ -102,7 +114,8 @@ Route route_with_split(const Family& family, const ForwardArgs& args, const Prob
                        Forwards can) {
   // Whatever its neighbours, a sequence must meet the same kernel.
   if (args.num_splits > 0) return Route().add(*can.split);
-  if (can.decode && has_few_queries(problem, *can.decode)) return Route().add(*can.decode);
+  if (can.decode && has_few_queries(problem, *can.decode))
+    return Route().add(needs_wgmma(problem) ? *can.split : *can.decode);
   if (!can.whole || has_uneven_keys(problem)) return Route().add(*can.split);
   constexpr double kClearGain = 0.92;
   if (forward_time(problem, *can.split, family.multiprocessors) <

@@ -28,8 +28,8 @@ FLASH_DEVICE void copy_16_or_zero(uint32_t destination, const void* source, bool
       : "memory");
 }
 
-// The same, under the default policy and to any destination.
-FLASH_DEVICE void copy_16_or_zero(uint32_t destination, const void* source, bool wanted) {
+// The same, under the default policy and to any destination. Any bit makes it `wanted`.
+FLASH_DEVICE void copy_16_or_zero(uint32_t destination, const void* source, uint32_t wanted) {
   asm volatile(
       "{\n"
       ".reg .pred unwanted;\n"
@@ -37,7 +37,7 @@ FLASH_DEVICE void copy_16_or_zero(uint32_t destination, const void* source, bool
       "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, unwanted;\n"
       "}"
       :
-      : "r"(destination), "l"(source), "r"(uint32_t{wanted})
+      : "r"(destination), "l"(source), "r"(wanted)
       : "memory");
 }
 

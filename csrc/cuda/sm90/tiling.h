@@ -23,7 +23,7 @@ struct Tiling {
   bool paired = false;  // whether two consumers hold the same keys, one for dK and one for dV
   bool folds_statistics = false;   // whether the GEMMs subtract the LSE and delta
   bool stages_under_sums = false;  // whether a single pass stages dQ under dK, rather than under S
-  bool gathers = false;            // whether the producer copies rows itself, and needs registers
+  int lent_registers = 0;  // by each of two consumers, to a producer that copies rows itself
 
   constexpr int tile_rows() const { return (paired ? 1 : consumers) * kWarpgroupRows; }
   constexpr int threads() const { return (consumers + 1) * 128; }
@@ -32,8 +32,8 @@ struct Tiling {
     return block_columns * head_dim / tile_rows();
   }
   // Together, what the launch grants: 168 or 128 for each thread.
-  constexpr int producer_registers() const { return consumers == 3 ? 32 : gathers ? 40 : 24; }
-  constexpr int consumer_registers() const { return consumers == 3 ? 160 : gathers ? 232 : 240; }
+  constexpr int producer_registers() const { return consumers == 3 ? 32 : 24 + 2 * lent_registers; }
+  constexpr int consumer_registers() const { return consumers == 3 ? 160 : 240 - lent_registers; }
 };
 
 // Speculation pays for as long as the softmax, not the GEMMs, sets the pace.
@@ -63,7 +63,8 @@ constexpr Tiling forward_tiling(int head_dim, int value_dim, bool general) {
 constexpr Tiling split_tiling(int head_dim, int value_dim, bool general) {
   Tiling tiling = forward_tiling(head_dim, value_dim, general);
   tiling.staged_bias = tiling.staged_output = false;
-  tiling.skips_idle_warps = tiling.gathers = true;
+  tiling.skips_idle_warps = true;
+  tiling.lent_registers = value_dim <= 128 ? 16 : 8;
   tiling.stages = head_dim <= 64 ? 5 : head_dim <= 128 && !general ? 3 : 2;
   return tiling;
 }

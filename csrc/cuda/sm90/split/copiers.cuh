@@ -76,6 +76,8 @@ class BlockCopier {
           [&](int block, uint32_t flags) {
             const Pages pages = next;
             if (block > last) next = look_up(block - 1, boxed);
+            if (params_.dev & 4)
+              while (!pipeline().is_empty(at_)) DEV_SLEEP;  // DEV
             pipeline().await_empty(at_);
             if (kKeys && (!fast.covers(block, 1) || block + 1 == leg.blocks.end) && lane() == 0) {
               shared_.steps[at_.stage] = {flags | leg.idle_warps, block * kColumns, leg.unit,
@@ -100,6 +102,9 @@ class BlockCopier {
  private:
   FLASH_DEVICE auto& pipeline() const {
     return kKeys ? shared_.key_pipeline : shared_.value_pipeline;
+  }
+  FLASH_DEVICE int channels() const {
+    return kKeys ? params_.problem.head_dim : params_.problem.value_dim;
   }
   FLASH_DEVICE Buffer& buffer() const {
     if constexpr (kKeys) {
@@ -159,9 +164,7 @@ class BlockCopier {
   FLASH_DEVICE void copy_rows(PlannedLeg<Config>& leg, int block, Pages pages) {
     const HeadTensor& tensor = kKeys ? params_.k : params_.v;
     const ChunkStrides& strides = params_.chunk_strides[kKeys ? 1 : 2];
-    const RowSource source{tensor.data,
-                           kKeys ? params_.problem.head_dim : params_.problem.value_dim,
-                           params_.alignment, params_.is_compact};
+    const RowSource source{tensor.data, channels(), params_.alignment, params_.is_compact, chunks_};
     const Interval seen = leg.seen.within({block * kColumns, (block + 1) * kColumns});
     const int first_key = block * kColumns + lane();
     const auto row_of = [&](int key) {
@@ -180,7 +183,7 @@ class BlockCopier {
     if (kKeys && misses_page) leg.tile.poisoned = true;
 #pragma unroll 1
     for (int first = 0; first < kColumns; first += 32) {
-      gather_rows<Config::kUnaligned>(buffer(), first, source, places[0], [&](int page) {
+      gather_rows<Config>(buffer(), first, source, places[0], [&](int page) {
         return tensor.offset(page, row_of(first_key + first), kv_head_);
       });
 #pragma unroll
@@ -194,6 +197,7 @@ class BlockCopier {
   PipelineState<Config::kStages> at_;
   int sequence_, first_slot_, kv_head_;
   uint64_t policy_;
+  const uint32_t chunks_ = chunks_within(buffer(), channels());
 };
 
 // It also prepares a general kernel's options.
@@ -239,7 +243,7 @@ class QueryCopier {
     }
     is_first_ = false;
     const RowSource source{params_.q.data, params_.problem.head_dim, params_.alignment,
-                           params_.is_compact};
+                           params_.is_compact, chunks_};
 #pragma unroll 1
     for (int first_row = 0; first_row < Config::kRows; first_row += 32) {
       const int consumer = first_row / kWarpgroupRows, first = first_row % kWarpgroupRows,
@@ -249,9 +253,11 @@ class QueryCopier {
       const int place = row >= rows         ? kNoRow
                         : source.is_compact ? offset_in(params_.chunk_strides[0], row)
                                             : row;
+      if (first == 0 && params_.dev & 1)
+        while (!pipeline.is_empty(query_at_)) DEV_SLEEP;  // DEV
       if (first == 0) pipeline.await_empty(query_at_);
-      gather_rows<Config::kUnaligned>(shared_.q[consumer][query_at_.stage], first, source, place,
-                                      [&](int row) { return offset_in(params_.q, row); });
+      gather_rows<Config>(shared_.q[consumer][query_at_.stage], first, source, place,
+                          [&](int row) { return offset_in(params_.q, row); });
       if (first > 0) arrive_after_gathering(pipeline.full(query_at_));
     }
     query_at_.advance();
@@ -287,6 +293,7 @@ class QueryCopier {
   PipelineState<Config::kResidentStages> query_at_;
   PipelineState<Config::kStages> option_at_;
   bool is_first_ = true;
+  const uint32_t chunks_ = chunks_within(shared_.q[0][0], params_.problem.head_dim);
 };
 
 }  // namespace flash::sm90

@@ -13,57 +13,76 @@ struct RowSource {
   const void* data;
   int channels, alignment;
   bool is_compact;  // see SplitParams
+  uint32_t chunks;  // see chunks_within()
 };
+
+// For each panel and each of a lane's eight rows, a bit: whether the lane's chunk holds channels.
+template <class Element, int kRows, int kColumns>
+FLASH_DEVICE uint32_t chunks_within(const SharedTile<Element, kRows, kColumns>& tile,
+                                    int channels) {
+  const int chunks = ceil_div<unsigned>(channels, tile.kChunkColumns), whole_panels = chunks / 8;
+  uint32_t last_panel = 0;
+#pragma unroll
+  for (int row = 0; row < 8; ++row) last_panel |= ((lane() % 8 ^ row) < chunks % 8) << row;
+  return (uint64_t{last_panel + 1} << 8 * whole_panels) - 1;
+}
 
 // Fills up to 32 rows of `tile`, from `first_row`. Eight lanes copy their own eight rows, a line of
 // a panel at a time. A lane's `place` is kNoRow for zeros. In a compact source it is else the row's
 // offset in chunks, and in any other, offset_of(place) gives that in elements.
-template <bool kUnaligned, class Element, int kRows, int kColumns, class OffsetOf>
+template <class Config, class Element, int kRows, int kColumns, class OffsetOf>
 FLASH_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int first_row,
                               RowSource source, int place, OffsetOf offset_of) {
   constexpr int kPanels = SharedTile<Element, kRows, kColumns>::kPanels;
-  const int chunk = lane() % 8, group_row = first_row + lane() / 8 * 8;
-  const bool has_rows = kRows % 32 == 0 || group_row < kRows;
-  const int bytes = source.channels * sizeof(Element) - chunk * kChunkBytes;
-  const char* const base = ptx::opaque(static_cast<const char*>(source.data) + chunk * kChunkBytes);
-  const uint32_t first = ptx::opaque(tile.chunk_address(group_row, chunk * tile.kChunkColumns));
+  const int chunk = lane() % 8, group = lane() / 8 * 8;
+  const bool has_rows = kRows % 32 == 0 || first_row + group < kRows;
+  const int bytes = source.channels * sizeof(Element);
+  const uint32_t first = tile.address() + (first_row + group) * kSwizzleBytes + chunk * kChunkBytes;
+  // A lane keeps to one place in the rows, so the swizzle tells it which chunk to bring.
   const auto destination = [&](int row, int panel) {
-    return (first ^ row * kChunkBytes) + row * kSwizzleBytes + panel * tile.kPanelBytes;
+    return first + row * kSwizzleBytes + panel * tile.kPanelBytes;
   };
+  const auto bytes_left = [&](int row, int panel) {
+    return bytes - panel * kSwizzleBytes - (chunk ^ row) * kChunkBytes;
+  };
+  const auto* const data = static_cast<const char*>(source.data);
 
-  // Before the branch, or each shuffle would sink behind a copy and wait for it.
-  int places[8];
+  // Each wait for a shuffle, or for a copy to let go of its registers, lasts as long as the
+  // consumers' exponentials queue. So many addresses are made ready first: the branch keeps ptxas
+  // from sinking them.
+  constexpr int kTogether = Config::kTiling.producer_registers() >= 56 ? 8 : 4;
+  const uint32_t present = __ballot_sync(kAllLanes, place != kNoRow) >> group & 0xFF;
+#pragma unroll 1
+  for (int first_of_some = 0; first_of_some < 8; first_of_some += kTogether) {
+    const char* from[kTogether];
 #pragma unroll
-  for (int row = 0; row < 8; ++row) places[row] = __shfl_sync(kAllLanes, place, row, 8);
-  if (source.is_compact) {
-    if (!has_rows) return;
-    // A copy holds its address's registers for long. Left to itself, ptxas would use the same for
-    // all.
-    constexpr int kAddresses = 3;
-    const char* from[8];
+    for (int i = 0, row = first_of_some; i < kTogether; ++i, ++row) {
+      const uint32_t offset = __shfl_sync(kAllLanes, place, row, 8) + (chunk ^ row);
+      from[i] = ptx::opaque(data + uint64_t{offset} * kChunkBytes);
+    }
+    if (!source.is_compact) break;
+    const uint32_t wanted = (present * 0x01010101 & source.chunks) >> first_of_some;
 #pragma unroll
-    for (int row = 0; row < 8; ++row) {
-      const int earlier = row - kAddresses;
-      const int step = ptx::opaque(earlier < 0 ? places[row] : places[row] - places[earlier]);
-      from[row] = ptx::opaque((earlier < 0 ? base : from[earlier]) + int64_t{step} * kChunkBytes);
+    for (int i = 0, row = first_of_some; i < kTogether; ++i, ++row) {
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        ptx::copy_16_or_zero(destination(row, panel), from[row] + panel * kSwizzleBytes,
-                             places[row] != kNoRow && bytes > panel * kSwizzleBytes);
+      for (int panel = 0; panel < kPanels && has_rows; ++panel) {
+        ptx::copy_16_or_zero(destination(row, panel), from[i] + panel * kSwizzleBytes,
+                             wanted & 1u << (8 * panel + i));
       }
     }
-    return;
   }
+  if (source.is_compact) return;
 
-  const bool is_aligned = !kUnaligned || source.alignment == kChunkBytes;
+  const bool is_aligned = !Config::kUnaligned || source.alignment == kChunkBytes;
   const int64_t own_offset = place == kNoRow ? kNoRow : offset_of(place);
 #pragma unroll 1
   for (int row = 0; row < 8; ++row) {
     const int64_t offset = __shfl_sync(kAllLanes, own_offset, row, 8);
 #pragma unroll
     for (int panel = 0; panel < kPanels && has_rows; ++panel) {
-      const char* const from = base + offset * int{sizeof(Element)} + panel * kSwizzleBytes;
-      const int left = offset == kNoRow ? 0 : bytes - panel * kSwizzleBytes;
+      const char* const from = data + offset * int{sizeof(Element)} + panel * kSwizzleBytes +
+                               (chunk ^ row) * kChunkBytes;
+      const int left = offset == kNoRow ? 0 : bytes_left(row, panel);
       if (is_aligned) {
         ptx::copy_16_or_zero(destination(row, panel), from, left > 0);
       } else {

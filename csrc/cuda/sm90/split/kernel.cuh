@@ -18,18 +18,6 @@
 
 namespace flash::sm90 {
 
-// The consumers have nothing else to do until the first keys land.
-template <class Config>
-FLASH_DEVICE void prefetch_first_keys(const SplitParams& params, const FirstKeys& keys,
-                                      int thread) {
-  constexpr int kThreads = 32 * Config::kConsumerWarps;
-  ptx::numbered_barrier_wait(kFirstKeysBarrier, kThreads + 32);
-  prefetch_slots<typename Config::KeyValue>(params, params.page_size, keys.sequence, keys.kv_head,
-                                            {keys.slots.begin + thread, keys.slots.end}, kThreads,
-                                            params.dev & 4);
-  __syncwarp();
-}
-
 template <class Config>
 __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     split_kernel(const __grid_constant__ SplitParams params) {
@@ -47,9 +35,10 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
   touch_parameters(params, shared.discarded);
   __syncthreads();
 
+  if (warp > 0) ptx::follow_previous_kernel();  // the scheduler first makes a guess
+
   if (warp < kProducerWarps) {
     ptx::shrink_registers<Config::kTiling.producer_registers()>();
-    if (warp > 0) ptx::follow_previous_kernel();
     if (warp == 1) STAMP(params, 1, 0);  // DEV
     if (warp == 0) {
       LegScheduler<Config>(params, shared).run();
@@ -62,10 +51,6 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     }
   } else {
     ptx::grow_registers<Config::kTiling.consumer_registers()>();
-    if (params.prefetched_blocks) {
-      prefetch_first_keys<Config>(params, shared.first_keys, threadIdx.x - 32 * kProducerWarps);
-    }
-    ptx::follow_previous_kernel();
     ForwardConsumer<Config, SplitTiles<Config>>(params, shared, warp - kProducerWarps).run();
   }
 }

@@ -55,14 +55,7 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
   params.scale_log2 = problem.scale * kLog2e;
   params.outgrows_l2 = outgrows_l2(params, call.device);
   params.guesses = plan.teams && GuessedLengths::suffice_for(params) && !problem.keys.segment_ids;
-  if (getenv("FLASH_X")) params.guesses = false;  // DEV
-  if (params.guesses && params.outgrows_l2) {
-    const int block_bytes =
-        kernel.block_columns * (problem.head_dim + problem.value_dim) * bytes_of(problem.types.kv);
-    params.prefetched_blocks =
-        prefetchable_blocks(int64_t{plan.workers} * block_bytes, call.device);
-    if (getenv("FLASH_Y")) params.prefetched_blocks = atoi(getenv("FLASH_Y"));  // DEV
-  }
+  if (getenv("FLASH_X")) params.guesses = false;                                         // DEV
   if (getenv("FLASH_E")) params.dev = atoi(getenv("FLASH_E"));                           // DEV
   if (getenv("FLASH_T")) params.stamps = (unsigned long long*)atoll(getenv("FLASH_T"));  // DEV
   params.has_key_bias = problem.bias.data && problem.bias.query_stride == 0 &&

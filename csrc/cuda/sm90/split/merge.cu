@@ -56,7 +56,6 @@ template <class Element>
 __global__ void __launch_bounds__(kMergeThreads, kBlocksPerShare)
     merge_kernel(const __grid_constant__ PieceParams params) {
   const PiecePlan& plan = params.plan;
-  if (params.dev & 1) ptx::admit_next_kernel();  // DEV
   await_inputs(params);
   STAMP(params, 0, 6);  // DEV
   const int count =

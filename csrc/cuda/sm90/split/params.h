@@ -44,7 +44,6 @@ struct SplitParams : PieceParams {
   int box_rows;         // of those maps, or 0 if there are none
   cuda::Divisor page_size, units_per_stream;
   float scale_log2;
-  int prefetched_blocks;          // by each member of a team, while the previous kernel ends
   bool guesses;                   // whether teams plan from GuessedLengths
   ChunkStrides chunk_strides[3];  // of Q, K and V
   bool is_compact;  // those are aligned and each within 32 GB, so an int counts their chunks
@@ -59,9 +58,12 @@ struct SplitParams : PieceParams {
     asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t));      \
     atomicMin(p.stamps + blockIdx.x * 64 + (leg) * 8 + i, t); \
   }  // DEV
-#else                     // DEV
-#define STAMP(p, i, leg)  // DEV
-#endif                    // DEV
+#define DEV_SLEEP __nanosleep(250)  // DEV
+#else                               // DEV
+#define DEV_SLEEP break             // DEV
+//                    // DEV
+#define STAMP(p, i, leg)            // DEV
+#endif                              // DEV
 #define LEG(shared, x) \
   (((const char*)&(x) - (const char*)&shared.work) / (sizeof(shared.work) / 8))  // DEV
 }  // namespace flash::sm90

@@ -40,6 +40,8 @@ class LegScheduler {
     Interval left{0, 0};  // of the piece at hand
     for (unsigned serial = 0;; ++serial, at.advance()) {
       PlannedLeg<Config>& leg = shared_.work[serial];
+      if (params_.dev & 1)
+        while (!shared_.leg_pipeline.is_empty(at)) DEV_SLEEP;  // DEV
       shared_.leg_pipeline.await_empty(at);
       __syncwarp();
       const bool resumes = !left.empty(), exists = resumes || source.next(leg);
@@ -56,7 +58,7 @@ class LegScheduler {
       } else if (lane() == 0) {
         leg.unit = kNoUnit;
       }
-      if (guesses && serial == 0 && !confirm(leg)) return false;
+      if (guesses && serial == 0 && !confirm_guess()) return false;
       arrive_as_warp(shared_.leg_pipeline.full(at));
       STAMP(params_, 2, serial % 8);  // DEV
       if (!resumes) source.file();
@@ -64,22 +66,11 @@ class LegScheduler {
     }
   }
 
-  FLASH_DEVICE bool confirm(const PlannedLeg<Config>& leg) {
-    if (params_.prefetched_blocks) {
-      if (lane() == 0) shared_.first_keys = leg.unit == kNoUnit ? FirstKeys{} : first_keys(leg);
-      __syncwarp();
-      ptx::numbered_barrier_arrive(kFirstKeysBarrier, 32 * (Config::kConsumerWarps + 1));
-    }
+  FLASH_DEVICE bool confirm_guess() {
     ptx::follow_previous_kernel();
     const bool changed = shared_.lengths.read(params_.problem, lane(), 32);
     __syncwarp();
     return !__any_sync(kAllLanes, changed);
-  }
-
-  FLASH_DEVICE FirstKeys first_keys(const PlannedLeg<Config>& leg) const {
-    const int first = greater(leg.blocks.end - params_.prefetched_blocks, leg.blocks.begin);
-    return {leg.tile.batch, leg.kv_head,
-            leg.seen.within({first * kColumns, leg.blocks.end * kColumns})};
   }
 
   // There is at least one step, perhaps wholly masked.
@@ -101,8 +92,7 @@ class LegScheduler {
     leg.blocks = blocks;
     leg.resumes = resumes;
     leg.pauses = pauses;
-    leg.read_once = params_.outgrows_l2 && (streams_alone(schedule, tile) ||
-                                            (params_.dev & 8 && params_.plan.teams));  // DEV
+    leg.read_once = params_.outgrows_l2 && streams_alone(schedule, tile);
     leg.kv_head = params_.units_per_stream.divide(leg.unit).quotient;
     leg.idle_warps =
         (~0u << ceil_div<unsigned>(rows_in_use(schedule, tile), 16)) * Step::kFirstWarpIdle;

@@ -6,7 +6,7 @@
 #include "core/blocks.h"
 #include "core/slots.h"
 #include "cuda/common/fragment.cuh"
-#include "cuda/common/start.cuh"
+#include "cuda/common/guessed_lengths.h"
 #include "cuda/sm90/split/params.h"
 
 namespace flash::sm90 {
@@ -53,22 +53,21 @@ class TeamPieces {
   // Only file() writes to global memory, so a first piece may be found from guessed lengths.
   FLASH_DEVICE explicit TeamPieces(const PieceParams& params, const GuessedLengths* guess = nullptr)
       : params_(params), guess_(guess) {
+    // Downwards, which leaves the first sequences at hand.
     int length = 0;
+    first_sequence_ = round_up<unsigned>(params.problem.batch, 32);
 #pragma unroll 1
-    for (int sequence = lane(); sequence < params.problem.batch; sequence += 32)
-      length += length_of(sequence);
+    while (first_sequence_ > 0) length += move_to(first_sequence_ - 32);
     teams_ = Teams::for_line(params.plan.teams, __reduce_add_sync(kAllLanes, length));
   }
 
   FLASH_DEVICE bool next(Piece& piece) {
     waiting_ &= waiting_ - 1;
     while (!waiting_) {
-      first_sequence_ += 32;
+      if (has_begun_ && first_sequence_ + 32 >= params_.problem.batch) return false;
       const int start = __shfl_sync(kAllLanes, stretch_.end, 31);
-      if (first_sequence_ >= params_.problem.batch) return false;
-      const int length = first_sequence_ + lane() < params_.problem.batch
-                             ? length_of(first_sequence_ + lane())
-                             : 0;
+      const int length = has_begun_ ? move_to(first_sequence_ + 32) : own_length();
+      has_begun_ = true;
       stretch_.end = start + running_sum(length);
       stretch_.begin = stretch_.end - length;
       const Interval sharing = teams_.sharing(stretch_);
@@ -86,8 +85,8 @@ class TeamPieces {
     __syncwarp();
     const Interval sharing = teams_.sharing(stretch_);
     if (!has_piece() || sharing.size() == 1) return;
-    own_share(team() == sharing.begin) = {tile_of(first_sequence_ + lane()), first_partial(sharing),
-                                          sharing.size(), team() - sharing.begin};
+    own_share(team() == sharing.begin) = {tile_, first_partial(sharing), sharing.size(),
+                                          team() - sharing.begin};
   }
 
  private:
@@ -105,39 +104,38 @@ class TeamPieces {
     return teams_.first_place(tile_and_unit().quotient, sharing) * params_.plan.tile_rows;
   }
 
-  FLASH_DEVICE Tile tile_of(int sequence) const {
-    const Side& keys = params_.problem.keys;
-    return SlotReader(params_.problem, params_.schedule, true, params_.cache.first_slots)
-        .in_sequence(sequence, tile_and_unit().quotient, guess_ ? guess_->in_place_of(keys) : keys);
+  // Gives own_length().
+  FLASH_DEVICE int move_to(int first_sequence) {
+    const Problem& problem = params_.problem;
+    const SlotReader slots(problem, params_.schedule, true, params_.cache.first_slots);
+    const Side keys = guess_ ? guess_->in_place_of(problem.keys) : problem.keys;
+    const int sequence = (first_sequence_ = first_sequence) + lane();
+    tile_ = sequence < problem.batch ? slots.in_sequence(sequence, tile_and_unit().quotient, keys)
+                                     : Tile{};
+    const Band band = band_of(problem, tile_, false);
+    blocks_ = blocks_of(Sight::of(band, 0, band.rows).of_any, kColumns);
+    if (blocks_.empty()) blocks_ = {0, 1};
+    return own_length();
   }
 
-  // That any of the sequence's tiles sees.
-  FLASH_DEVICE Interval blocks_of_sequence(const Tile& tile) const {
-    const Band band = band_of(params_.problem, tile, false);
-    const Interval blocks = blocks_of(Sight::of(band, 0, band.rows).of_any, kColumns);
-    return blocks.empty() ? Interval{0, 1} : blocks;
-  }
-
-  // 0 if another kernel has the sequence.
-  FLASH_DEVICE int length_of(int sequence) const {
-    const Tile tile = tile_of(sequence);
-    return tile.row_capacity ? Teams::length_of(blocks_of_sequence(tile)) : 0;
-  }
+  // 0 if there is no such sequence, or another kernel has it.
+  FLASH_DEVICE int own_length() const { return tile_.row_capacity ? Teams::length_of(blocks_) : 0; }
 
   FLASH_DEVICE void describe(Piece& piece) const {
-    const Tile tile = tile_of(first_sequence_ + lane());
     const Interval sharing = teams_.sharing(stretch_);
     const int own_partial =
-        first_partial(sharing) + (team() - sharing.begin) * rows_in_use(params_.schedule, tile);
-    piece = {tile, teams_.part(team(), sharing, stretch_, blocks_of_sequence(tile)),
+        first_partial(sharing) + (team() - sharing.begin) * rows_in_use(params_.schedule, tile_);
+    piece = {tile_, teams_.part(team(), sharing, stretch_, blocks_),
              sharing.size() > 1 ? own_partial : kWholeTile, tile_and_unit().remainder};
   }
 
   const PieceParams& params_;
   const GuessedLengths* guess_;
-  bool has_filed_ = false;
+  bool has_begun_ = false, has_filed_ = false;
   Teams teams_;
-  int first_sequence_ = -32;
+  int first_sequence_;
+  Tile tile_ = {};
+  Interval blocks_;  // that any of the sequence's tiles sees
   Interval stretch_ = {0, 0};
   uint32_t waiting_ = 0;  // lanes with a piece for this team, from the one at hand on
 };

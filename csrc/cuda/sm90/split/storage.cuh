@@ -10,7 +10,7 @@
 //   values    V(j)                        value copier  a consumer warp, after P(j) V(j)
 #pragma once
 
-#include "cuda/common/start.cuh"
+#include "cuda/common/guessed_lengths.h"
 #include "cuda/sm90/forward.cuh"
 #include "cuda/sm90/split/params.h"
 
@@ -34,13 +34,6 @@ struct PlannedLeg : Leg {
   TileBlocks<0, Config::kColumns, Config::kSegments> classifier;
 };
 
-// Those of a guessed leg that are to be prefetched. A numbered barrier hands them to the consumers.
-struct FirstKeys {
-  int sequence, kv_head;
-  Interval slots;
-};
-inline constexpr int kFirstKeysBarrier = 4;  // after PingPong's
-
 template <class Config>
 struct SplitStorage {
   using QueryTile = typename ForwardStorage<Config>::QueryTile;
@@ -57,7 +50,6 @@ struct SplitStorage {
   // bounds how far the scheduler runs ahead of the epilogue.
   Board<PlannedLeg<Config>, 8> work;
   GuessedLengths lengths;
-  FirstKeys first_keys;
   int discarded[Config::kTiling.threads() / 32];
 
   Pipeline<1> leg_pipeline;
