@@ -1,6 +1,7 @@
 // Plans a decode call and launches its two kernels.
 #include <stdexcept>
 
+#include "cuda/common/guessed_lengths.h"
 #include "cuda/decode/launch.h"
 #include "cuda/decode/merge_kernel.cuh"
 
