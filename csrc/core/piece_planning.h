@@ -1,7 +1,6 @@
 // Sizes the schedule of a forward that splits keys. The device cuts the pieces, from true lengths.
 #pragma once
 
-#include <cstdlib>  // DEV
 #include "core/pieces.h"
 #include "core/planning.h"
 
@@ -85,7 +84,6 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
                  .block_wait = kRowsToHideMemory / shape.rows,
                  .tile_rows = lesser(tokens, problem.queries.rows) * heads,
                  .output_stride = shape.value_dim};
-  if (getenv("FLASH_LIST")) plan.teams = 0;  // DEV
 
   int64_t partial_rows, extra_pieces = 0, split_tiles;
   if (plan.teams) {
@@ -99,8 +97,7 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
     partial_rows = partial_tokens * heads;
   } else {
     // A merge takes about as long as two steps, and tiles of a size balance once they are many.
-    constexpr int kFewBlocks = 3;
-    const int kPiecesPerWorker = getenv("FLASH_C") ? atoi(getenv("FLASH_C")) : 4;  // DEV
+    constexpr int kFewBlocks = 3, kPiecesPerWorker = 4;
     const bool are_many =
         !is_ragged(problem) && slots * units >= 2 * kPiecesPerWorker * machine.resident_blocks;
     if (blocks > kFewBlocks && !are_many)

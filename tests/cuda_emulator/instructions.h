@@ -146,6 +146,11 @@ inline void follow_previous_kernel() { emulator::gpu.show_stale_values(false); }
 inline void pin(auto&) {}
 inline auto opaque(auto value) { return value; }
 
+template <int kUnitBytes>
+const char* advanced(const char* base, uint32_t units) {
+  return base + uint64_t{units} * kUnitBytes;
+}
+
 inline float exp2(float x) { return std::exp2(x); }
 inline float log2(float x) { return std::log2(x); }
 inline float tanh(float x) { return std::tanh(x); }

@@ -149,13 +149,6 @@ FLASH_DEVICE void prefetch_first_blocks(const Params& params, const Piece& piece
     const auto prefetch = [&, row = row](const HeadTensor& tensor, int channels) {
       const auto* first =
           static_cast<const Element*>(tensor.data) + tensor.offset(page, row, kv_head);
-#if __CUDA_ARCH__ >= 900  // DEV
-      if (params.plan.dev & 4) {
-        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(first),
-                     "r"(channels * 2), "l"(ptx::l2_policy(true)));
-        return;
-      }  // DEV
-#endif  // DEV
       for (int channel = 0; channel < channels; channel += kLineChannels) {
         ptx::prefetch_line(first + channel);
       }

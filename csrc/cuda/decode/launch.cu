@@ -93,9 +93,7 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
           .outgrows_l2 = outgrows_l2(args, device),
           .has_legs = has_legs,
           .guesses = GuessedLengths::suffice_for(args),
-          .prefetched_blocks = getenv("FLASH_Y")
-                                   ? atoi(getenv("FLASH_Y"))
-                                   : prefetched_blocks(workers * problem.kv_heads, device),
+          .prefetched_blocks = prefetched_blocks(workers * problem.kv_heads, device),
           .jobs_by = jobs_by,
           .job_count = job_count,
           .merge_groups = merge_groups_for(args.num_splits ? args.num_splits : workers / tiles),

@@ -1,7 +1,6 @@
 // The decode kernel's tile sizes, and what the host decides about a call.
 #pragma once
 
-#include <cstdlib>  // DEV
 #include "core/schedule.h"
 #include "core/splitting.h"
 #include "cuda/common/divisor.h"
@@ -63,7 +62,6 @@ struct Plan {
   RowSums* sums = nullptr;   // (partial row, KV head)
   float* outputs = nullptr;  // (partial row, KV head, output_stride)
   int output_stride = 0;
-  int dev = getenv("FLASH_E") ? atoi(getenv("FLASH_E")) : 0;  // DEV
 };
 
 struct Params {

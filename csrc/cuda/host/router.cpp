@@ -189,13 +189,6 @@ Route route(const Family& family, const ForwardArgs& args) {
     general.add(Feature::kSoftcap);
     can.with_legs = find(family, Pass::kForward, problem, general, unaligned);
   }
-  if (const char* dev = getenv("FLASH_ROUTE")) {  // DEV
-    const Kernel* forced = *dev == 's'   ? can.split
-                           : *dev == 'd' ? can.decode
-                           : *dev == 'w' ? can.whole
-                                         : nullptr;  // DEV
-    if (forced) return Route().add(*forced);         // DEV
-  }  // DEV
   if (unaligned && !reads_unaligned(problem, needed, can)) {
     throw LayoutError("heads must lie on multiples of 16 bytes");
   }

@@ -1,6 +1,7 @@
 // Shared-memory addresses as PTX takes them, and restraints on the compiler.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #define FLASH_DEVICE __device__ __forceinline__
@@ -42,6 +43,23 @@ template <class T>
 FLASH_DEVICE T* opaque(T* pointer) {
   asm volatile("" : "+l"(pointer));
   return pointer;
+}
+
+// `base` plus so many units. A wide multiplication takes some 25 cycles beside wgmma, and only the
+// funnel shift keeps ptxas from making one of this.
+template <int kUnitBytes>
+FLASH_DEVICE const char* advanced(const char* base, uint32_t units) {
+  const char* sum;
+  asm("{ .reg .b32 low, high, more;\n"
+      "  mov.b64 {low, high}, %1;\n"
+      "  shl.b32 more, %2, %3;\n"
+      "  add.cc.u32 low, low, more;\n"
+      "  shf.l.wrap.b32 more, %2, 0, %3;\n"
+      "  addc.u32 high, high, more;\n"
+      "  mov.b64 %0, {low, high}; }"
+      : "=l"(sum)
+      : "l"(base), "r"(units), "n"(std::countr_zero<unsigned>(kUnitBytes)));
+  return sum;
 }
 
 // Stops the compiler moving reads and writes of these registers across the call. For one thing, it

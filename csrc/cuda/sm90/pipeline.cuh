@@ -63,9 +63,6 @@ class Pipeline {
   // Never waits, so its latency can pass under other work.
   FLASH_DEVICE bool is_full(PipelineState<kStages> at) { return full(at).is_complete(at.phase); }
 
-  FLASH_DEVICE bool is_empty(PipelineState<kStages> at) {
-    return empty_[at.stage].is_complete(at.phase ^ 1);
-  }  // DEV
   FLASH_DEVICE void release(PipelineState<kStages> at) { arrive_as_warp(empty_[at.stage]); }
 
  private:

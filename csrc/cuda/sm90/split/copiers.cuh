@@ -26,19 +26,11 @@ FLASH_DEVICE void follow_legs(Storage& shared, Visit visit) {
   ptx::wait_for_copies<0>();
 }
 
-// Calls visit(block, flags) for each of a leg's steps, and first each(block) for hidden ones too.
-template <class Config, class Each, class Visit>
-FLASH_DEVICE void for_each_step(const Schedule& schedule, const PlannedLeg<Config>& leg, Each each,
-                                Visit visit) {
-  const auto classifier = leg.classifier;
-  const Interval blocks = leg.blocks;
-#pragma unroll 1
-  for (int block = blocks.end - 1; block >= blocks.begin; --block) {
-    each(block);
-    const uint32_t flags = classifier.classify(schedule, leg.tile, block);
-    if (flags & kHidden && block > blocks.begin) continue;
-    visit(block, (flags & ~kHidden) | (block == blocks.begin ? Step::kEndsTile : 0));
-  }
+// A step's flags, or kHidden if the block gets none.
+template <class Config>
+FLASH_DEVICE uint32_t flags_of(const Schedule& schedule, const PlannedLeg<Config>& leg, int block) {
+  const uint32_t flags = leg.classifier.classify(schedule, leg.tile, block);
+  return block > leg.blocks.begin ? flags : (flags & ~kHidden) | Step::kEndsTile;
 }
 
 // The key copier also posts the steps, and reports bad pages.
@@ -60,37 +52,33 @@ class BlockCopier {
 
   FLASH_DEVICE void run() {
     follow_legs(shared_, [&](PlannedLeg<Config>& leg, auto ask_for_next) {
-      const int last = leg.blocks.begin, notice = lesser(last + kNotice, leg.blocks.end - 1);
-      const Interval boxed = leg.boxed, fast = leg.fast;
+      const Interval blocks = leg.blocks, boxed = leg.boxed;
+      const int notice = lesser(blocks.begin + kNotice, blocks.end - 1);
+      // Of these the consumers need no word.
+      const Interval quiet = leg.fast.within({notice + 1, blocks.end - 1});
       sequence_ = leg.tile.batch;
       first_slot_ = leg.tile.column_start;
       kv_head_ = leg.kv_head;
       policy_ = ptx::l2_policy(leg.read_once);
-      // A block ahead, which hides the latency. Only calls without pages skip blocks.
-      Pages next = look_up(leg.blocks.end - 1, boxed);
-      for_each_step(
-          params_.schedule, leg,
-          [&](int block) {
-            if (block == notice) ask_for_next();
-          },
-          [&](int block, uint32_t flags) {
-            const Pages pages = next;
-            if (block > last) next = look_up(block - 1, boxed);
-            if (params_.dev & 4)
-              while (!pipeline().is_empty(at_)) DEV_SLEEP;  // DEV
-            pipeline().await_empty(at_);
-            if (kKeys && (!fast.covers(block, 1) || block + 1 == leg.blocks.end) && lane() == 0) {
-              shared_.steps[at_.stage] = {flags | leg.idle_warps, block * kColumns, leg.unit,
-                                          block <= fast.end ? block - fast.begin : 0};
-            }
-            if (boxed.covers(block, 1)) {
-              copy_boxes(leg, block, pages.of[0]);
-            } else {
-              copy_rows(leg, block, pages);
-            }
-            if (kKeys && block + 1 == leg.blocks.end) STAMP(params_, 4, LEG(shared_, leg));  // DEV
-            at_.advance();
-          });
+      // A block ahead, which hides the latency.
+      Pages next = look_up(blocks.end - 1, boxed);
+#pragma unroll 1
+      for (int block = blocks.end - 1; block >= blocks.begin; --block) {
+        const Pages pages = next;
+        next = look_up(greater(block - 1, blocks.begin), boxed);
+        if (quiet.covers(block, 1)) {
+          pipeline().await_empty(at_);
+        } else {
+          if (block == notice) ask_for_next();
+          if (!open_step(leg, block)) continue;
+        }
+        if (boxed.covers(block, 1)) {
+          copy_boxes(leg, block, pages.of[0]);
+        } else {
+          copy_rows(leg, block, pages);
+        }
+        at_.advance();
+      }
     });
     if constexpr (kKeys) {
       pipeline().await_empty(at_);
@@ -112,6 +100,17 @@ class BlockCopier {
     } else {
       return shared_.v[at_.stage];
     }
+  }
+
+  // Waits for the buffer, unless the block is hidden.
+  FLASH_DEVICE bool open_step(const PlannedLeg<Config>& leg, int block) {
+    const uint32_t flags = flags_of(params_.schedule, leg, block);
+    if (flags & kHidden) return false;
+    const int fast_steps = block <= leg.fast.end ? block - leg.fast.begin : 0;
+    const Step step{flags | leg.idle_warps, block * kColumns, leg.unit, fast_steps};
+    pipeline().await_empty(at_);
+    if (kKeys && lane() == 0) shared_.steps[at_.stage] = step;
+    return true;
   }
 
   // Lanes past the block's or the table's end read the last entry again.
@@ -176,8 +175,9 @@ class BlockCopier {
     for (int round = 0; round < kRounds; ++round) {
       const int key = first_key + 32 * round, page = pages.of[round];
       const bool is_seen = seen.covers(key, 1), exists = params_.cache.has_page(page);
-      const int place = source.is_compact ? strides.offset(page, row_of(key), kv_head_) : page;
-      places[round] = is_seen && exists ? place : kNoRow;
+      const int chunk =
+          ptx::opaque(strides.offset(page, row_of(key), kv_head_));  // without a branch
+      places[round] = is_seen && exists ? (source.is_compact ? chunk : page) : kNoRow;
       misses_page |= is_seen && !exists;
     }
     if (kKeys && misses_page) leg.tile.poisoned = true;
@@ -213,13 +213,13 @@ class QueryCopier {
     follow_legs(shared_, [&](const PlannedLeg<Config>& leg, auto ask_for_next) {
       ask_for_next();
       copy_queries(leg);
-      STAMP(params_, 3, LEG(shared_, leg));  // DEV
       if constexpr (Config::kGeneral) {
-        for_each_step(
-            params_.schedule, leg, [](int) {},
-            [&](int block, uint32_t flags) {
-              prepare_options(leg.tile, {flags, block * Config::kColumns, leg.unit});
-            });
+#pragma unroll 1
+        for (int block = leg.blocks.end - 1; block >= leg.blocks.begin; --block) {
+          const uint32_t flags = flags_of(params_.schedule, leg, block);
+          if (flags & kHidden) continue;
+          prepare_options(leg.tile, {flags, block * Config::kColumns, leg.unit});
+        }
       }
     });
   }
@@ -253,8 +253,6 @@ class QueryCopier {
       const int place = row >= rows         ? kNoRow
                         : source.is_compact ? offset_in(params_.chunk_strides[0], row)
                                             : row;
-      if (first == 0 && params_.dev & 1)
-        while (!pipeline.is_empty(query_at_)) DEV_SLEEP;  // DEV
       if (first == 0) pipeline.await_empty(query_at_);
       gather_rows<Config>(shared_.q[consumer][query_at_.stage], first, source, place,
                           [&](int row) { return offset_in(params_.q, row); });

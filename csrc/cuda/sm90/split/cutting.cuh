@@ -22,7 +22,7 @@ inline constexpr float kPartialTime = 1.6f;  // to write and merge 128 rows from
 // The tile of a slot, uncut. It has no piece if the slot is empty, and else at least one block.
 FLASH_DEVICE CutTile tile_in(const PieceParams& params, const SlotReader& slots, int slot) {
   const Schedule& schedule = params.schedule;
-  const Tile tile = slot < schedule.list_capacity ? slots(slot) : Tile{};
+  const Tile tile = slot >= 0 ? slots(slot) : Tile{};
   const Band band = band_of(params.problem, tile, false);
   const Interval blocks =
       blocks_of(Sight::of(band, tile.row, schedule.tile_rows).of_any, schedule.block_columns);

@@ -47,21 +47,20 @@ FLASH_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int fi
   };
   const auto* const data = static_cast<const char*>(source.data);
 
-  // Each wait for a shuffle, or for a copy to let go of its registers, lasts as long as the
-  // consumers' exponentials queue. So many addresses are made ready first: the branch keeps ptxas
-  // from sinking them.
+  // A copy is slow to let go of its registers, so many addresses are made ready first. The branch
+  // keeps ptxas from sinking them.
   constexpr int kTogether = Config::kTiling.producer_registers() >= 56 ? 8 : 4;
   const uint32_t present = __ballot_sync(kAllLanes, place != kNoRow) >> group & 0xFF;
 #pragma unroll 1
   for (int first_of_some = 0; first_of_some < 8; first_of_some += kTogether) {
+    const uint32_t wanted = ptx::opaque((present * 0x01010101 & source.chunks) >> first_of_some);
     const char* from[kTogether];
 #pragma unroll
     for (int i = 0, row = first_of_some; i < kTogether; ++i, ++row) {
       const uint32_t offset = __shfl_sync(kAllLanes, place, row, 8) + (chunk ^ row);
-      from[i] = ptx::opaque(data + uint64_t{offset} * kChunkBytes);
+      from[i] = ptx::opaque(ptx::advanced<kChunkBytes>(data, offset));
     }
     if (!source.is_compact) break;
-    const uint32_t wanted = (present * 0x01010101 & source.chunks) >> first_of_some;
 #pragma unroll
     for (int i = 0, row = first_of_some; i < kTogether; ++i, ++row) {
 #pragma unroll

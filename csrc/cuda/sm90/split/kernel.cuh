@@ -31,7 +31,6 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     shared.init_barriers();
     ptx::publish_to_async_proxy();
   }
-  STAMP(params, 0, 0);  // DEV
   touch_parameters(params, shared.discarded);
   __syncthreads();
 
@@ -39,7 +38,6 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
 
   if (warp < kProducerWarps) {
     ptx::shrink_registers<Config::kTiling.producer_registers()>();
-    if (warp == 1) STAMP(params, 1, 0);  // DEV
     if (warp == 0) {
       LegScheduler<Config>(params, shared).run();
     } else if (warp == 1) {

@@ -55,15 +55,10 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
   params.scale_log2 = problem.scale * kLog2e;
   params.outgrows_l2 = outgrows_l2(params, call.device);
   params.guesses = plan.teams && GuessedLengths::suffice_for(params) && !problem.keys.segment_ids;
-  if (getenv("FLASH_X")) params.guesses = false;                                         // DEV
-  if (getenv("FLASH_E")) params.dev = atoi(getenv("FLASH_E"));                           // DEV
-  if (getenv("FLASH_T")) params.stamps = (unsigned long long*)atoll(getenv("FLASH_T"));  // DEV
   params.has_key_bias = problem.bias.data && problem.bias.query_stride == 0 &&
                         (problem.bias.head_stride == 0 || schedule.heads_per_unit == 1);
   count_in_chunks(params);
   params.box_rows = box_rows_for(params, kernel.block_columns);
-  if (getenv("FLASH_GATHER")) params.box_rows = 0;       // DEV
-  if (getenv("FLASH_KEEP")) params.outgrows_l2 = false;  // DEV
   if (params.box_rows) {
     const auto map = [&](const HeadTensor& pages, int channels) {
       return page_map(pages, problem.types.kv,

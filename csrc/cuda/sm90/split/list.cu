@@ -53,11 +53,13 @@ __global__ void __launch_bounds__(kListThreads)
       starts_seem_valid(params.problem, params.problem.queries, threadIdx.x, kListThreads);
   const SlotReader slots(params.problem, schedule, __syncthreads_and(valid),
                          params.cache.first_slots);
-  const CutTile first = tile_in(params, slots, threadIdx.x);
+  // Backwards, so that within a class a causal sequence's longer tiles tend to come first.
+  const int last_slot = schedule.list_capacity - 1;
+  const CutTile first = tile_in(params, slots, last_slot - threadIdx.x);
   const auto each_tile = [&](auto visit) {
     for (int slot = threadIdx.x; slot - int(threadIdx.x) < schedule.list_capacity;
          slot += kListThreads) {
-      visit(slot < kListThreads ? first : tile_in(params, slots, slot));
+      visit(slot < kListThreads ? first : tile_in(params, slots, last_slot - slot));
     }
   };
   const auto load = search.weigh(params, each_tile);

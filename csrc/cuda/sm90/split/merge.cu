@@ -58,7 +58,6 @@ __global__ void __launch_bounds__(kMergeThreads, kBlocksPerShare)
     merge_kernel(const __grid_constant__ PieceParams params) {
   const PiecePlan& plan = params.plan;
   await_inputs(params);
-  STAMP(params, 0, 6);  // DEV
   const int count =
       plan.teams ? 2 * plan.workers : plan.counts->merge_shares * params.units.value();
   for (int number = blockIdx.x; number < count; number += gridDim.x) {
@@ -69,7 +68,6 @@ __global__ void __launch_bounds__(kMergeThreads, kBlocksPerShare)
     const MergeShare share = plan.merge_shares[entry];
     if (share.pieces > 0) merge_share<Element>(params, share, unit);
   }
-  if (threadIdx.x == 0 && blockIdx.y == 0) STAMP(params, 1, 6);  // DEV
 }
 
 }  // namespace

@@ -13,10 +13,8 @@ struct PieceParams : ForwardArgs {
   Schedule schedule;
   PiecePlan plan;
   cuda::Divisor packed_heads, units;
-  cuda::Divisor members;       // of a team
-  cuda::Divisor row_fours;     // in a row of the output, the groups of four channels
-  int dev;                     // DEV
-  unsigned long long* stamps;  // DEV
+  cuda::Divisor members;    // of a team
+  cuda::Divisor row_fours;  // in a row of the output, the groups of four channels
 
   static PieceParams of(const ForwardArgs& args, const PieceSchedule& planned) {
     const auto& [schedule, plan] = planned;
@@ -51,19 +49,4 @@ struct SplitParams : PieceParams {
   bool has_key_bias;  // one that all the rows of a tile share
 };
 
-#ifdef __CUDA_ARCH__  // DEV
-#define STAMP(p, i, leg)                                      \
-  if (p.stamps && (threadIdx.x & 31) == 0) {                  \
-    unsigned long long t;                                     \
-    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t));      \
-    atomicMin(p.stamps + blockIdx.x * 64 + (leg) * 8 + i, t); \
-  }  // DEV
-#define DEV_SLEEP __nanosleep(250)  // DEV
-#else                               // DEV
-#define DEV_SLEEP break             // DEV
-//                    // DEV
-#define STAMP(p, i, leg)            // DEV
-#endif                              // DEV
-#define LEG(shared, x) \
-  (((const char*)&(x) - (const char*)&shared.work) / (sizeof(shared.work) / 8))  // DEV
 }  // namespace flash::sm90

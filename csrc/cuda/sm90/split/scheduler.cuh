@@ -40,8 +40,6 @@ class LegScheduler {
     Interval left{0, 0};  // of the piece at hand
     for (unsigned serial = 0;; ++serial, at.advance()) {
       PlannedLeg<Config>& leg = shared_.work[serial];
-      if (params_.dev & 1)
-        while (!shared_.leg_pipeline.is_empty(at)) DEV_SLEEP;  // DEV
       shared_.leg_pipeline.await_empty(at);
       __syncwarp();
       const bool resumes = !left.empty(), exists = resumes || source.next(leg);
@@ -60,7 +58,6 @@ class LegScheduler {
       }
       if (guesses && serial == 0 && !confirm_guess()) return false;
       arrive_as_warp(shared_.leg_pipeline.full(at));
-      STAMP(params_, 2, serial % 8);  // DEV
       if (!resumes) source.file();
       if (!exists) return true;
     }

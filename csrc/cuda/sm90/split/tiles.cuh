@@ -18,7 +18,6 @@ struct SplitTiles {
   };
 
   static FLASH_DEVICE Block block(const Params& params, const Tile& tile, Step step, int warp_row) {
-    STAMP(params, 5, LEG(ptx::swizzled_shared<Storage>(), tile));  // DEV
     return {
         params.problem, tile, {params.packed_heads, step.head}, ptx::opaque(warp_row), step.column};
   }
@@ -46,12 +45,11 @@ struct SplitTiles {
     return {{softmax.sums(0, scale), softmax.sums(1, scale)}};
   }
 
-  static FLASH_DEVICE void store(Output& out, Closed closed, const Params& params, Storage& shared,
+  static FLASH_DEVICE void store(Output& out, Closed closed, const Params& params, Storage&,
                                  const Leg& leg, int warp_row) {
     const PiecePlan& plan = params.plan;
     const int rows = rows_stored(params.schedule, leg.tile);
     if (warp_row >= rows) return;
-    STAMP(params, 6, LEG(shared, leg));  // DEV
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = ptx::opaque(warp_row) + lane_row() + 8 * half;
@@ -69,7 +67,6 @@ struct SplitTiles {
         store_result(out, half, sums, params, leg, row, row < rows);
       }
     }
-    STAMP(params, 7, LEG(shared, leg));  // DEV
   }
 
  private:
