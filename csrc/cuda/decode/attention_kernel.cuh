@@ -134,21 +134,42 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
   __syncthreads();  // before the piece and the results are overwritten
 }
 
+// Keeps DRAM busy while the previous kernel ends. L2 is coherent, so nothing can go stale, and a
+// piece that was a wrong guess only wastes the effort.
 template <class Config>
 FLASH_DEVICE void prefetch_first_blocks(const Params& params, const Piece& piece, int kv_head) {
-  const int first = piece.first_slot + piece.keys.begin;
-  const int count = lesser(piece.keys.size(), params.plan.prefetched_blocks * Config::kBlockKeys);
-  prefetch_slots<typename Config::KeyValue>(params.args, params.plan.page_size, piece.tile.sequence,
-                                            kv_head, {first + int(threadIdx.x), first + count},
-                                            kThreads, params.plan.dev & 4);
+  using Element = typename Config::KeyValue;
+  constexpr int kLineChannels = kLineBytes / sizeof(Element);
+  const ForwardArgs& forward = params.args;
+  const int end =
+      lesser(piece.keys.end, piece.keys.begin + params.plan.prefetched_blocks * Config::kBlockKeys);
+  for (int key = piece.keys.begin + threadIdx.x; key < end; key += kThreads) {
+    const auto [entry, row] = params.plan.page_size.divide(key);
+    const int page = forward.cache.page_of(piece.tile.sequence, entry);
+    const auto prefetch = [&, row = row](const HeadTensor& tensor, int channels) {
+      const auto* first =
+          static_cast<const Element*>(tensor.data) + tensor.offset(page, row, kv_head);
+#if __CUDA_ARCH__ >= 900  // DEV
+      if (params.plan.dev & 4) {
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(first),
+                     "r"(channels * 2), "l"(ptx::l2_policy(true)));
+        return;
+      }  // DEV
+#endif  // DEV
+      for (int channel = 0; channel < channels; channel += kLineChannels) {
+        ptx::prefetch_line(first + channel);
+      }
+    };
+    if (!forward.cache.has_page(page)) continue;
+    prefetch(forward.k, forward.problem.head_dim);
+    prefetch(forward.v, forward.problem.value_dim);
+  }
 }
 
-// Waits for the stream's earlier kernels, and writes the rows that no piece has. False if that was
-// all of them.
+// Writes what no piece does. False if that was all of the output.
 template <class Config>
-FLASH_DEVICE bool begin(const Params& params, const Schedule<Config>& schedule) {
+FLASH_DEVICE bool write_the_rest(const Params& params, const Schedule<Config>& schedule) {
   const ForwardArgs& forward = params.args;
-  ptx::follow_previous_kernel();
   if (threadIdx.x == 0) schedule.prepare_job();
   if (forward.problem.packed() && !fill_unowned_rows<Config>(forward)) {
     if (threadIdx.x == 0) schedule.cancel_job();
@@ -165,31 +186,34 @@ __global__ void __launch_bounds__(kThreads, 2)
   // In shared memory, because the widest heads leave no registers for them.
   __shared__ Run run;
   __shared__ Piece piece;
+  __shared__ GuessedLengths lengths;
   __shared__ int discarded[kWarps];
   const auto [worker, kv_head] = params.plan.kv_heads.divide(blockIdx.x);
-  const Schedule<Config> schedule(params, worker, kv_head == 0);
+  const Schedule<Config> schedule(params, lengths, worker, kv_head == 0);
+  const auto read_lengths = [&] {
+    return __syncthreads_or(lengths.read(params.args.problem, threadIdx.x, kThreads));
+  };
   touch_parameters(params, discarded);
+  if (params.plan.guesses) read_lengths();
 
-  // The first piece is worked out under the stream's previous kernel. That one may yet change
-  // lengths and pages, so if there are any, the piece is a guess and is worked out again.
-  const bool is_certain = schedule.needs_only_sizes();
-  bool has_begun = false, has_run = false;
-  bool guesses = is_certain || params.plan.guesses;
+  // One loop, so that a guess and the real thing share their code.
+  bool has_waited = false, has_run = false;
   while (true) {
     bool has_piece = false;
-    if (has_begun || guesses) {
+    if (has_waited || params.plan.guesses) {
       if (!has_run && warp() == 0) {
         const Run whole_run = schedule.find_run();
         if (lane() == 0) run = whole_run, piece.keys.end = piece.last_end = 0;
       }
-      has_run = has_begun || is_certain;
+      has_run = true;
       has_piece = __syncthreads_or(threadIdx.x == 0 && schedule.take_piece(run, piece));
     }
-    if (!has_begun) {
+    if (!has_waited) {
       if (has_piece && piece.read_once) prefetch_first_blocks<Config>(params, piece, kv_head);
-      __syncthreads();
-      if (!begin(params, schedule)) return;
-      has_begun = true;
+      ptx::follow_previous_kernel();
+      has_waited = true;
+      has_run = params.plan.guesses && !read_lengths();
+      if (!write_the_rest(params, schedule)) return;
       if (!has_run) continue;
     }
     if (!has_piece) break;

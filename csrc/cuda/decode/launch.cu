@@ -1,6 +1,7 @@
 // Plans a decode call and launches its two kernels.
 #include <stdexcept>
 
+#include "cuda/common/guessed_lengths.h"
 #include "cuda/decode/launch.h"
 #include "cuda/decode/merge_kernel.cuh"
 
@@ -13,8 +14,10 @@ bool only_streams(const ForwardArgs& args, const DeviceInfo& device) {
   constexpr int kLongSequence = 4096;
   const Problem& problem = args.problem;
   const CacheLayout& cache = args.cache;
-  return cache.table_width == 1 && cache.page_size >= kLongSequence && problem.kv_heads <= 16 &&
-         int64_t{problem.queries.rows} * problem.group() <= kWarpRows && outgrows_l2(args, device);
+  const bool has_masks = problem.bias.data || problem.keys.segment_ids;
+  return !has_masks && cache.table_width == 1 && cache.page_size >= kLongSequence &&
+         problem.kv_heads <= 16 && int64_t{problem.queries.rows} * problem.group() <= kWarpRows &&
+         outgrows_l2(args, device);
 }
 
 int64_t most_tiles(const Problem& problem) {
@@ -35,19 +38,24 @@ bool is_too_short_to_split(const Kernel& kernel, const ForwardArgs& args,
 int64_t balanced_workers(const Kernel& kernel, const ForwardArgs& args, int64_t tiles,
                          const DeviceInfo& device) {
   const Problem& problem = args.problem;
-  const int most_per_multiprocessor =
-      only_streams(args, device) || getenv("FLASH_ONE") ? 1 : 2;  // DEV
+  const int most_per_multiprocessor = only_streams(args, device) ? 1 : 2;
   const int resident = device.multiprocessors *
                        clamp(device.shared_bytes / kSharedBytes, 1, most_per_multiprocessor);
   const int tile_units = ceil_div(args.cache.capacity(), kernel.block_columns) + kTileOverheadUnits;
   return lesser<int64_t>(resident / problem.kv_heads, tiles * tile_units);
 }
 
+// As many as L2 keeps until they are read.
+int prefetched_blocks(int64_t thread_blocks, const DeviceInfo& device) {
+  return device.l2_bytes / 3 * 2 / (thread_blocks * kStageBytes);
+}
+
 Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const DeviceInfo& device,
                Workspace& workspace) {
   const Problem& problem = args.problem;
   const int group = problem.group();
-  const int64_t rows = int64_t{problem.queries.rows} * group, tiles = most_tiles(problem);
+  const int64_t rows = int64_t{problem.queries.rows} * group,
+                tiles = greater<int64_t>(most_tiles(problem), 1);
   const int tile_rows = lesser<int64_t>(rows, kTileRows);
   const bool has_legs = args.cache.capacity() > longest_leg(problem.types.out);
 
@@ -80,17 +88,17 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
           .group = Divisor(group),
           .page_size = Divisor(greater(args.cache.page_size, 1)),
           .tile_rows = Divisor(tile_rows),
-          .most_units = int(kMaxRows / greater<int64_t>(tiles, 1)),
+          .most_units = int(kMaxRows / tiles),
           .share = share,
           .outgrows_l2 = outgrows_l2(args, device),
           .has_legs = has_legs,
-          .guesses = !problem.packed() && !getenv("FLASH_X"),  // DEV
-          .prefetched_blocks =
-              getenv("FLASH_Y")
-                  ? atoi(getenv("FLASH_Y"))
-                  : prefetchable_blocks(workers * problem.kv_heads * kStageBytes, device),
+          .guesses = GuessedLengths::suffice_for(args),
+          .prefetched_blocks = getenv("FLASH_Y")
+                                   ? atoi(getenv("FLASH_Y"))
+                                   : prefetched_blocks(workers * problem.kv_heads, device),
           .jobs_by = jobs_by,
           .job_count = job_count,
+          .merge_groups = merge_groups_for(args.num_splits ? args.num_splits : workers / tiles),
           .fixed_pieces = fixed_pieces,
           .jobs = workspace.take<MergeJob>(job_count),
           .sums = workspace.take<RowSums>(partial_rows * problem.kv_heads),
@@ -116,7 +124,8 @@ void enqueue(const Kernel& kernel, const ForwardArgs& args, Share share, const C
   if (plan.job_count == 0) return;
   const unsigned rows = plan.job_count * problem.kv_heads * plan.tile_rows.value();
   launch(with_element(problem.types.out, [](auto x) { return merge_kernel<decltype(x)>; }),
-         {rows, merge_threads(problem.value_dim)}, params, *call.queue);
+         {dim3(rows, plan.merge_groups / kFewestMergeGroups), merge_threads(problem.value_dim)},
+         params, *call.queue);
 }
 
 }  // namespace flash::cuda::decode

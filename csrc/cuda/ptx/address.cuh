@@ -18,6 +18,13 @@ FLASH_DEVICE Layout& dynamic_shared() {
   return *reinterpret_cast<Layout*>(dynamic_bytes);
 }
 
+// The same, aligned to a period of the 128-byte swizzle.
+template <class Layout>
+FLASH_DEVICE Layout& swizzled_shared() {
+  extern __shared__ __align__(1024) char swizzled_bytes[];
+  return *reinterpret_cast<Layout*>(swizzled_bytes);
+}
+
 // Hides a value's origin. What derives from it is then computed where it is used, not hoisted out
 // of the loop into registers that the accumulators need.
 template <class T>
@@ -29,6 +36,12 @@ FLASH_DEVICE T opaque(T value) {
 FLASH_DEVICE float opaque(float value) {
   asm volatile("" : "+f"(value));
   return value;
+}
+
+template <class T>
+FLASH_DEVICE T* opaque(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
 }
 
 // Stops the compiler moving reads and writes of these registers across the call. For one thing, it

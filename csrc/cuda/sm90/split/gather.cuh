@@ -1,71 +1,92 @@
 // Copies rows from anywhere into a SharedTile, with cp.async.
 #pragma once
 
-#include <bit>
-
 #include "cuda/common/unaligned.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/shared_tile.cuh"
 
 namespace flash::sm90 {
 
-inline constexpr int64_t kNoRow = -1;
+inline constexpr int kNoRow = -1;
 
 struct RowSource {
   const void* data;
   int channels, alignment;
+  bool is_compact;  // see SplitParams
+  uint32_t chunks;  // see chunks_within()
 };
 
-// Fills up to 32 rows of `tile`, from `first_row`. Each lane names one, by its offset in elements
-// or as kNoRow for zeros. Eight lanes copy one line of a panel.
-template <bool kUnaligned, class Element, int kRows, int kColumns>
-FLASH_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int first_row,
-                              RowSource source, int64_t own_offset) {
-  constexpr int kPanels = SharedTile<Element, kRows, kColumns>::kPanels,
-                kElementBytes = sizeof(Element);
-  const int chunk = lane() % 8, first_owner = lane() / 8;
-  const int bytes = source.channels * kElementBytes - chunk * kChunkBytes;
-  const char* const base = static_cast<const char*>(source.data) + chunk * kChunkBytes;
-  const uint32_t first = tile.chunk_address(first_row + first_owner, chunk * tile.kChunkColumns);
-  const auto destination = [&](int pass, int panel) {
-    return (first ^ pass % 2 * 4 * kChunkBytes) + 4 * pass * kSwizzleBytes +
-           panel * tile.kPanelBytes;
-  };
-  const int passes = kRows % 32 && first_row + 32 > kRows ? kRows % 32 / 4 : 8;
+// For each panel and each of a lane's eight rows, a bit: whether the lane's chunk holds channels.
+template <class Element, int kRows, int kColumns>
+FLASH_DEVICE uint32_t chunks_within(const SharedTile<Element, kRows, kColumns>& tile,
+                                    int channels) {
+  const int chunks = ceil_div<unsigned>(channels, tile.kChunkColumns), whole_panels = chunks / 8;
+  uint32_t last_panel = 0;
+#pragma unroll
+  for (int row = 0; row < 8; ++row) last_panel |= ((lane() % 8 ^ row) < chunks % 8) << row;
+  return (uint64_t{last_panel + 1} << 8 * whole_panels) - 1;
+}
 
-  // Within 64 GB, a row's place takes one shuffle, and all of them can be under way at once.
-  constexpr uint32_t kNoChunk = ~0u;
-  constexpr int kChunkShift = std::countr_zero<unsigned>(kChunkBytes / kElementBytes);
-  const int64_t own_chunk = own_offset >> kChunkShift;
-  const bool is_aligned = !kUnaligned || source.alignment == kChunkBytes;
-  if (is_aligned && __all_sync(kAllLanes, own_chunk < int64_t{kNoChunk})) {
-    uint32_t chunks[8];
+// Fills up to 32 rows of `tile`, from `first_row`. Eight lanes copy their own eight rows, a line of
+// a panel at a time. A lane's `place` is kNoRow for zeros. In a compact source it is else the row's
+// offset in chunks, and in any other, offset_of(place) gives that in elements.
+template <class Config, class Element, int kRows, int kColumns, class OffsetOf>
+FLASH_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int first_row,
+                              RowSource source, int place, OffsetOf offset_of) {
+  constexpr int kPanels = SharedTile<Element, kRows, kColumns>::kPanels;
+  const int chunk = lane() % 8, group = lane() / 8 * 8;
+  const bool has_rows = kRows % 32 == 0 || first_row + group < kRows;
+  const int bytes = source.channels * sizeof(Element);
+  const uint32_t first = tile.address() + (first_row + group) * kSwizzleBytes + chunk * kChunkBytes;
+  // A lane keeps to one place in the rows, so the swizzle tells it which chunk to bring.
+  const auto destination = [&](int row, int panel) {
+    return first + row * kSwizzleBytes + panel * tile.kPanelBytes;
+  };
+  const auto bytes_left = [&](int row, int panel) {
+    return bytes - panel * kSwizzleBytes - (chunk ^ row) * kChunkBytes;
+  };
+  const auto* const data = static_cast<const char*>(source.data);
+
+  // Each wait for a shuffle, or for a copy to let go of its registers, lasts as long as the
+  // consumers' exponentials queue. So many addresses are made ready first: the branch keeps ptxas
+  // from sinking them.
+  constexpr int kTogether = Config::kTiling.producer_registers() >= 56 ? 8 : 4;
+  const uint32_t present = __ballot_sync(kAllLanes, place != kNoRow) >> group & 0xFF;
+#pragma unroll 1
+  for (int first_of_some = 0; first_of_some < 8; first_of_some += kTogether) {
+    const char* from[kTogether];
 #pragma unroll
-    for (int pass = 0; pass < 8; ++pass)
-      chunks[pass] = __shfl_sync(kAllLanes, uint32_t(own_chunk), 4 * pass + first_owner);
+    for (int i = 0, row = first_of_some; i < kTogether; ++i, ++row) {
+      const uint32_t offset = __shfl_sync(kAllLanes, place, row, 8) + (chunk ^ row);
+      from[i] = ptx::opaque(data + uint64_t{offset} * kChunkBytes);
+    }
+    if (!source.is_compact) break;
+    const uint32_t wanted = (present * 0x01010101 & source.chunks) >> first_of_some;
 #pragma unroll
-    for (int pass = 0; pass < 8; ++pass) {
-      if (pass == kRows % 32 / 4 && pass == passes) break;
+    for (int i = 0, row = first_of_some; i < kTogether; ++i, ++row) {
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        ptx::copy_16_or_zero(destination(pass, panel),
-                             base + uint64_t{chunks[pass]} * kChunkBytes + panel * kSwizzleBytes,
-                             chunks[pass] != kNoChunk && bytes > panel * kSwizzleBytes);
+      for (int panel = 0; panel < kPanels && has_rows; ++panel) {
+        ptx::copy_16_or_zero(destination(row, panel), from[i] + panel * kSwizzleBytes,
+                             wanted & 1u << (8 * panel + i));
       }
     }
-    return;
   }
+  if (source.is_compact) return;
+
+  const bool is_aligned = !Config::kUnaligned || source.alignment == kChunkBytes;
+  const int64_t own_offset = place == kNoRow ? kNoRow : offset_of(place);
 #pragma unroll 1
-  for (int pass = 0; pass < passes; ++pass) {
-    const int64_t offset = __shfl_sync(kAllLanes, own_offset, 4 * pass + first_owner);
+  for (int row = 0; row < 8; ++row) {
+    const int64_t offset = __shfl_sync(kAllLanes, own_offset, row, 8);
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const char* const from = base + offset * kElementBytes + panel * kSwizzleBytes;
-      const int left = offset == kNoRow ? 0 : bytes - panel * kSwizzleBytes;
+    for (int panel = 0; panel < kPanels && has_rows; ++panel) {
+      const char* const from = data + offset * int{sizeof(Element)} + panel * kSwizzleBytes +
+                               (chunk ^ row) * kChunkBytes;
+      const int left = offset == kNoRow ? 0 : bytes_left(row, panel);
       if (is_aligned) {
-        ptx::copy_16_or_zero(destination(pass, panel), from, left > 0);
+        ptx::copy_16_or_zero(destination(row, panel), from, left > 0);
       } else {
-        copy_unaligned_chunk(destination(pass, panel), from, left, source.alignment);
+        copy_unaligned_chunk(destination(row, panel), from, left, source.alignment);
       }
     }
   }

@@ -18,26 +18,10 @@
 
 namespace flash::sm90 {
 
-// The consumers have nothing else to do until the first keys land.
-template <class Config>
-FLASH_DEVICE void prefetch_first_blocks(const SplitParams& params, Piece& guess, int warp) {
-  if (!TeamPieces<Config::kColumns>(params, true).next(guess)) return;
-  __syncwarp();
-  const Interval blocks =
-      guess.blocks.within({guess.blocks.end - params.prefetched_blocks, kMaxRows});
-  const Interval keys{blocks.begin * Config::kColumns + 32 * warp + lane(),
-                      lesser(blocks.end * Config::kColumns, guess.tile.column_length)};
-  const int first = guess.tile.column_start;
-  prefetch_slots<typename Config::KeyValue>(params, params.page_size, guess.tile.batch, guess.unit,
-                                            {first + keys.begin, first + keys.end},
-                                            32 * Config::kConsumerWarps, params.dev & 4);
-  __syncwarp();
-}
-
 template <class Config>
 __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     split_kernel(const __grid_constant__ SplitParams params) {
-  auto& shared = shared_storage<SplitStorage<Config>>();
+  auto& shared = ptx::swizzled_shared<SplitStorage<Config>>();
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     if (params.box_rows) {
@@ -47,23 +31,17 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     shared.init_barriers();
     ptx::publish_to_async_proxy();
   }
+  STAMP(params, 0, 0);  // DEV
   touch_parameters(params, shared.discarded);
   __syncthreads();
-  if (warp >= kProducerWarps && params.prefetched_blocks) {
-    prefetch_first_blocks<Config>(params, shared.guesses[warp - kProducerWarps],
-                                  warp - kProducerWarps);
-  }
-  ptx::follow_previous_kernel();
+
+  if (warp > 0) ptx::follow_previous_kernel();  // the scheduler first makes a guess
 
   if (warp < kProducerWarps) {
     ptx::shrink_registers<Config::kTiling.producer_registers()>();
+    if (warp == 1) STAMP(params, 1, 0);  // DEV
     if (warp == 0) {
-      LegScheduler<Config> scheduler(params, shared);
-      if (params.plan.teams) {
-        scheduler.run(TeamPieces<Config::kColumns>(params, false));
-      } else {
-        scheduler.run(ListedPieces(params));
-      }
+      LegScheduler<Config>(params, shared).run();
     } else if (warp == 1) {
       BlockCopier<Config, true>(params, shared).run();
     } else if (warp == 2) {

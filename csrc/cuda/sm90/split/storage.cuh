@@ -10,6 +10,7 @@
 //   values    V(j)                        value copier  a consumer warp, after P(j) V(j)
 #pragma once
 
+#include "cuda/common/guessed_lengths.h"
 #include "cuda/sm90/forward.cuh"
 #include "cuda/sm90/split/params.h"
 
@@ -48,7 +49,7 @@ struct SplitStorage {
   // The query copier asks for a leg only once it has a buffer for the one before the last. That
   // bounds how far the scheduler runs ahead of the epilogue.
   Board<PlannedLeg<Config>, 8> work;
-  Piece guesses[Config::kConsumerWarps];
+  GuessedLengths lengths;
   int discarded[Config::kTiling.threads() / 32];
 
   Pipeline<1> leg_pipeline;
