@@ -26,11 +26,14 @@ FLASH_DEVICE void follow_legs(Storage& shared, Visit visit) {
   ptx::wait_for_copies<0>();
 }
 
-// A step's flags, or kHidden if the block gets none.
+inline constexpr uint32_t kNoStep = ~0u;
+
+// The flags of a block's step. A hidden block has none, unless it is the last.
 template <class Config>
 FLASH_DEVICE uint32_t flags_of(const Schedule& schedule, const PlannedLeg<Config>& leg, int block) {
   const uint32_t flags = leg.classifier.classify(schedule, leg.tile, block);
-  return block > leg.blocks.begin ? flags : (flags & ~kHidden) | Step::kEndsTile;
+  if (block == leg.blocks.begin) return (flags & ~kHidden) | Step::kEndsTile;
+  return flags & kHidden ? kNoStep : flags;
 }
 
 // The key copier also posts the steps, and reports bad pages.
@@ -105,7 +108,7 @@ class BlockCopier {
   // Waits for the buffer, unless the block is hidden.
   FLASH_DEVICE bool open_step(const PlannedLeg<Config>& leg, int block) {
     const uint32_t flags = flags_of(params_.schedule, leg, block);
-    if (flags & kHidden) return false;
+    if (flags == kNoStep) return false;
     const int fast_steps = block <= leg.fast.end ? block - leg.fast.begin : 0;
     const Step step{flags | leg.idle_warps, block * kColumns, leg.unit, fast_steps};
     pipeline().await_empty(at_);
@@ -217,7 +220,7 @@ class QueryCopier {
 #pragma unroll 1
         for (int block = leg.blocks.end - 1; block >= leg.blocks.begin; --block) {
           const uint32_t flags = flags_of(params_.schedule, leg, block);
-          if (flags & kHidden) continue;
+          if (flags == kNoStep) continue;
           prepare_options(leg.tile, {flags, block * Config::kColumns, leg.unit});
         }
       }
