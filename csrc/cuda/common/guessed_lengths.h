@@ -33,7 +33,8 @@ class GuessedLengths {
   }
 
  private:
-  static constexpr int kMostSequences = 256;
+  // With more, two thread blocks of the decode kernel would take 32 KB from L1.
+  static constexpr int kMostSequences = 160;
   int32_t lengths_[kMostSequences];
 };
 

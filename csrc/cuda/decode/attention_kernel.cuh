@@ -131,7 +131,6 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
   }
   __syncthreads();
   write_piece(params, piece, kv_head, results, poisoned);
-  __syncthreads();  // before the piece and the results are overwritten
 }
 
 // Keeps DRAM busy while the previous kernel ends. L2 is coherent, so nothing can go stale, and a
@@ -159,16 +158,12 @@ FLASH_DEVICE void prefetch_first_blocks(const Params& params, const Piece& piece
   }
 }
 
-// Writes what no piece does. False if that was all of the output.
+// Writes the rows that no piece has. False if that was all of them.
 template <class Config>
-FLASH_DEVICE bool write_the_rest(const Params& params, const Schedule<Config>& schedule) {
-  const ForwardArgs& forward = params.args;
-  if (threadIdx.x == 0) schedule.prepare_job();
-  if (forward.problem.packed() && !fill_unowned_rows<Config>(forward)) {
-    if (threadIdx.x == 0) schedule.cancel_job();
-    return false;
-  }
-  if (forward.problem.queries.used) fill_unused_rows<Config>(params);
+FLASH_DEVICE bool fill_other_rows(const Params& params) {
+  const Problem& problem = params.args.problem;
+  if (problem.packed() && !fill_unowned_rows<Config>(params.args)) return false;
+  if (problem.queries.used) fill_unused_rows<Config>(params);
   return true;
 }
 
@@ -178,41 +173,54 @@ __global__ void __launch_bounds__(kThreads, 2)
   extern __shared__ __align__(128) char shared[];
   // In shared memory, because the widest heads leave no registers for them.
   __shared__ Run run;
-  __shared__ Piece piece;
+  __shared__ Piece piece, next_piece;
+  __shared__ bool has_next;
   __shared__ GuessedLengths lengths;
   __shared__ int discarded[kWarps];
+  const Problem& problem = params.args.problem;
   const auto [worker, kv_head] = params.plan.kv_heads.divide(blockIdx.x);
   const Schedule<Config> schedule(params, lengths, worker, kv_head == 0);
-  const auto read_lengths = [&] {
-    return __syncthreads_or(lengths.read(params.args.problem, threadIdx.x, kThreads));
+  const auto have_lengths_changed = [&] {
+    return problem.keys.used && __syncthreads_or(lengths.read(problem, threadIdx.x, kThreads));
   };
   touch_parameters(params, discarded);
-  if (params.plan.guesses) read_lengths();
+  if (params.plan.guesses) {
+    have_lengths_changed();
+  } else {
+    ptx::follow_previous_kernel();
+    if (!fill_other_rows<Config>(params)) {
+      if (threadIdx.x == 0) schedule.cancel_job();
+      return;
+    }
+  }
 
-  // One loop, so that a guess and the real thing share their code.
-  bool has_waited = false, has_run = false;
-  while (true) {
-    bool has_piece = false;
-    if (has_waited || params.plan.guesses) {
-      if (!has_run && warp() == 0) {
-        const Run whole_run = schedule.find_run();
-        if (lane() == 0) run = whole_run, piece.keys.end = piece.last_end = 0;
-      }
-      has_run = true;
-      has_piece = __syncthreads_or(threadIdx.x == 0 && schedule.take_piece(run, piece));
+  bool has_piece;
+  for (bool is_guess = params.plan.guesses;; is_guess = false) {
+    if (warp() == 0) {
+      const Run whole_run = schedule.find_run();
+      if (lane() == 0) run = whole_run;
     }
-    if (!has_waited) {
-      if (has_piece && piece.read_once) prefetch_first_blocks<Config>(params, piece, kv_head);
-      ptx::follow_previous_kernel();
-      has_waited = true;
-      has_run = params.plan.guesses && !read_lengths();
-      if (!write_the_rest(params, schedule)) return;
-      if (!has_run) continue;
-    }
-    if (!has_piece) break;
+    has_piece = __syncthreads_or(threadIdx.x == 0 && schedule.take_piece(run, piece));
+    if (!is_guess) break;
+    if (has_piece && piece.read_once) prefetch_first_blocks<Config>(params, piece, kv_head);
+    ptx::follow_previous_kernel();
+    if (!have_lengths_changed()) break;
+  }
+  if (threadIdx.x == 0) schedule.prepare_job();
+  __syncwarp();
+
+  while (has_piece) {
     attend<Config>(params, piece, kv_head, shared, [&] {
-      if (threadIdx.x == 0) schedule.file_job(run, piece);
+      if (threadIdx.x == 0) {
+        schedule.file_job(run, piece);
+        has_next = schedule.take_piece_after(piece, run, next_piece);
+      }
+      __syncwarp();
     });
+    if (!has_next) break;
+    __syncthreads();  // before the piece and the results are overwritten
+    if (threadIdx.x == 0) piece = next_piece;
+    __syncthreads();
   }
 }
 

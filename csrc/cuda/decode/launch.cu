@@ -42,7 +42,10 @@ int64_t balanced_workers(const Kernel& kernel, const ForwardArgs& args, int64_t 
   const int resident = device.multiprocessors *
                        clamp(device.shared_bytes / kSharedBytes, 1, most_per_multiprocessor);
   const int tile_units = ceil_div(args.cache.capacity(), kernel.block_columns) + kTileOverheadUnits;
-  return lesser<int64_t>(resident / problem.kv_heads, tiles * tile_units);
+  const int workers = resident / problem.kv_heads;
+  // DRAM does not miss a few, and tiles that are alike then need no merge.
+  if (tiles <= workers && 16 * tiles >= 15 * workers) return tiles;
+  return lesser<int64_t>(workers, tiles * tile_units);
 }
 
 // As many as L2 keeps until they are read.

@@ -23,8 +23,9 @@ inline int merge_groups_for(int pieces) {
 
 inline int merge_threads(int value_dim) { return round_up(value_dim, 32); }
 
+// The bounds grant the registers that ptxas needs to keep those loads in flight.
 template <class Element>
-__global__ void merge_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(256, 2) merge_kernel(const __grid_constant__ Params params) {
   const Plan& plan = params.plan;
   const auto [job_and_head, first_row] = plan.tile_rows.divide(blockIdx.x);
   const auto [job_index, kv_head] = plan.kv_heads.divide(job_and_head);
@@ -37,11 +38,14 @@ __global__ void merge_kernel(const __grid_constant__ Params params) {
   const MergeJob job = plan.jobs[job_index];
   if (job.pieces <= 1) return;
   for (int row = first_row; row < job.tile.rows; row += plan.tile_rows.value()) {
-    const Partial whole = combine_pieces<kMergeLoadsInFlight>(
-        exists ? job.pieces : 0, plan.merge_groups, [&, kv_head = kv_head](int piece) {
-          const int first = piece == 0 ? job.opening : job.first + piece * job.stride;
-          return partials_of(plan).read((first + row) * plan.kv_heads.value() + kv_head, channel);
-        });
+    const auto read = [&, kv_head = kv_head](int piece) {
+      const int first = piece == 0 ? job.opening : job.first + piece * job.stride;
+      return partials_of(plan).read((first + row) * plan.kv_heads.value() + kv_head, channel);
+    };
+    const int pieces = exists ? job.pieces : 0, groups = plan.merge_groups;
+    const Partial whole = job.pieces <= groups
+                              ? combine_pieces<1>(pieces, groups, read)
+                              : combine_pieces<kMergeLoadsInFlight>(pieces, groups, read);
     if (exists && lane() < group_lanes) {
       finish<Element, true>(params.args, result_row(plan, job.tile, kv_head, row), channel, whole);
     }

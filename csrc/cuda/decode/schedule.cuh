@@ -76,15 +76,16 @@ class Schedule {
     return run;
   }
 
-  // This and the next three are called by one thread. False once the run is used up. At first,
-  // `piece` must not pause.
+  // The rest is called by one thread. This and the next are false once the run is used up.
+  FLASH_DEVICE bool take_piece_after(const Piece& piece, Run& run, Piece& next) const {
+    if (!piece.pauses()) return take_piece(run, next);
+    next = piece;
+    next.keys = {piece.keys.end, lesser(piece.keys.end + kLegKeys, piece.last_end)};
+    next.resumes = true;
+    return true;
+  }
+
   FLASH_DEVICE bool take_piece(Run& run, Piece& piece) const {
-    constexpr int kLegKeys = longest_leg(Config::kRow.types.out);
-    piece.resumes = piece.pauses();
-    if (piece.resumes) {
-      piece.keys = {piece.keys.end, lesser(piece.keys.end + kLegKeys, piece.last_end)};
-      return true;
-    }
     if (run.position >= run.end) return false;
     Sequence sequence;
     while (true) {
@@ -120,6 +121,7 @@ class Schedule {
     piece.read_once = plan_.outgrows_l2 && sequence.tiles == 1;
     piece.later_units = units - end_unit;
     piece.is_whole = first_unit == 0 && end_unit == units;
+    piece.resumes = false;
     piece.job = -1;
     if (args_.num_splits > 0) {
       const MergeJob job = fixed_job(run.sequence, sequence);
@@ -155,6 +157,8 @@ class Schedule {
   }
 
  private:
+  static constexpr int kLegKeys = longest_leg(Config::kRow.types.out);
+
   struct Sequence {
     Band band;
     int query_start, first_slot;

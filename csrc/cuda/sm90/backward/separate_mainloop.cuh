@@ -101,6 +101,7 @@ class SeparateConsumer {
       const bool exists = row < tile.row_length;
       const int64_t index = problem.statistic_index(tile.batch, head, tile.row_start + row);
       const float lse = exists ? params_.lse[index] : 0.f;
+      rows_.residue.values[half] = exists ? params_.residues[index] : 0.f;
       const float dlse = exists && params_.dlse ? params_.dlse[index] : 0.f;
       const Element* const outputs = static_cast<const Element*>(out.data) +
                                      out.offset(tile.batch, tile.row_start + row, head);
@@ -118,7 +119,6 @@ class SeparateConsumer {
         sum += dot<Element>(chunks[i], dout.chunk(row_in_tile, 32 * i + 4 * lane_column()));
       }
       rows_.row_lse.values[half] = lse;
-      rows_.residue.values[half] = exists ? params_.residues[index] : 0.f;
       rows_.offset.values[half] = exponent_offset(lse);
       rows_.delta.values[half] = delta_of(quad_sum(sum), lse, dlse);
       if (lane_column() == 0 && row < tile.row_capacity) {

@@ -91,10 +91,14 @@ struct ColumnStatistics {
       const int column = 32 * i + lane();
       offset.set(column, !extreme ? lses[i] * factor : kFolded ? 0.f : lses[i]);
       delta.set(column, deltas[i]);
-      if (extreme) residue.set(column, column < columns ? params.residues[first + column] : 0.f);
       if constexpr (kFolded) {
         if (extreme) lse_beside_offset.set(column, lses[i]);
       }
+    }
+    // Apart and rolled up, or its branches would hold back the loads above.
+#pragma unroll 1
+    for (int column = lane(); extreme && column < Config::kColumns; column += 32) {
+      residue.set(column, column < columns ? params.residues[first + column] : 0.f);
     }
     if constexpr (kFolded) ptx::publish_to_async_proxy();
     return extreme;

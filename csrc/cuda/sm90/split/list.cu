@@ -27,7 +27,7 @@ FLASH_DEVICE int class_of(const Schedule& schedule, const CutTile& cut) {
 // first, each queue's `urgent` pieces, which no worker has time for two of, must start at once.
 FLASH_DEVICE int streaming_workers(int workers, float steps, float streamed_steps,
                                    const int (&urgent)[kPieceQueues]) {
-  constexpr float kStreamedStep = 0.75f;  // few rows take less time
+  constexpr float kStreamedStep = 1.1f;  // however few its rows, it waits for DRAM
   const int all_urgent = urgent[kComputeQueue] + urgent[kStreamQueue];
   if (all_urgent > workers)
     return ceilf(workers * (urgent[kStreamQueue] * ptx::reciprocal(all_urgent)));

@@ -12,7 +12,7 @@ namespace {
 using namespace cuda;
 
 // The thread blocks of a multiprocessor take one share at a time.
-constexpr int kMergeThreads = 256, kBlocksPerShare = 4, kLoadsInFlight = 5;
+constexpr int kMergeThreads = 256, kBlocksPerShare = 3, kLoadsInFlight = 6;
 
 // As a power of two. With more, a piece's lanes would read less than a sector.
 FLASH_DEVICE int ways_for(int pieces) {
