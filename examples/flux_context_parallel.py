@@ -93,6 +93,7 @@ def main() -> None:
         found = {"prediction": prediction, "gradients": gradients}
         for (name, ours), expected in zip(found.items(), run(native, inputs, target), strict=True):
             print(f"relative error of the {name}: {(ours - expected).norm() / expected.norm():.1e}")
+    dist.barrier()  # a rank that exits right after a collective can abort in its teardown
     dist.destroy_process_group()
 
 
