@@ -44,12 +44,15 @@ def test_a_large_tensor_never_gets_the_binary_of_a_small_one(monkeypatch, gpu, e
         compiled.append(number)
         return defaultdict(lambda: lambda *_: launched.append(number))
 
-    kernel, variant, (call, *rest) = sample_launch(GPUS[gpu], "forward", torch.float16, 128, "none")
+    kernel, variant, arguments = sample_launch(GPUS[gpu], "forward", torch.float16, 128, "none")
+    schedule, call, *rest = arguments
     monkeypatch.setattr(_launch, "INTERPRETED", False)
     monkeypatch.setattr(_launch, "_binaries", {})
     monkeypatch.setattr(_launch, "compile_kernel", compile_kernel)
     monkeypatch.setattr(_launch, "describe", lambda device: GPUS[gpu])
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     for v in (call.v, _heads.readable(POOL)) * 2:
-        _launch.launch(kernel, variant, 1, torch.device("cuda:0"), call._replace(v=v), *rest)
+        _launch.launch(
+            kernel, variant, 1, torch.device("cuda:0"), schedule, call._replace(v=v), *rest
+        )
     assert launched == expected

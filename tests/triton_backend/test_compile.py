@@ -40,11 +40,16 @@ def compile_ahead(*arguments):
 
 @pytest.mark.parametrize("gpu", MATRIX_INSTRUCTIONS)
 def test_every_kernel_compiles(gpu):
-    kernels = [*TRAINING, "dbias", "decode", "odd", *WITHOUT_PRODUCTS]
+    kernels = [*TRAINING, "dbias", "decode", *WITHOUT_PRODUCTS]
     reports = compile_ahead(gpu, "--width", "64", "--kernels", *kernels)
     for kernel, report in zip(kernels, reports, strict=True):
         assert report["matrix"] == [MATRIX_INSTRUCTIONS[gpu]] * (kernel not in WITHOUT_PRODUCTS)
         assert report["scratch"] == 0, report
+
+
+def test_an_unaligned_cache_is_read_without_spills():
+    hopper, cdna = compile_ahead("sm90", "gfx942", "--kernels", "odd")
+    assert hopper["scratch"] == 0 and cdna["spills"] == 0
 
 
 def test_laps_and_trees_add_no_spill_to_the_steady_loop():

@@ -64,7 +64,7 @@ def test_the_workspace_of_fixed_splits_is_bounded(shape, sequences, rows):
     launches = record_launches(
         GPUS["sm90"], lambda: _forward.run_forward(q, k, k, problem, q, None)
     )
-    workspace = launches["forward"][2][1].out
+    workspace = launches["forward"][2][-1].out
     assert (0 if workspace is None else workspace.numel()) == rows * 2 * 64
 
 

@@ -140,7 +140,7 @@ def run_forward(
 
         call = Forward(*inputs, result, lse, sink, int(sink is not None), together, pages)
         splits = make_splits(count, problem, lse, result)
-        launch(forward_kernel, variant, programs * count, q.device, call, splits, scoring, schedule)
+        launch(forward_kernel, variant, programs * count, q.device, schedule, call, scoring, splits)
         if count > 1:
             join(splits, result, lse, schedule, variant)
     write_back(result, out)
@@ -299,7 +299,7 @@ def _attend_in_laps(
 
 @triton.jit
 def forward_kernel(
-    call: Forward, splits: Splits, scoring: Scoring, schedule: Schedule, variant: tl.constexpr
+    schedule: Schedule, call: Forward, scoring: Scoring, splits: Splits, variant: tl.constexpr
 ) -> None:
     piece = tl.program_id(0) % splits.number
     work, head_block = locate(schedule, tl.program_id(0) // splits.number, True)
