@@ -8,7 +8,7 @@ import torch
 from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 
 PAGE_SIZE = 256
-# In units of eps, what a result near 1 may have lost before it is rounded. More would move 1 itself.
+# In eps, what a result near 1 may have lost before it is rounded. More would move 1 itself.
 DRIFT = 1 / 4
 TILED_ON_GPU = pytest.param("tiled", "cuda", marks=pytest.mark.gpu)
 
