@@ -16,7 +16,7 @@ from flash_attn._verify.cases import Case
 from flash_attn.backends import neuron, selection
 from flash_attn.backends.neuron import sdk
 
-from .estimates import unknown
+from .estimates import packed_problem, unknown
 
 
 @pytest.mark.parametrize(
@@ -57,6 +57,22 @@ def test_sizes_that_cannot_compile_are_refused_by_name(q_shape, k_shape, bias_sh
     q, k = (unknown(*shape, 128) for shape in (q_shape, k_shape))
     refusal = neuron.length_refusal(q, k, Problem(1.0, bias=bias_shape and unknown(*bias_shape)))
     assert cause in refusal if cause else refusal is None
+
+
+@pytest.mark.parametrize(("sequences", "refused"), [(80_000, False), (160_000, True)])
+def test_short_packed_sequences_are_refused_only_if_one_could_take_too_many_steps(
+    sequences, refused
+):
+    x = unknown(16 * sequences, 1, 32)
+    refusal = neuron.length_refusal(x, x, packed_problem([16] * sequences))
+    assert "steps for one head" in refusal if refused else refusal is None
+
+
+def test_sequences_that_share_a_cache_each_count_its_keys():
+    q, cache = unknown(2**16, 1, 32), unknown(1, 3 * 2**19, 1, 32)
+    rows = unknown(2**15, dtype=torch.int32)
+    problem = packed_problem([2] * 2**15, cache_batch_idx=rows)._replace(cu_seqlens_k=None)
+    assert "steps for one head" in neuron.length_refusal(q, cache, problem)
 
 
 @pytest.mark.parametrize("rate", [2**-16, 0.3, 0.999])

@@ -13,6 +13,9 @@ Problem = Any  # the same framework's Problem
 # With `num_splits`, a sequence's bits must not depend on its batch. So every such call is tiled as
 # if its sequences had so many rows and keys.
 FIXED_ROWS, FIXED_KEYS = 64, 8192
+# More packed sequences are tiled as if there were so many. One of them may hold nearly all tokens,
+# and in smaller blocks would take more steps than the kernels can count.
+MOST_TYPICAL_SEQUENCES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,8 @@ class Side:
     def of(x: Array, offsets: Array | None, sequences: int, pages: int = 1) -> Side:
         if offsets is not None:
             tokens, heads = x.shape[:2]
-            return Side(tokens, tokens, max(-(-tokens // max(sequences, 1)), 1), heads)
+            among = min(max(sequences, 1), MOST_TYPICAL_SEQUENCES)
+            return Side(tokens, tokens, max(-(-tokens // among), 1), heads)
         rows, slots, heads = x.shape[:3]
         return Side(rows * slots, pages * slots, max(pages * slots, 1), heads)
 
@@ -55,6 +59,8 @@ class Settings:
     keep_scale: float
 
     packed: bool
+    # No two sequences then share a key, as they may in a cache.
+    packed_keys: bool
     segmented: bool
     # Without a score option, segments or dropout.
     plain: bool
@@ -89,6 +95,7 @@ class Settings:
             drop_threshold=dropout_threshold(problem.dropout_p),
             keep_scale=1 / (1 - float(problem.dropout_p)),
             packed=offsets is not None,
+            packed_keys=problem.cu_seqlens_k is not None,
             segmented=segmented,
             plain=not (heads_apart or segmented or problem.softcap)
             and problem.alibi_slopes is None,

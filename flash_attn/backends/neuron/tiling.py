@@ -111,8 +111,7 @@ class Tiling:
 def refusal(settings: Settings, bias_shape: tuple[int, ...] | None) -> str | None:
     """What is beyond the kernels' 32-bit arithmetic or their memory, on one core or on two."""
     queries, keys, tiling = settings.queries, settings.keys, Tiling.of(settings, 1)
-    seen = min(keys.room, max(settings.upper - settings.lower, 0) + tiling.tokens)
-    steps = tiling.blocks * ceil_div(seen, max(tiling.interior, default=tiling.edge))
+    steps = _most_steps(settings, tiling)
     sizes = [
         ("tokens in q", queries.tokens, MAX_POSITIONS),
         ("tokens in k", max(keys.tokens, keys.room), MAX_POSITIONS),
@@ -129,6 +128,18 @@ def refusal(settings: Settings, bias_shape: tuple[int, ...] | None) -> str | Non
         if size > limit:
             return f"{size} {what} are over its limit of {limit}: divide the batch or the sequence"
     return None
+
+
+def _most_steps(settings: Settings, tiling: Tiling) -> int:
+    """Of the widest windows in one lane, whatever the lengths on the device are."""
+    keys, width = settings.keys, max(tiling.interior, default=tiling.edge)
+    seen = min(keys.room, max(settings.upper - settings.lower, 0) + tiling.tokens)
+    steps = tiling.blocks * ceil_div(seen, width)
+    if not settings.packed_keys:
+        return steps
+    # A key meets only its own sequence's blocks, and each block has at most one partial window.
+    longest = ceil_div(settings.queries.room, tiling.tokens)
+    return min(steps, longest * ceil_div(keys.tokens, width) + tiling.blocks)
 
 
 def _block_tokens(settings: Settings, members: int, step_tiles: int) -> int:
