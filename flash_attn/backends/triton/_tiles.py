@@ -226,6 +226,8 @@ def _variant(
     # Each option takes registers, and softcap's derivative takes a whole tile of them.
     if crowded or paged or tree:
         tile = tile._replace(step=min(tile.step, 64), registers=None)
+    if tree and family == "blackwell":
+        tile = tile._replace(step=SMALLEST_TILE)
     if general and kernel in ("dq", "dkdv"):
         shortest = kernel == "dkdv" and width > WIDTHS[0]
         tile = tile._replace(step=min(tile.step, SMALLEST_TILE if shortest else 32))
