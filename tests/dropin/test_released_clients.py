@@ -95,6 +95,8 @@ def fmha(site):
         for operator in (fmha.flash._flash_fwd, fmha.flash._flash_bwd):
             operator.register_kernel("cpu", operator._init_fn)
         fmha.flash.FwOp.SUPPORTED_DEVICES.add("cpu")
+        # It refuses a GPU unless its own extension loads, which needs CUDA 12 and is not used here.
+        patch.setattr(fmha.common, "_built_with_cuda", True)
         yield fmha
     for name in [name for name in sys.modules if name.partition(".")[0] == "xformers"]:
         del sys.modules[name]  # or diffusers would find it

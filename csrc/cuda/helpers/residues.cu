@@ -7,7 +7,6 @@
 #include "cuda/common/softmax.cuh"
 #include "cuda/common/store_rows.cuh"
 #include "cuda/helpers/residues.h"
-#include "cuda/host/call.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mma_sync.cuh"
 
@@ -171,7 +170,7 @@ void find_residues(const BackwardArgs& args, float* residues, int multiprocessor
   if (blocks == 0) return;
   launch(with_element(args.problem.types.q, [](auto x) { return residue_kernel<decltype(x)>; }),
          {dim3(lesser<int64_t>(blocks, kResidueBlocks * multiprocessors)), kResidueThreads},
-         ResidueJob{as_tiles_see_it(args.problem), args.q, args.k, args.lse, residues}, queue);
+         ResidueJob{args.problem, args.q, args.k, args.lse, residues}, queue);
 }
 
 }  // namespace flash::cuda

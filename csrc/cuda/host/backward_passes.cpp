@@ -87,7 +87,11 @@ void enqueue_backward(const Route& route, const BackwardLauncher& launcher, Back
                       const Call& call) {
   float* const residues = call.workspace.take<float>(args.problem.statistic_count());
   args.residues = residues;
-  if (call.queue) find_residues(args, residues, call.device.multiprocessors, *call.queue);
+  if (call.queue) {
+    BackwardArgs tiled = args;
+    tiled.problem = as_tiles_see_it(args.problem);
+    find_residues(tiled, residues, call.device.multiprocessors, *call.queue);
+  }
   const BackwardPasses passes(launcher, args, call);
   for (const auto& [kernel, _] : route) {
     if (kernel->pass == Pass::kQueryGradient) {
