@@ -27,7 +27,7 @@ struct HeadMap {
 // Boxes are `box_rows` by one panel. The tensor must not be empty.
 HeadMap head_map(const HeadTensor& tensor, DType dtype, int rows, int channels, int box_rows);
 
-// `sizes` and corners are (channel, slot, head, page). Only the channels may run out of bounds.
+// `sizes` and corners are (channel, slot, head, page). What does not exist reads as zeros.
 CUtensorMap page_map(const HeadTensor& pages, DType dtype, std::array<int, 4> sizes, int box_rows);
 
 // Whether bias_map() can describe the bias, and the kernels take it as it is.
