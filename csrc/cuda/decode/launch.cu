@@ -17,7 +17,7 @@ bool only_streams(const ForwardArgs& args, const DeviceInfo& device) {
   const bool has_masks = problem.bias.data || problem.keys.segment_ids;
   return !has_masks && cache.table_width == 1 && cache.page_size >= kLongSequence &&
          problem.kv_heads <= 16 && int64_t{problem.queries.rows} * problem.group() <= kWarpRows &&
-         outgrows_l2(args, device);
+         outgrows_l2(problem, device);
 }
 
 int64_t most_tiles(const Problem& problem) {
@@ -93,7 +93,7 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
           .tile_rows = Divisor(tile_rows),
           .most_units = int(kMaxRows / tiles),
           .share = share,
-          .outgrows_l2 = outgrows_l2(args, device),
+          .outgrows_l2 = outgrows_l2(args.problem, device),
           .has_legs = has_legs,
           .guesses = GuessedLengths::suffice_for(args),
           .prefetched_blocks = prefetched_blocks(workers * problem.kv_heads, device),
@@ -111,7 +111,7 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
 
 void enqueue(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
   ForwardArgs forward = with_pages(args);
-  const Problem& problem = forward.problem = as_tiles_see_it(args.problem, args.cache);
+  const Problem& problem = forward.problem;
   if (args.num_splits == 0 && is_too_short_to_split(kernel, forward, call.device)) {
     forward.num_splits = 1;
   }

@@ -14,6 +14,7 @@ Problem as_tiles_see_it(const Problem& problem, const CacheLayout& cache) {
 
 ForwardArgs with_pages(const ForwardArgs& args) {
   ForwardArgs paged = args;
+  paged.problem = as_tiles_see_it(args.problem, args.cache);
   if (!args.cache.has_table()) {
     paged.cache.pages = args.problem.batch;
     paged.cache.page_size = args.problem.keys.rows;
@@ -21,12 +22,8 @@ ForwardArgs with_pages(const ForwardArgs& args) {
   return paged;
 }
 
-bool outgrows_l2(const ForwardArgs& args, const DeviceInfo& device) {
-  const Problem& problem = args.problem;
-  const double keys = double(problem.keys.starts ? 1 : problem.batch) * args.cache.capacity();
-  return keys * problem.kv_heads * (problem.head_dim + problem.value_dim) *
-             bytes_of(problem.types.kv) >
-         device.l2_bytes;
+bool outgrows_l2(const Problem& problem, const DeviceInfo& device) {
+  return most_kv_bytes(problem) > device.l2_bytes;
 }
 
 Schedule Call::plan(const Kernel& kernel, const Problem& problem, Part part,

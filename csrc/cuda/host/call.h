@@ -30,11 +30,11 @@ struct TileOrder {
 // A paged call has as many keys as its table has slots. One without scores has no bias or segments.
 Problem as_tiles_see_it(const Problem& problem, const CacheLayout& cache = {});
 
-// For kernels that know only pages: without a table, each sequence owns one.
+// The same, for kernels that know only pages: without a table, each sequence owns one.
 ForwardArgs with_pages(const ForwardArgs& args);
 
-// Whether the keys and values may be more than L2 holds. `args` are with_pages().
-bool outgrows_l2(const ForwardArgs& args, const DeviceInfo& device);
+// Whether the keys and values may be more than L2 holds. `problem` is as_tiles_see_it().
+bool outgrows_l2(const Problem& problem, const DeviceInfo& device);
 
 // Without a queue, a call launches nothing and only takes what it would need from `workspace`.
 struct Call {

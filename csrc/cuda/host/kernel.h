@@ -13,6 +13,13 @@ constexpr bool fit_together(int blocks, int bytes, int limit) {
   return blocks * (bytes + kReserved) <= limit + kReserved;
 }
 
+// What a kernel reads of K and V if every sequence is full and each key is read once.
+inline double most_kv_bytes(const Problem& problem) {
+  const double keys = double(problem.keys.starts ? 1 : problem.batch) * problem.keys.rows;
+  return keys * problem.kv_heads * (problem.head_dim + problem.value_dim) *
+         bytes_of(problem.types.kv);
+}
+
 // What compiling a row gave.
 struct CompiledKernel {
   const void* function;

@@ -56,9 +56,7 @@ bool has_few_queries(const Problem& problem, const Kernel& decode) {
 bool needs_wgmma(const Problem& problem) {
   constexpr double kLargeWork = 16 * 48e6;  // rows times bytes
   const int64_t rows = mean_rows(problem, problem.queries) * problem.group();
-  const double keys = double(problem.keys.starts ? 1 : problem.batch) * problem.keys.rows;
-  const double bytes =
-      keys * problem.kv_heads * (problem.head_dim + problem.value_dim) * bytes_of(problem.types.kv);
+  const double bytes = most_kv_bytes(problem);
   const bool reads_masks = problem.bias.data || problem.keys.segment_ids;
   return rows > (problem.value_dim > 128 ? 4 : 16) && rows * bytes >= kLargeWork && !reads_masks;
 }

@@ -41,8 +41,8 @@ void count_in_chunks(SplitParams& params) {
 }  // namespace
 
 void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
-  ForwardArgs paged = with_pages(args);
-  const Problem& problem = paged.problem = as_tiles_see_it(args.problem, args.cache);
+  const ForwardArgs paged = with_pages(args);
+  const Problem& problem = paged.problem;
   const TileShape shape{kernel.tile_rows, kernel.block_columns, kernel.value_dim};
   const PieceSchedule planned =
       plan_pieces(problem, args.num_splits, share, shape, call.machine(kernel), call.workspace);
@@ -53,7 +53,7 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
   params.units_per_stream = Divisor(schedule.units_per_stream);
   params.page_size = Divisor(greater(params.cache.page_size, 1));
   params.scale_log2 = problem.scale * kLog2e;
-  params.outgrows_l2 = outgrows_l2(params, call.device);
+  params.outgrows_l2 = outgrows_l2(problem, call.device);
   params.guesses = plan.teams && GuessedLengths::suffice_for(params) && !problem.keys.segment_ids;
   params.has_key_bias = problem.bias.data && problem.bias.query_stride == 0 &&
                         (problem.bias.head_stride == 0 || schedule.heads_per_unit == 1);
