@@ -1,6 +1,9 @@
-"""The field cases that an emulated backend runs: each test with its arguments."""
+"""The cases that an emulated backend runs: each test with its arguments."""
+
+import torch
 
 from conformance import test_field_cases as field
+from conformance import test_large_scores as large_scores
 
 FIELD_CASES = [
     (field.test_rows_without_keys, 2, 3),
@@ -17,4 +20,13 @@ FIELD_CASES = [
     (field.test_misaligned_views, "offset"),
     (field.test_misaligned_views, "narrowed"),
     (field.test_recomputation_keeps_the_mask, "non-reentrant", 1.0),
+]
+
+LARGE_SCORES = [
+    *((large_scores.test_equal_scores_share_the_gradient, *x) for x in large_scores.EQUAL_SCORES),
+    (large_scores.test_equal_scores_of_inexact_products_share_the_gradient,),
+    (large_scores.test_pieces_of_equal_scores_weigh_by_their_keys,),
+    (large_scores.test_rows_hidden_by_a_finite_bias_have_eager_gradients, -1e9),
+    (large_scores.test_rows_hidden_by_a_finite_bias_have_eager_gradients, torch.finfo().min),
+    (large_scores.test_a_large_lse_of_more_keys_is_trusted,),
 ]

@@ -15,6 +15,7 @@ from . import build
 
 SHARED_BYTES = {"roomy": 163 << 10, "compact": COMPACT_BYTES}
 HOPPER_BYTES = 227 << 10
+MULTIPROCESSORS = 6
 
 
 class EmulatedBackend(Sm80Backend):
@@ -38,11 +39,11 @@ def emulated_sm90():
 
 
 @contextlib.contextmanager
-def emulated(name, shared_bytes, multiprocessors=6):
+def emulated(name, shared_bytes):
     """Puts the emulator under a backend's name, and gives its controls."""
     backend = EmulatedBackend(name)
     gpu = backend.module.emulator
-    gpu.reset(multiprocessors, shared_bytes)
+    gpu.reset(MULTIPROCESSORS, shared_bytes)
     # This fills `torch.empty` with NaN, but must not make every backward a deterministic one.
     torch.use_deterministic_algorithms(True)
     unaware = mock.patch.object(private, "deterministic_algorithms", lambda: False)

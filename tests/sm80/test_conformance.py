@@ -5,9 +5,8 @@ import os
 import pytest
 import torch
 from conformance import catalog, checks
-from conformance import test_large_scores as large_scores
 from conformance import test_long_rows as long_rows
-from conformance.for_emulators import FIELD_CASES
+from conformance.for_emulators import FIELD_CASES, LARGE_SCORES
 from cuda_emulator import SHARED_BYTES
 from stress import corruption, draws, trials
 
@@ -39,16 +38,6 @@ def test_field_case(emulated, monkeypatch, call):
     test, *arguments = call
     test("sm80", "cpu", *arguments)
     assert emulated.launched
-
-
-LARGE_SCORES = [
-    *((large_scores.test_equal_scores_share_the_gradient, *x) for x in large_scores.EQUAL_SCORES),
-    (large_scores.test_equal_scores_of_inexact_products_share_the_gradient,),
-    (large_scores.test_pieces_of_equal_scores_weigh_by_their_keys,),
-    (large_scores.test_rows_hidden_by_a_finite_bias_have_eager_gradients, -1e9),
-    (large_scores.test_rows_hidden_by_a_finite_bias_have_eager_gradients, torch.finfo().min),
-    (large_scores.test_a_large_lse_of_more_keys_is_trusted,),
-]
 
 
 @pytest.mark.parametrize("call", LARGE_SCORES, ids=lambda call: call[0].__name__)

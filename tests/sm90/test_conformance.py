@@ -2,7 +2,7 @@
 
 import pytest
 from conformance import catalog, checks
-from conformance.for_emulators import FIELD_CASES
+from conformance.for_emulators import FIELD_CASES, LARGE_SCORES
 from stress import corruption, trials
 
 
@@ -19,6 +19,13 @@ def test_contract(emulated, check):
 @pytest.mark.parametrize("call", FIELD_CASES, ids=lambda call: call[0].__name__)
 def test_field_case(emulated, monkeypatch, call):
     monkeypatch.setenv("FLASH_ATTN_BACKEND", "sm90")
+    test, *arguments = call
+    test("sm90", "cpu", *arguments)
+    assert emulated.launched
+
+
+@pytest.mark.parametrize("call", LARGE_SCORES, ids=lambda call: call[0].__name__)
+def test_large_scores(emulated, call):
     test, *arguments = call
     test("sm90", "cpu", *arguments)
     assert emulated.launched

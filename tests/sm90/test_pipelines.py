@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from conformance import catalog, test_large_scores
+from conformance import catalog
 from conformance.checks import check_case
 from serving import calls
 from serving.calls import Scenario
@@ -94,15 +94,6 @@ def test_a_wrong_guess_at_the_lengths_is_harmless(emulated, queries, kernel, gue
     emulated.stale_address, emulated.stale_values = call["cache_seqlens"].data_ptr(), guess
     calls.check(call)
     assert [name.split("_")[0] for name in emulated.launched] == [kernel]
-
-
-@pytest.mark.parametrize(("case", "factor"), test_large_scores.EQUAL_SCORES)
-def test_equal_scores_share_the_gradient(emulated, case, factor):
-    test_large_scores.test_equal_scores_share_the_gradient("sm90", "cpu", case, factor)
-
-
-def test_rows_hidden_by_a_finite_bias(emulated):
-    test_large_scores.test_rows_hidden_by_a_finite_bias_have_eager_gradients("sm90", "cpu", -1e9)
 
 
 def test_emulator_notices_keys_that_are_read_before_they_land(emulated):
