@@ -7,7 +7,7 @@ import itertools
 from build_tools.kernel_table import ELEMENTS, Kernel
 from flash_attn._core.features import CACHES, TRAINING
 
-_MASKS = frozenset({"bias", "segment_ids", "tree_mask"})
+_MASKS = frozenset({"bias", "segment_ids", "tree_mask", "attention_chunk"})
 _FEATURES = (TRAINING | CACHES) - _MASKS - {"dropout"}
 # (head size, value size)
 _SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))

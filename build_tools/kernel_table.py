@@ -29,17 +29,18 @@ class Kernel:
     variant: str = ""  # the end of its name, such as _plain
     unaligned: bool = False
     arguments: str = ""  # of the family's KernelConfig, after the row
+    tile: str = ""  # follows the variant in the name, for kernels that share a unit
 
     @property
     def unit(self) -> str:
-        """Kernels that differ only in their pass are compiled together."""
+        """Kernels that differ only in their pass or `tile` are compiled together."""
         size = f"d{self.head_dim}" + f"v{self.value_dim}" * (self.value_dim != self.head_dim)
         types = self.types[0] if len(set(self.types)) == 1 else "_".join(self.types)
         return f"{types}_{size}{self.variant}"
 
     @property
     def name(self) -> str:
-        return f"{self.computes}_{self.unit}"
+        return f"{self.computes}_{self.unit}{self.tile}"
 
     @property
     def is_backward(self) -> bool:

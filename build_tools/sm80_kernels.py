@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from build_tools.kernel_table import ELEMENTS, Kernel
-from flash_attn._core.features import BASIC, CACHES, TRAINING
+from flash_attn._core.features import BASIC, CACHES, PATTERNS, TRAINING
 
 _DIMS = (64, 96, 128, 192, 256)
 _PASSES = ("forward", "dqkv", "dq")
@@ -22,7 +22,7 @@ _ROOMY = {
 
 def _kernel(dim: int, element: str, general: bool, room: str, computes: str) -> Kernel:
     variant = f"_{'general' if general else 'plain'}_{room}"
-    features, types = TRAINING if general else BASIC, (element, element, element)
+    features, types = TRAINING | PATTERNS if general else BASIC, (element, element, element)
     if computes == "forward":
         # Every thread loads here, and a plain forward has no registers left to look pages up with.
         # Neither splits keys, which `num_splits` allows.

@@ -62,6 +62,20 @@ const T* data_of(py::handle tensor) {
   return tensor.is_none() ? nullptr : static_cast<const T*>(view_of(tensor).data);
 }
 
+CellMask read_mask(Fields& from) {
+  const py::handle cells = FLASH_FIELD(from, mask_cells), bitmaps = FLASH_FIELD(from, mask_bitmaps),
+                   intervals = FLASH_FIELD(from, mask_intervals);
+  if (cells.is_none()) return {};
+  const TensorView table = view_of(cells);
+  return {.cells = static_cast<const int32_t*>(table.data),
+          .bitmaps = data_of<uint32_t>(bitmaps),
+          .intervals = data_of<int32_t>(intervals),
+          .batch = int(table.shape[0]),
+          .heads = int(table.shape[1]),
+          .bitmap_count = bitmaps.is_none() ? 0 : int(view_of(bitmaps).shape[0]),
+          .interval_count = intervals.is_none() ? 0 : int(view_of(intervals).shape[3])};
+}
+
 Problem read_problem(Fields& from, const TensorView& q, const TensorView& k, const TensorView& v,
                      const TensorView& out) {
   const TensorView query_starts = view_of(FLASH_FIELD(from, cu_seqlens_q));
@@ -95,7 +109,9 @@ Problem read_problem(Fields& from, const TensorView& q, const TensorView& k, con
                   .keep_scale = float(1 / (1 - dropout_p)),
                   .batch_offset = FLASH_FIELD(from, batch_offset).cast<int>(),
                   .head_offset = FLASH_FIELD(from, head_offset).cast<int>(),
-                  .deterministic = FLASH_FIELD(from, deterministic).cast<bool>()};
+                  .deterministic = FLASH_FIELD(from, deterministic).cast<bool>(),
+                  .attention_chunk = FLASH_FIELD(from, attention_chunk).cast<int>(),
+                  .mask = read_mask(from)};
 
   if (const TensorView slopes = view_of(FLASH_FIELD(from, alibi_slopes))) {
     problem.alibi_slopes = static_cast<const float*>(slopes.data);
@@ -106,6 +122,11 @@ Problem read_problem(Fields& from, const TensorView& q, const TensorView& k, con
     problem.tree_mask = static_cast<const uint8_t*>(tree.data);
     problem.tree_batch_stride = tree.shape[0] == 1 ? 0 : int(tree.shape[1] * tree.shape[2]);
   }
+  problem.has_qv = !FLASH_FIELD(from, qv).is_none();
+  problem.has_indices = !FLASH_FIELD(from, indices).is_none();
+  problem.has_descale = !FLASH_FIELD(from, q_descale).is_none() ||
+                        !FLASH_FIELD(from, k_descale).is_none() ||
+                        !FLASH_FIELD(from, v_descale).is_none();
   return problem;
 }
 

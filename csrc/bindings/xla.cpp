@@ -18,7 +18,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     StructMember<double>("scale"), StructMember<double>("softcap"),
     StructMember<double>("dropout_p"), StructMember<int64_t>("lower"),
     StructMember<int64_t>("upper"), StructMember<bool>("bottom_right"),
-    StructMember<bool>("deterministic"));
+    StructMember<bool>("deterministic"), StructMember<int64_t>("attention_chunk"));
 
 namespace flash {
 namespace {
@@ -149,7 +149,8 @@ void bind_xla(py::module_& module) {
                             .lower = options["lower"].cast<int64_t>(),
                             .upper = options["upper"].cast<int64_t>(),
                             .bottom_right = options["bottom_right"].cast<bool>(),
-                            .deterministic = options["deterministic"].cast<bool>()},
+                            .deterministic = options["deterministic"].cast<bool>(),
+                            .attention_chunk = options["attention_chunk"].cast<int64_t>()},
                            device);
   });
 }

@@ -33,6 +33,7 @@ class Reader {
     read_side(problem_.keys, "cu_seqlens_k", "seqused_k", "segment_ids_k");
     require(!problem_.queries.starts == !problem_.keys.starts, "cu_seqlens_k", " needs its pair");
     read_options(options);
+    read_mask(problem_.mask);
   }
 
   const Problem& problem() const { return problem_; }
@@ -152,6 +153,30 @@ class Reader {
     side.segment_ids = array<int64_t>(segment_ids, DataType::U32, {problem_.batch, side.rows, 2});
   }
 
+  void read_mask(CellMask& mask) const {
+    const Buffer* cells = find("mask_cells");
+    if (!cells) return;
+    constexpr int kCell = CellMask::kCell;
+    const int64_t rows = ceil_div(problem_.queries.rows, kCell), keys = problem_.keys.rows;
+    const int64_t columns = ceil_div(problem_.keys.rows, kCell);
+    broadcast_strides<4>(*cells, {problem_.batch, problem_.heads, rows, columns});
+    mask.batch = cells->shape[0];
+    mask.heads = cells->shape[1];
+    mask.cells =
+        array<int32_t>(cells->name, DataType::S32, {mask.batch, mask.heads, rows, columns});
+    if (const Buffer* intervals = find("mask_intervals")) {
+      require(intervals->shape.size() == 5, intervals->name, " has the wrong rank");
+      mask.interval_count = intervals->shape[3];
+      mask.intervals = array<int32_t>(intervals->name, DataType::S32,
+                                      {mask.batch, mask.heads, keys, mask.interval_count, 2});
+    } else {
+      const Buffer& bitmaps = get("mask_bitmaps");
+      require(bitmaps.shape.size() == 4, bitmaps.name, " has the wrong rank");
+      mask.bitmap_count = bitmaps.shape[0];
+      mask.bitmaps = array<uint32_t>(bitmaps.name, DataType::S32, {mask.bitmap_count, 2, kCell, 2});
+    }
+  }
+
   void read_options(const Options& options) {
     problem_.scale = options.scale;
     problem_.lower = clamp<int64_t>(options.lower, -kMaxRows, kMaxRows);
@@ -159,6 +184,7 @@ class Reader {
     problem_.bottom_right = options.bottom_right;
     problem_.softcap = options.softcap;
     problem_.deterministic = options.deterministic;
+    problem_.attention_chunk = clamp<int64_t>(options.attention_chunk, 0, kMaxRows);
     problem_.bias = scores("bias");
     problem_.sink = array<float>("sink", DataType::F32, {problem_.heads});
     if (const Buffer* slopes = find("alibi_slopes")) {

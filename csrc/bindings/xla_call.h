@@ -18,12 +18,13 @@ struct Buffer {
 };
 
 struct Options {
-  static constexpr size_t kCount = 8;
+  static constexpr size_t kCount = 9;
 
   std::string_view family;
   double scale, softcap, dropout_p;
   int64_t lower, upper;
   bool bottom_right, deterministic;
+  int64_t attention_chunk;
 };
 
 // These throw std::invalid_argument for a buffer that is missing, does not fit the others or is

@@ -10,7 +10,8 @@ enum BlockFlag : uint32_t {
   kHidden = 1,  // no row sees any of it
   kCrossesBand = 2,
   kMixesSegments = 4,
-  kFirstFreeFlag = 8,  // a kernel may keep its own from here on
+  kCrossesCells = 8,    // of a Mask
+  kFirstFreeFlag = 16,  // a kernel may keep its own from here on
 };
 
 // What a run of rows sees through a band. Rows that do not exist see nothing, and hide nothing.
@@ -32,21 +33,25 @@ struct Sight {
 };
 
 // The blocks of one tile of a Schedule. Each source of masks narrows range() and adds its flags to
-// classify(). Without `kSegments`, segment IDs are compiled out. A `kRows` of 0 stands for the
-// schedule's.
-template <int kRows, int kColumns, bool kSegments>
+// classify(). Without `kSegments` and `kCells`, segment IDs and Masks are compiled out. A `kRows`
+// of 0 stands for the schedule's.
+template <int kRows, int kColumns, bool kSegments, bool kCells = false>
 class TileBlocks {
  public:
   TileBlocks() = default;
 
   // A backward `masks_absent_rows`, since their recomputed weights may overflow.
   FLASH_INLINE TileBlocks(const Schedule& schedule, const Tile& tile, const Band& band,
-                          bool masks_absent_rows) {
+                          bool masks_absent_rows, int head = 0) {
     const int rows = kRows ? kRows : schedule.tile_rows;
     index_ = tile.batch * schedule.tiles_per_sequence + tile.row / rows;
     const Sight sight = Sight::of(band, tile.row, rows);
     range_ = blocks_of(sight.of_any, kColumns);
-    if (has_segments(schedule)) range_ = range_.within(schedule.matching_blocks[index_]);
+    if (has_segments(schedule)) range_ = range_.within(schedule.matching_blocks[index_].in_part);
+    if (has_cells(schedule)) {
+      map_ = schedule.maps.index(tile.batch, head, tile.row / rows);
+      range_ = range_.within(schedule.maps.summaries[map_].hull);
+    }
     unmasked_ = masks_absent_rows && tile.row + rows > band.rows ? Interval{0, 0} : sight.of_all;
   }
 
@@ -56,9 +61,21 @@ class TileBlocks {
   // Every block outside it is hidden.
   FLASH_INLINE Interval range() const { return range_; }
 
-  // A run of blocks that are full, for a loop that asks about none of them.
+  // The highest of `blocks` that a Mask does not hide, or else the one below them all.
+  FLASH_INLINE int highest_of(const Schedule& schedule, Interval blocks) const {
+    return has_cells(schedule) ? map(schedule).highest_seen(blocks) : blocks.end - 1;
+  }
+
+  // Of a part of full_run(), from the top: how many that are not hidden come before one that is
+  // masked.
+  FLASH_INLINE int count_full(const Schedule& schedule, Interval blocks) const {
+    return has_cells(schedule) ? map(schedule).count_full_from_top(blocks) : blocks.size();
+  }
+
+  // A run of blocks that are full but for a Mask, for a loop that asks about none of them.
   FLASH_INLINE Interval full_run(const Schedule& schedule) const {
-    return has_segments(schedule) ? Interval{0, 0} : whole_blocks_of(unmasked_, kColumns);
+    const Interval run = whole_blocks_of(unmasked_, kColumns);
+    return has_segments(schedule) ? run.within(schedule.matching_blocks[index_].wholly) : run;
   }
 
   // A hidden block has the flags of the masks that hide it too, so it may still be visited. Outside
@@ -72,6 +89,10 @@ class TileBlocks {
       if (!rows.may_match(columns)) flags |= kHidden;
       if (!rows.all_match(columns)) flags |= kMixesSegments;
     }
+    if (has_cells(schedule)) {
+      const auto [seen, partial] = map(schedule).of(block);
+      flags |= !seen ? kHidden | kCrossesCells : partial ? kCrossesCells : 0;
+    }
     return flags;
   }
 
@@ -80,8 +101,15 @@ class TileBlocks {
     return kSegments && schedule.tile_segments;
   }
 
+  static FLASH_INLINE bool has_cells(const Schedule& schedule) {
+    return kCells && schedule.maps.words;
+  }
+  FLASH_INLINE BlockMap map(const Schedule& schedule) const {
+    return BlockMap(schedule.maps.words_of(map_));
+  }
+
   Interval range_, unmasked_;
-  int index_;  // into the schedule's tables
+  int index_, map_;  // into the schedule's tables
 };
 
 }  // namespace flash

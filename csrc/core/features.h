@@ -30,6 +30,11 @@ enum class Feature {
   kCacheLeftpad,
   kNumSplits,
   kTreeMask,
+  kAttentionChunk,
+  kMask,
+  kQv,
+  kIndices,
+  kDescale,
   kCount
 };
 
@@ -53,7 +58,12 @@ inline constexpr const char* kFeatureNames[] = {"causal",
                                                 "cache_batch_idx",
                                                 "cache_leftpad",
                                                 "num_splits",
-                                                "tree_mask"};
+                                                "tree_mask",
+                                                "attention_chunk",
+                                                "mask",
+                                                "qv",
+                                                "indices",
+                                                "descale"};
 static_assert(sizeof(kFeatureNames) / sizeof(kFeatureNames[0]) == int(Feature::kCount));
 
 class Features {
@@ -86,11 +96,13 @@ class Features {
   uint64_t bits_ = 0;
 };
 
-// They change a score between the GEMM and the softmax. A kernel that has them is "general". A
+// They change a score between the GEMM and the softmax. A kernel that has them all is "general". A
 // plain one takes its row maxima before scaling, which needs a positive scale.
 inline constexpr Features kScoreOptions = {Feature::kNonpositiveScale, Feature::kSoftcap,
                                            Feature::kAlibiSlopes, Feature::kBias,
                                            Feature::kDropout};
+// A kernel may have one of these as its sole score option, and then applies it without asking.
+inline constexpr Features kSoleOptions = {Feature::kSoftcap, Feature::kAlibiSlopes};
 
 inline constexpr Features kCacheFeatures = {Feature::kBlockTable, Feature::kCacheBatchIdx,
                                             Feature::kCacheLeftpad, Feature::kNumSplits};
@@ -118,6 +130,11 @@ inline Features features_of(const Problem& problem) {
   features.add(Feature::kLearnableSink, problem.sink);
   features.add(Feature::kDropout, problem.rng_state);
   features.add(Feature::kTreeMask, problem.tree_mask);
+  features.add(Feature::kAttentionChunk, problem.attention_chunk > 0);
+  features.add(Feature::kMask, problem.mask.cells);
+  features.add(Feature::kQv, problem.has_qv);
+  features.add(Feature::kIndices, problem.has_indices);
+  features.add(Feature::kDescale, problem.has_descale);
   return features;
 }
 

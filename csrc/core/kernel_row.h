@@ -8,7 +8,7 @@
 namespace flash {
 
 struct KernelRow {
-  const char* family;  // "sm90", "sm80", "decode", "hip"
+  const char* family;  // "sm90", "sm80", "decode", "short", "medium", "hip"
   const char* name;
   Pass pass;
   ElementTypes types;
@@ -16,9 +16,13 @@ struct KernelRow {
   Features features;
   bool unaligned = false;  // whether it takes any ForwardArgs::alignment
 
-  constexpr bool is_general() const { return features.has_any(kScoreOptions); }
+  constexpr bool is_general() const {
+    return features.without(kSoleOptions).has_any(kScoreOptions);
+  }
+  constexpr bool has_sole(Feature option) const { return !is_general() && features.has(option); }
 
   constexpr bool takes(const Problem& problem, Features needed) const {
+    if (!is_general() && features.without(needed).has_any(kSoleOptions)) return false;
     return types == problem.types && head_dim >= problem.head_dim &&
            value_dim >= problem.value_dim && needed.without(features).empty();
   }

@@ -1,4 +1,4 @@
-// Causal masks, windows and sequence ends, as intervals of visible positions.
+// Causal masks, windows, chunks and sequence ends, as intervals of visible positions.
 #pragma once
 
 #include "core/problem.h"
@@ -21,8 +21,13 @@ struct Interval {
 // Row r of a score matrix sees the columns in [r + lower, r + upper] that exist.
 struct Band {
   int rows, columns, lower, upper;
+  // Unless `chunk` is 0, it sees only those that lie in its own chunk. Row 0 and column 0 lie at
+  // these positions, of which one is 0.
+  int chunk, row_position, column_position;
 
-  FLASH_INLINE Band transposed() const { return {columns, rows, -upper, -lower}; }
+  FLASH_INLINE Band transposed() const {
+    return {columns, rows, -upper, -lower, chunk, column_position, row_position};
+  }
 
   FLASH_INLINE Interval seen_by(int row) const { return between(row, row); }
 
@@ -37,7 +42,12 @@ struct Band {
  private:
   FLASH_INLINE int last_row(int first, int count) const { return lesser(first + count, rows) - 1; }
   FLASH_INLINE Interval between(int left_row, int right_row) const {
-    return {greater(left_row + lower, 0), lesser(right_row + upper + 1, columns)};
+    const Interval seen{greater(left_row + lower, 0), lesser(right_row + upper + 1, columns)};
+    return chunk ? seen.within({chunk_start(left_row), chunk_start(right_row) + chunk}) : seen;
+  }
+  FLASH_INLINE int chunk_start(int row) const {
+    const int position = row + row_position, rest = position % chunk;
+    return position - (rest < 0 ? rest + chunk : rest) - column_position;
   }
 };
 
@@ -46,10 +56,16 @@ FLASH_INLINE int diagonal_shift(const Problem& problem, int query_length, int ke
   return problem.bottom_right ? key_length - query_length : 0;
 }
 
-// The band of one sequence, with queries as rows.
-FLASH_INLINE Band make_band(const Problem& problem, int query_length, int key_length) {
+// The band of one sequence, with queries as rows. A kernel that takes no chunks spares their code.
+FLASH_INLINE Band make_band(const Problem& problem, int query_length, int key_length,
+                            bool takes_chunks = false) {
   const int shift = diagonal_shift(problem, query_length, key_length);
-  return {query_length, key_length, problem.lower + shift, problem.upper + shift};
+  return {query_length,
+          key_length,
+          problem.lower + shift,
+          problem.upper + shift,
+          takes_chunks ? problem.attention_chunk : 0,
+          shift};
 }
 
 // The first key of a sequence that its tree concerns. It may be negative.

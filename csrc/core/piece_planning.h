@@ -29,7 +29,8 @@ inline int packed_heads(const Problem& problem, int tile_rows, bool batch_invari
 
 // The most keys that a tile of `tokens` can see.
 inline int visible_keys(const Problem& problem, int tokens) {
-  const int64_t band = int64_t{problem.upper} - problem.lower + tokens;
+  int64_t band = int64_t{problem.upper} - problem.lower + tokens;
+  if (problem.attention_chunk) band = lesser(band, 2 * int64_t{problem.attention_chunk} + tokens);
   return clamp<int64_t>(band, 0, problem.keys.rows);
 }
 

@@ -17,7 +17,7 @@ struct PassShape {
   bool keys_resident;
   int tile_rows, block_columns;
   int streamed_bytes;  // that one head reads or accumulates for each column
-  int heads_per_unit = 1;
+  int heads_per_unit = 1, ways = 1;
   int skippable_rows = 0;    // the first tile may start a multiple of this before row 0
   bool persistent = true;    // else the hardware hands out the tiles, as blocks
   bool reads_slots = false;  // whether the kernel can find its tile without a list
@@ -26,6 +26,11 @@ struct PassShape {
 // Whether lengths are known only on the device.
 inline bool is_ragged(const Problem& problem) {
   return problem.packed() || problem.queries.used || problem.keys.used;
+}
+
+// Whether the band is bounded on both sides.
+inline bool has_window(const Problem& problem) {
+  return problem.lower > -kMaxRows && problem.upper < kMaxRows;
 }
 
 // An upper bound on the tiles of one unit. Packed rows before the first sequence and after the
@@ -49,7 +54,7 @@ inline int chunk_tiles(const Schedule& schedule) { return ceil_div(16, schedule.
 inline void plan_sections(const Problem& problem, const PassShape& shape, Machine machine,
                           Schedule& schedule) {
   const int64_t stream_bytes = int64_t{greater(schedule.columns_of(problem).rows, 1)} *
-                               shape.streamed_bytes * shape.heads_per_unit;
+                               shape.streamed_bytes * shape.heads_per_unit / shape.ways;
   // Each half of L2 keeps its own copy of what it reads.
   const int64_t fit = machine.l2_bytes / 2 / stream_bytes * schedule.units_per_stream;
   // Under a causal mask, the rest of a section outlasts its longest tile from this size on.
@@ -67,9 +72,22 @@ inline void plan_segments(const Problem& problem, int64_t tiles, Schedule& sched
   schedule.blocks_per_sequence =
       ceil_div(schedule.columns_of(problem).rows, schedule.block_columns);
   schedule.tile_segments = workspace.take<SegmentRange>(tiles);
-  schedule.matching_blocks = workspace.take<Interval>(tiles);
+  schedule.matching_blocks = workspace.take<MatchingBlocks>(tiles);
   schedule.block_segments =
       workspace.take<SegmentRange>(int64_t{problem.batch} * schedule.blocks_per_sequence);
+}
+
+inline void plan_maps(const Problem& problem, Schedule& schedule, Workspace& workspace) {
+  const CellMask& mask = problem.mask;
+  if (!mask.cells) return;
+  const int tiles = schedule.tiles_per_sequence;
+  const int64_t count = int64_t{mask.batch} * mask.heads * tiles;
+  const int words = ceil_div(schedule.columns_of(problem).rows, 32 * schedule.block_columns);
+  schedule.maps = {.words = workspace.take<BlockBits>(count * words),
+                   .summaries = workspace.take<MapSummary>(count),
+                   .words_per_map = words,
+                   .batch_stride = mask.batch > 1 ? mask.heads * tiles : 0,
+                   .head_stride = mask.heads > 1 ? tiles : 0};
 }
 
 // `batches` and `units` select a part of the pass. Device arrays are taken from `workspace`.
@@ -88,6 +106,7 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
       .batches = batches,
       .units = units,
       .heads_per_unit = shape.heads_per_unit,
+      .ways = shape.ways,
       .units_per_stream = shape.keys_resident ? 1 : lesser(problem.group(), units.size()),
       .chunk_tiles = 1,
       .tiles_per_sequence = ceil_div(rows.rows, shape.tile_rows),
@@ -96,8 +115,8 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
 
   schedule.section_slices = schedule.units_per_stream;
   const bool banded = problem.lower > -kMaxRows || problem.upper < kMaxRows;
-  const bool even = !banded && !is_ragged(problem) && !rows.segment_ids;
-  if (is_ragged(problem)) {
+  const bool even = !banded && !problem.attention_chunk && !rows.segment_ids;
+  if (is_ragged(problem) || problem.mask.cells) {
     schedule.list_capacity =
         problem.packed() ? tiles : batches.size() * schedule.tiles_per_sequence;
     // Tiles that all run at once need no order, which spares a launch.
@@ -108,12 +127,12 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
     schedule.chunk_tiles = chunk_tiles(schedule);
   } else if (!even) {
     plan_sections(problem, shape, machine, schedule);
-    if (shape.skippable_rows && schedule.last_tile_first) {
+    if (shape.skippable_rows && schedule.last_tile_first && !rows.segment_ids) {
       const int spare_rows = schedule.tiles_per_sequence * shape.tile_rows - rows.rows;
       schedule.first_row = -(spare_rows / shape.skippable_rows * shape.skippable_rows);
     }
   }
-  if (shape.keys_resident && problem.lower > -kMaxRows && problem.upper < kMaxRows) {
+  if (shape.keys_resident && has_window(problem) && !problem.mask.cells) {
     const int reach = greater(problem.upper - problem.lower, 0) + shape.tile_rows;
     schedule.window_blocks = ceil_div(reach, shape.block_columns);
   }
@@ -121,12 +140,14 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
     schedule.ticket_counter = workspace.take<int>(1);
   }
   plan_segments(problem, tiles, schedule, workspace);
+  plan_maps(problem, schedule, workspace);
   return schedule;
 }
 
 // How many of a KV head's query heads one block sums on chip: all of them, unless that leaves too
 // few tiles to keep the machine busy.
 inline int heads_summed_on_chip(const Problem& problem, int tile_rows, Machine machine) {
+  if (problem.mask.heads > 1) return 1;  // each head has its own blocks
   const int64_t tiles = tile_bound(problem, problem.keys, tile_rows);
   for (int heads = problem.group(); heads > 1; --heads) {
     const bool fills = tiles * (problem.heads / heads) >= 3 * machine.resident_blocks;

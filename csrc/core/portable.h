@@ -15,6 +15,23 @@ namespace flash {
 inline constexpr float kLog2e = 1.4426950408889634f;
 inline constexpr float kLn2 = 0.6931471805599453f;
 
+FLASH_INLINE int count_bits(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __popc(word);
+#else
+  return __builtin_popcount(word);
+#endif
+}
+
+// The word is not 0.
+FLASH_INLINE int highest_bit(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return 31 - __clz(word);
+#else
+  return 31 - __builtin_clz(word);
+#endif
+}
+
 template <class T>
 FLASH_INLINE constexpr T lesser(T a, T b) {
   return a < b ? a : b;

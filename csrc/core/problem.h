@@ -36,6 +36,19 @@ struct Side {
   int offset = 0;                        // of row 0 in a larger call, for dropout and ALiBi
 };
 
+// A `flash_attn.masks.Mask`, whose format docs/masks.md describes. It has `cells`, and one of
+// `bitmaps` and `intervals`. The codes are unchecked: scores in a cell without its bitmap are NaN.
+struct CellMask {
+  static constexpr int kCell = 64;
+  enum Code : int32_t { kEmpty, kFull, kPartial };
+
+  const int32_t* cells = nullptr;      // (batch, heads, query cells, key cells)
+  const uint32_t* bitmaps = nullptr;   // (bitmap_count, by queries or by keys, kCell, 2)
+  const int32_t* intervals = nullptr;  // (batch, heads, keys, interval_count, start or end)
+  int batch = 0, heads = 0;            // 1 broadcasts
+  int bitmap_count = 0, interval_count = 0;
+};
+
 struct Problem {
   ElementTypes types;
   int batch = 0, heads = 0, kv_heads = 0;
@@ -64,6 +77,10 @@ struct Problem {
   const int32_t* dropout_origin = nullptr;
 
   bool deterministic = false;
+
+  int attention_chunk = 0;
+  CellMask mask;
+  bool has_qv = false, has_indices = false, has_descale = false;  // which no kernel takes
 
   FLASH_INLINE bool packed() const { return queries.starts != nullptr; }
   FLASH_INLINE int64_t stored_batch() const { return packed() ? 1 : batch; }
@@ -111,8 +128,8 @@ struct BackwardArgs {
   float* delta = nullptr;
   // What rounding took from each LSE, where a library has found that again. Not the caller's.
   const float* residues = nullptr;
-  // Optional, fp32 and zeroed by the caller. In a deterministic call, one that broadcasts over
-  // queries or keys broadcasts over nothing else.
+  // Optional, contiguous and fp32. AMD's kernels add to it, so the caller zeroes it, and in a
+  // deterministic call one that broadcasts over queries broadcasts over nothing else.
   ScoreTensor dbias;
 
   bool wants_dbias() const {

@@ -5,7 +5,7 @@
 // tiles that stream the same data run together, so that it comes from L2.
 #pragma once
 
-#include "core/mask.h"
+#include "core/block_map.h"
 
 namespace flash {
 
@@ -36,12 +36,22 @@ struct alignas(16) SegmentRange {
   }
 };
 
+// The blocks whose segment IDs concern a tile.
+struct alignas(16) MatchingBlocks {
+  Interval in_part;  // none outside it may match
+  Interval wholly;   // all within it match every row. It is empty unless such blocks form one run.
+};
+
 // The sequences of a call that one kernel takes, if it divides them with another by their lengths.
 struct Share {
   Interval queries = {0, kMaxRows + 1}, keys = {0, kMaxRows + 1};
+  // It leaves out those with fewer than so many of both, which a kernel for short ones has taken.
+  int taken_queries = 0, taken_keys = 0;
 
+  FLASH_INLINE bool is_remainder() const { return taken_keys > 0; }
   FLASH_INLINE bool has(int stored_queries, int used_keys) const {
-    return queries.covers(stored_queries, 1) && keys.covers(used_keys, 1);
+    return queries.covers(stored_queries, 1) && keys.covers(used_keys, 1) &&
+           (stored_queries >= taken_queries || used_keys >= taken_keys);
   }
 };
 
@@ -50,6 +60,7 @@ struct Schedule {
   int tile_rows, block_columns;
   Interval batches, units;
   int heads_per_unit;
+  int ways = 1;  // in a pass over keys, so many units in a row take the same heads' blocks in turn
   int units_per_stream;  // that stream the same tensors
 
   // A chunk is a run of tiles that start together for each unit, and so share what they stream.
@@ -77,14 +88,15 @@ struct Schedule {
   // Null if there is a block for each tile.
   int* ticket_counter;
 
-  Share share;  // only in a forward whose lengths are on the device
+  Share share;  // only in a call whose lengths are on the device
 
-  // With segment IDs: (batch, tile), (batch, block), and the outermost blocks that a tile may
-  // match.
+  // With segment IDs: (batch, tile), (batch, block) and (batch, tile).
   SegmentRange* tile_segments;
   SegmentRange* block_segments;
-  Interval* matching_blocks;
+  MatchingBlocks* matching_blocks;
   int blocks_per_sequence;
+
+  BlockMaps maps;  // with a Mask
 
   FLASH_INLINE bool is_unlisted() const { return list_capacity && !list; }
 
@@ -96,9 +108,11 @@ struct Schedule {
   }
 };
 
-FLASH_INLINE Band band_of(const Problem& problem, const Tile& tile, bool keys_resident) {
-  return keys_resident ? make_band(problem, tile.column_length, tile.row_length).transposed()
-                       : make_band(problem, tile.row_length, tile.column_length);
+FLASH_INLINE Band band_of(const Problem& problem, const Tile& tile, bool keys_resident,
+                          bool takes_chunks = false) {
+  return keys_resident
+             ? make_band(problem, tile.column_length, tile.row_length, takes_chunks).transposed()
+             : make_band(problem, tile.row_length, tile.column_length, takes_chunks);
 }
 
 FLASH_INLINE Work uniform_work(const Problem& problem, const Schedule& schedule, unsigned index) {

@@ -18,6 +18,16 @@ FLASH_INLINE bool starts_seem_valid(const Problem& problem, const Side& rows, in
   return valid;
 }
 
+// Whether one of `threads` threads finds a sequence in the share. Any may.
+FLASH_INLINE bool finds_any_in(Share share, const Problem& problem, int thread, int threads) {
+  bool found = false;
+  for (int sequence = thread; sequence < problem.batch; sequence += threads) {
+    found |= share.has(span_of(problem.queries, sequence).capacity,
+                       span_of(problem.keys, sequence).length);
+  }
+  return found;
+}
+
 // The tile that a slot of the list's capacity stands for. It is empty, with `row` past
 // `row_capacity`, in slots that no sequence needs.
 class SlotReader {
@@ -47,7 +57,12 @@ class SlotReader {
         last = middle - 1;
       }
     }
-    const int tile = slot - first_slot(sequence);
+    return in_packed(sequence, slot - first_slot(sequence));
+  }
+
+  // Only if the starts are valid. Sequences -1 and `batch` are the rows before and after all
+  // others.
+  FLASH_INLINE Tile in_packed(int sequence, int tile) const {
     if (sequence < 0) return padding(0, rows_.starts[0], tile, false);
     if (sequence == problem_.batch) return padding(rows_.starts[sequence], rows_.rows, tile, false);
     return in_sequence(sequence, tile);
@@ -60,7 +75,10 @@ class SlotReader {
   FLASH_INLINE Tile in_sequence(int sequence, int tile, const Side& all_columns) const {
     const Span rows = span_of(rows_, sequence);
     const Span columns = span_of(all_columns, sequence, first_slots_);
-    if (!schedule_.share.has(rows.capacity, columns.length)) return {};
+    const bool is_taken = schedule_.keys_resident
+                              ? schedule_.share.has(columns.capacity, rows.length)
+                              : schedule_.share.has(rows.capacity, columns.length);
+    if (!is_taken) return {};
     return {sequence,      first_row(tile), rows.start,     rows.length,
             rows.capacity, columns.start,   columns.length, !(rows.valid && columns.valid)};
   }

@@ -6,7 +6,10 @@
 #include <string>
 
 #include "core/kvcache.h"
+#include "cuda/bias/gradient.h"
+#include "cuda/bias/masks.h"
 #include "cuda/decode/launch.h"
+#include "cuda/short/launch.h"
 #include "cuda/sm80/launch.h"
 #include "cuda/sm80/tiling.h"
 #include "cuda/sm90/launch.h"
@@ -40,8 +43,15 @@ Launchers launchers_of(std::string_view name, const DeviceInfo& device) {
   throw std::invalid_argument("there is no family of CUDA kernels called " + std::string(name));
 }
 
-void enqueue(const ForwardArgs& args, const Launchers& launchers, const Call& call) {
+void enqueue(ForwardArgs args, const Launchers& launchers, const Call& call) {
+  if (args.problem.bias.data && !features_of(args).has_any(kCacheFeatures)) {
+    args.problem = bias::with_masks_apart(args.problem, call);
+  }
   for (const auto& [kernel, share] : route(launchers.family, args)) {
+    if (kernel->is_short()) {
+      short_keys::enqueue(*kernel, args, share, call);
+      continue;
+    }
     const auto launcher = kernel->pass == Pass::kDecode         ? decode::enqueue
                           : kernel->pass == Pass::kSplitForward ? sm90::enqueue_split
                                                                 : launchers.forward;
@@ -49,9 +59,19 @@ void enqueue(const ForwardArgs& args, const Launchers& launchers, const Call& ca
   }
 }
 
-void enqueue(const BackwardArgs& args, const Launchers& launchers, const Call& call) {
-  const Route passes = route(launchers.family, args);
-  if (passes.size() > 0) enqueue_backward(passes, *launchers.backward, args, call);
+void enqueue(BackwardArgs args, const Launchers& launchers, const Call& call) {
+  args.problem = bias::with_masks_apart(args.problem, call);
+  Route passes;
+  for (const auto& [kernel, share] : route(launchers.family, args)) {
+    if (kernel->is_short()) {
+      short_keys::enqueue(*kernel, args, share, call);
+    } else {
+      passes.add(*kernel, share);
+    }
+  }
+  if (passes.size() == 0) return;
+  args.residues = enqueue_backward(passes, *launchers.backward, args, call);
+  if (args.wants_dbias()) bias::enqueue_gradient(args, call);
 }
 
 void enqueue(const AppendArgs& args, const Launchers& launchers, const Call& call) {

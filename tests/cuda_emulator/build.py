@@ -61,7 +61,13 @@ def link(name, list_units, *options):
 def units():
     """Each source after its options. Joining the kernels saves parsing CUDA's headers for each."""
     generated = cuda_units.generate(BUILD / "generated", ["sm_80", HOPPER], ["sm_80"], "")
-    for part in ("(sm80|decode)_fp16", "(sm80|decode)_bf16", "sm90_fp16", "sm90_bf16"):
+    for part in (
+        "(sm80|decode)_fp16",
+        "(sm80|decode)_bf16",
+        "sm90_fp16",
+        "sm90_bf16",
+        "short|medium",
+    ):
         included = [f"-include{path}" for path in generated if re.match(part, path.name)]
         yield ["-O1", "-includecuda/common/device.h", *included, "-xc++", os.devnull]
     yield ["-O0", BUILD / "generated" / "table.cpp"]

@@ -131,6 +131,7 @@ T atomicAdd(T* to, T value) {
 inline int atomicMax(int* to, int value) { return std::exchange(*to, std::max(*to, value)); }
 using std::isnan;
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __clz(unsigned bits) { return std::countl_zero(bits); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }
@@ -175,6 +176,15 @@ void copy_or_zero(uint32_t destination, const void* source, bool wanted) {
 }
 
 void store_chunk(uint32_t destination, const uint32_t (&words)[4]);
+
+inline uint4 load_chunk(uint32_t source) {
+  return *reinterpret_cast<const uint4*>(emulator::in_shared(source, 16));
+}
+
+inline void store_global_chunk(void* destination, uint4 chunk) {
+  if (reinterpret_cast<uintptr_t>(destination) % 16) emulator::fail("a misaligned store");
+  std::memcpy(destination, &chunk, 16);
+}
 
 inline void prefetch_line(const void*) {}
 inline void prefetch_to_l1(const void*) {}

@@ -84,7 +84,7 @@ int take_all(const PieceParams& params, std::vector<Piece>& pieces) {
       time += piece.blocks.size() + 1;
     };
     if (params.plan.teams) {
-      as_worker<TeamPieces<kShape.block_columns>>(params, block, kMaxRows, take);
+      as_worker<TeamPieces<kShape.block_columns, false>>(params, block, kMaxRows, take);
     } else {
       as_worker<ListedPieces>(params, block, 1, take);
       if (time > start) free_at.insert({time, block});

@@ -37,7 +37,11 @@ int main(int count, char** words) {
                   .bias = {pointer("bias")},
                   .tree_mask = reinterpret_cast<uint8_t*>(pointer("tree")),
                   .rng_state = pointer("dropout"),
-                  .deterministic = given["deterministic"] != 0};
+                  .deterministic = given["deterministic"] != 0,
+                  .attention_chunk = given["chunk"],
+                  .mask = {indices("mask")}};
+  problem.alibi_slopes = reinterpret_cast<float*>(pointer("alibi"));
+  if (given["causal"]) problem.upper = 0;
   CacheLayout cache{.first_slots = indices("leftpad")};
   if (const int page = given["page"]) {
     cache = {1000, page, indices("page"), given["keys"] / page, cache.first_slots};
@@ -46,6 +50,7 @@ int main(int count, char** words) {
     cuda::Family family = cuda::family_in(kTable, words[1], given["shared"] * 1024);
     family.multiprocessors = 132;
     const ForwardArgs forward{.problem = problem,
+                              .q = {.row_stride = given["row_stride"]},
                               .cache = cache,
                               .num_splits = given["splits"],
                               .alignment = given["unaligned"] ? 8 : kChunkBytes};

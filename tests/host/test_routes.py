@@ -2,7 +2,7 @@
 
 import pytest
 
-from build_tools import decode_kernels, sm80_kernels, sm90_kernels
+from build_tools import decode_kernels, short_kernels, sm80_kernels, sm90_kernels
 
 from .programs import CSRC, build, output
 
@@ -14,8 +14,17 @@ def route(tmp_path_factory):
         shared_bytes = (160 if kernel.variant.endswith("roomy") else 96) << 10
         tile = f".tile_rows = {64 if kernel.family == 'decode' else 128}, .block_columns = 128"
         rows.append(f"{{{kernel.row()}, {{{tile}, .shared_bytes = {shared_bytes}}}}},\n")
+    for kernel in short_kernels.KERNELS:
+        side = int(kernel.tile.partition("_")[0])
+        height = min(side, 64)
+        tile = f".tile_rows = {height}, .block_columns = {side}, .threads = {2 * height}"
+        is_roomy = kernel.is_backward and side * kernel.head_dim >= 64 * 128
+        shared_bytes = (160 if is_roomy else 96) << 10
+        rows.append(f"{{{kernel.row()}, {{{tile}, .shared_bytes = {shared_bytes}}}}},\n")
     (folder / "rows.h").write_text("".join(rows))
-    program = build("routes", folder, CSRC / "cuda/host/router.cpp")
+    program = build(
+        "routes", folder, *(CSRC / f"cuda/host/{x}.cpp" for x in ("router", "short_route"))
+    )
     return lambda call: output(program, *call.split()).replace("_bf16", "")
 
 
@@ -23,20 +32,32 @@ def route(tmp_path_factory):
 ROUTES = {
     "sm90": "forward_d128_plain",
     "sm90 queries=0": "",
-    "sm90 head_dim=72": "forward_d96_plain",
+    "sm90 head_dim=72": "forward_d80_plain",
     "sm90 head_dim=192 value_dim=128": "forward_d192v128_plain",
-    "sm90 head_dim=128 value_dim=136": "forward_d192_plain",
-    "sm90 softcap=30": "forward_d128_general",
+    "sm90 head_dim=128 value_dim=136": "forward_d160_plain",
+    "sm90 softcap=30": "forward_d128_softcap",
+    "sm90 alibi=1": "forward_d128_alibi",
+    "sm90 alibi=1 softcap=30": "forward_d128_general",
+    "sm90 mask=1": "forward_d128_pattern",
+    "sm90 mask=1 queries=1": "forward_d128_pattern",
+    "sm90 mask=1 dropout=1": "forward_d128_general",
+    "sm90 chunk=64 queries=1": "decode_d128_masked",
+    "sm90 chunk=64 page=16": "split_d128_general",
+    "sm90 head_dim=32": "forward_d32_plain",
+    "sm90 queries=2048 keys=2048 heads=8 kv_heads=2 causal=1": "forward_d128_plain",
+    "sm90 backward=1 keys=4096 head_dim=80": "dqkv_d96_plain",
+    "sm90 backward=1 keys=4096 head_dim=160": "dq_d160_plain dkv_d160_plain",
+    "sm90 backward=1 alibi=1": "dqkv_d128_alibi",
     "sm90 scale=0": "forward_d128_general",
     "sm90 segments=1": "forward_d128_plain",
-    "sm90 segments=1 head_dim=64": "forward_d64_general",
+    "sm90 segments=1 head_dim=64": "forward_d64_segments",
     "sm90 queries=16": "decode_d128",
     "sm90 queries=16 keys=65536": "split_d128_plain",
     "sm90 queries=4 keys=65536": "decode_d128",
     "sm90 queries=16 keys=65536 bias=1": "decode_d128_masked",
-    "sm90 queries=17": "split_d128_plain",
+    "sm90 queries=17 keys=4096": "split_d128_plain",
     "sm90 queries=1 keys=255": "decode_d128",
-    "sm90 queries=16 keys=16 kv_heads=32": "forward_d128_plain",
+    "sm90 queries=16 keys=16 heads=8": "forward_d128_plain",
     "sm90 queries=1 keys=16 used=1": "decode_d128",
     "sm90 queries=1 bias=1": "decode_d128_masked",
     "sm90 queries=4 tree=1": "decode_d128_masked",
@@ -45,9 +66,13 @@ ROUTES = {
     "sm90 queries=1 packed=1 packed_keys=1": "decode_d128",
     "sm90 queries=1 head_dim=192 value_dim=128": "decode_d192v128",
     "sm90 queries=256 keys=65536 heads=8": "split_d128_plain",
-    "sm90 batch=41 queries=136 keys=136 kv_heads=2": "split_d128_plain",
+    "sm90 batch=162 queries=52 keys=810 heads=12 kv_heads=6": "split_d128_plain",
+    "sm90 batch=89 queries=270 keys=270 heads=16 kv_heads=1": "forward_d128_plain",
     "sm90 batch=16 queries=16384 keys=16384 packed=1 packed_keys=1": "forward_d128_plain",
     "sm90 batch=16 queries=2048 keys=65536 packed=1 packed_keys=1": "split_d128_plain",
+    "sm90 batch=512 queries=512 keys=20000 packed=1 packed_keys=1 head_dim=32": (
+        "forward_d32_short64_plain forward_d64_medium128_plain split_d64_plain"
+    ),
     "sm90 queries=131072 keys=131072": "forward_d128_plain",
     "sm90 queries=131073 keys=131073": "split_d128_plain",
     "sm90 batch=64 queries=200000 keys=200000 packed=1 packed_keys=1": (
@@ -67,7 +92,7 @@ ROUTES = {
     "sm90 backward=1 keys=4096 deterministic=1": "dq_d128_plain dkv_d128_plain",
     "sm90 backward=1 keys=4096 head_dim=256": "dq_d256_plain dkv_d256_plain",
     "sm90 backward=1 bias=1": "dqkv_d128_general",
-    "sm90 backward=1 bias=1 dbias=1": "dq_d128_general dkv_d128_general",
+    "sm90 backward=1 bias=1 dbias=1": "dqkv_d128_general",
     "sm80": "forward_d128_plain_roomy",
     "sm80 shared=99": "forward_d128_plain_compact",
     "sm80 page=1": "forward_d128_general_roomy",
@@ -86,6 +111,58 @@ ROUTES = {
 @pytest.mark.parametrize("call", ROUTES)
 def test_route(route, call):
     assert route(call) == ROUTES[call]
+
+
+SWIN = "sm90 batch=512 queries=49 keys=49 heads=4 kv_heads=4 head_dim=32 bias=1"
+VIT = "batch=256 queries=197 keys=197 heads=12 kv_heads=12 head_dim=64"
+PACKED = "batch=1000 packed=1 packed_keys=1 head_dim=64"
+SHORT_ROUTES = {
+    "sm90 batch=4096 queries=16 keys=16": "forward_d128_short16_general",
+    "sm80 batch=4096 queries=16 keys=17 backward=1": "dqkv_d128_short32_general",
+    "sm90 batch=4096 queries=64 keys=64 head_dim=40": "forward_d64_short64_plain",
+    "sm90 batch=4096 queries=64 keys=64 dropout=1": "forward_d128_short64_general",
+    "sm90 batch=4096 queries=128 keys=129 kv_heads=32": "forward_d128_plain",
+    "sm90 batch=4096 queries=64 keys=64 kv_heads=32 segments=1": "forward_d128_plain",
+    "sm90 batch=4096 queries=64 keys=64 kv_heads=32 head_dim=192": "forward_d192_plain",
+    "sm90 batch=4096 queries=1 keys=64 page=16": "decode_d128",
+    "sm90 batch=4096 queries=1 keys=64 unaligned=1": "decode_d128_masked",
+    "decode batch=4096 queries=1 keys=64": "decode_d128",
+    "sm80 batch=4096 queries=64 keys=64 backward=1 shared=99": "dqkv_d128_plain_compact",
+    "sm90 batch=3 queries=16 keys=16 heads=8": "forward_d128_plain",
+    "sm90 batch=4 queries=16 keys=16 heads=8": "forward_d128_short16_general",
+    f"sm90 {VIT}": "forward_d64_medium208_plain",
+    f"sm90 {VIT} backward=1": "dqkv_d64_medium256_plain",
+    f"sm90 {VIT} keys=209": "forward_d64_plain",
+    f"sm90 {VIT} batch=8": "forward_d64_plain",
+    f"sm90 {VIT} head_dim=72": "forward_d80_plain",
+    f"sm90 {VIT} head_dim=32 backward=1": "dq_d32_plain dkv_d32_plain",
+    f"sm90 {VIT} dropout=1": "forward_d64_general",
+    f"sm80 {VIT}": "forward_d64_plain_compact",
+    # Only a forward can cut a slice's rows into parts.
+    f"sm90 {VIT} batch=2 queries=4096 keys=77": "forward_d64_medium96_plain",
+    f"sm90 {VIT} batch=2 queries=4096 keys=77 backward=1": "dq_d64_plain dkv_d64_plain",
+    # Few slices of many rows need the warps of a larger tile.
+    "sm90 batch=40 queries=1024 keys=16 head_dim=32 backward=1": "dqkv_d32_short64_plain",
+    # Offsets within a slice would not fit 32 bits.
+    "sm90 batch=4096 queries=64 keys=64 kv_heads=32 row_stride=67108864": "forward_d128_plain",
+    SWIN: "forward_d32_short64_general",
+    f"{SWIN} backward=1 dbias=1 deterministic=1": "dqkv_d32_short64_general",
+    f"sm90 {PACKED} queries=4000 keys=4000": (
+        "forward_d64_short16_general forward_d64_short64_plain forward_d64_plain"
+    ),
+    f"sm80 {PACKED} queries=20000 keys=20000 backward=1": (
+        "dqkv_d64_short32_general dqkv_d64_short64_plain dq_d64_plain_roomy dqkv_d64_plain_roomy"
+    ),
+    f"sm90 {PACKED} batch=100000 queries=400000 keys=400000": (
+        "forward_d64_short16_general forward_d64_short64_plain forward_d64_plain split_d64_plain"
+    ),
+    f"sm90 {PACKED} queries=65000 keys=65000 kv_heads=32": "forward_d64_plain",
+}
+
+
+@pytest.mark.parametrize("call", SHORT_ROUTES)
+def test_route_of_short_sequences(route, call):
+    assert route(call) == SHORT_ROUTES[call]
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ from math import nan
 import pytest
 import torch
 from conformance.lacking import fitted_options
+from torch.utils._pytree import tree_map
 
 from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
-from flash_attn._problem import Problem
+from flash_attn._problem import FP8, Problem, is_latent, result_dtype
 from flash_attn._verify import oracle
 
 
@@ -36,6 +37,10 @@ class Scenario:
     positions: bool = False  # random ones, in tables that are shorter than most sequences
     trees: int = 0  # 1, or one for each sequence
     cache_layout: str = "apart"  # one of CACHE_LAYOUTS
+    latent: bool = False  # V is a view of K, and only K is appended
+    qv: bool = False
+    chosen: int | None = None  # each token's keys, with repeats and holes
+    fp8: str = ""  # "kv" or "qkv"
 
 
 CACHE_LAYOUTS = ("apart", "heads-first", "halves", "heads-first-halves", "stacked")
@@ -106,9 +111,38 @@ def build(scenario, device="cpu", dtype=torch.bfloat16):
     if s.trees:
         trees = torch.rand(s.trees, s.queries, s.queries, generator=generator) < 0.5
         call["tree_mask"] = trees.squeeze(0)
+    if s.qv:
+        call["qv"] = tokens(s.queries, s.heads, s.value_dim or s.head_dim)
+    if s.chosen is not None:
+        call["indices"] = _chosen(call, ends, s.chosen, generator)
+    if s.fp8:
+        names = ("k_cache", "v_cache", *(("q", "qv", "k", "v") if s.fp8 == "qkv" else ()))
+        call |= {name: (call[name] * 4).to(FP8) for name in names if name in call}
+        for letter in s.fp8:
+            call[f"{letter}_descale"] = (
+                0.1 + 0.3 * torch.rand(s.kv_heads, batch, generator=generator).T
+            )
     call = {name: x.to(device) for name, x in call.items()}
     call["k_cache"], call["v_cache"] = laid_out(call["k_cache"], call["v_cache"], s.cache_layout)
+    if s.latent:
+        call["v_cache"] = call["k_cache"][..., : s.value_dim]
+        call.pop("v", None)
+        if s.fp8 and "k" in call:
+            call["v_descale"] = call["k_descale"].clone()
     return call | s.options
+
+
+def _chosen(call, ends, count, generator):
+    """Rows that no sequence owns hold indices that are out of range."""
+    indices = torch.full((*call["q"].shape[:-2], count), 2**30, dtype=torch.int32)
+    for b, end in enumerate(ends):
+        pages, slots = address(call, b, 0, end)
+        choices = torch.cat(
+            [pages * call["k_cache"].shape[1] + slots, torch.full((end // 4 + 1,), -1)]
+        )
+        own = indices[rows_of(call, b)]
+        own.copy_(choices[torch.randint(len(choices), own.shape, generator=generator)])
+    return indices
 
 
 def laid_out(k, v, layout):
@@ -154,7 +188,11 @@ def new_tokens(call):
 
 
 def copy_of(call):
-    return {name: x.clone() if torch.is_tensor(x) else x for name, x in call.items()}
+    copy = {name: x.clone() if torch.is_tensor(x) else x for name, x in call.items()}
+    caches = call.get("k_cache"), call.get("v_cache")
+    if all(type(x) is torch.Tensor and x.dim() == 4 for x in caches) and is_latent(*caches):
+        copy["v_cache"] = copy["k_cache"][..., : call["v_cache"].shape[-1]]
+    return copy
 
 
 def rotated(call, tokens, positions):
@@ -175,8 +213,9 @@ def rotated(call, tokens, positions):
 def problem_of(call):
     left, right = call.get("window_size", (-1, -1))
     tree = call.get("tree_mask")
-    return Problem(
-        call.get("softmax_scale", call["q"].shape[-1] ** -0.5),
+    channels = sum(call[name].shape[-1] for name in ("q", "qv") if name in call)
+    problem = Problem(
+        call.get("softmax_scale", channels**-0.5),
         None if left < 0 else -left,
         0 if call.get("causal") else None if right < 0 else right,
         cu_seqlens_q=call.get("cu_seqlens_q"),
@@ -189,16 +228,33 @@ def problem_of(call):
         cache_batch_idx=call.get("cache_batch_idx"),
         leftpad_k=call.get("cache_leftpad"),
         tree_mask=tree[None] if tree is not None and tree.dim() == 2 else tree,
+        attention_chunk=call.get("attention_chunk", 0),
+        **{
+            name: call.get(name)
+            for name in ("qv", "indices", "q_descale", "k_descale", "v_descale")
+        },
     )
+    if "indices" in call:
+        return problem._replace(seqused_k=None, block_table=None, cache_batch_idx=None)
+    return problem
+
+
+def stored(call, letter, sequence, tokens):
+    """New tokens as the cache holds them."""
+    if call["k_cache"].dtype is not FP8 or tokens.dtype is FP8:
+        return tokens
+    descale = call[f"{letter}_descale"][sequence, :, None]
+    return (tokens.float() / descale).clamp(-448, 448).to(FP8)
 
 
 def after_append(call):
     """A copy of the call with q rotated and the caches as they should become."""
     expected, problem = copy_of(call), problem_of(call)
-    advances = problem.lower is not None or problem.upper is not None
+    advances = problem.lower is not None or problem.upper is not None or problem.attention_chunk > 0
+    advances |= "indices" in call
     for b, length in enumerate(call["cache_seqlens"].tolist() if "k" in call else ()):
         rows = rows_of(call, b)
-        q, k, v = (call[name][rows] for name in "qkv")
+        q, k = call["q"][rows], call["k"][rows]
         if length < 0:  # it only pads the batch
             continue
         q_positions = length + torch.arange(len(q)) * advances
@@ -206,8 +262,9 @@ def after_append(call):
         if "rotary_positions" in call:
             q_positions = k_positions = call["rotary_positions"][rows].long()
         slots = address(call, b, length, length + len(k))
-        expected["k_cache"][slots] = rotated(call, k, k_positions)
-        expected["v_cache"][slots] = v
+        expected["k_cache"][slots] = stored(call, "k", b, rotated(call, k, k_positions))
+        if "v" in call:
+            expected["v_cache"][slots] = stored(call, "v", b, call["v"][rows])
         expected["q"][rows] = rotated(call, q, q_positions)
     return expected
 
@@ -222,8 +279,13 @@ def through_varlen(
     )  # fmt: skip
 
 
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+def assert_same(actual, expected, tolerance=0):
+    actual, expected = tree_map(_comparable, (actual, expected))
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def _comparable(value):
+    return value.half() if torch.is_tensor(value) and value.dtype is FP8 else value
 
 
 def assert_refused_before_any_write(call, message):
@@ -237,14 +299,12 @@ def check(call, function=flash_attn_with_kvcache):
     """Makes the call, and judges `out`, the LSE and every slot of the caches."""
     before, expected = copy_of(call), after_append(call)
     out, lse = function(**call, return_softmax_lse=True)
-    assert out.dtype == call["q"].dtype and out.is_contiguous()
+    assert out.dtype == result_dtype(call["q"].dtype) and out.is_contiguous()
     for name in ("q", "k", "v", "cache_seqlens"):
         assert_same(call.get(name), before.get(name))
     assert_same(call["v_cache"], expected["v_cache"])
-    one_rounding = torch.finfo(out.dtype).eps * ("rotary_cos" in call)
-    torch.testing.assert_close(
-        call["k_cache"], expected["k_cache"], rtol=one_rounding, atol=one_rounding, equal_nan=True
-    )
+    one_rounding = torch.finfo(call["k_cache"].dtype).eps * ("rotary_cos" in call)
+    assert_same(call["k_cache"], expected["k_cache"], one_rounding)
     tensors = expected["q"], call["k_cache"], call["v_cache"]
     oracle.verify(oracle.Results(out, lse), *tensors, problem_of(call))
     return out, lse

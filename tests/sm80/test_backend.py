@@ -27,7 +27,8 @@ def ampere(emulated, monkeypatch):
 def test_self_check_runs_once_for_a_head_size_and_covers_its_kernels(ampere, monkeypatch):
     monkeypatch.setattr(trials, "TOLERANCE", trials.TOLERANCE / 2)
     assert run_automatically(CASE.but(head_dim=80)) == {"sm80"}
-    assert len(set(ampere.launched)) == 8  # three passes and decode, each in two variants
+    # Three passes and decode, each in two variants, and both passes for short sequences.
+    assert len(set(ampere.launched)) == 10
     before = len(ampere.launched)
     assert run_automatically(CASE.but(head_dim=96)) == {"sm80"}
     assert len(ampere.launched) == before + 2

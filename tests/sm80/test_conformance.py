@@ -6,7 +6,7 @@ import pytest
 import torch
 from conformance import catalog, checks
 from conformance import test_long_rows as long_rows
-from conformance.for_emulators import FIELD_CASES, LARGE_SCORES
+from conformance.for_emulators import CASES, FIELD_CASES, LARGE_SCORES, PATTERNED_CALLS
 from cuda_emulator import SHARED_BYTES
 from stress import corruption, draws, trials
 
@@ -16,7 +16,7 @@ EVERY_CASE_IN_BOTH = os.environ.get("FLASH_TEST_BOTH_ROOMS") == "1"
 
 def runs():
     """Each small case in both rooms. The others, which take a second each, alternate."""
-    for index, case in enumerate(catalog.SMALL + catalog.STANDARD):
+    for index, case in enumerate(CASES):
         both = EVERY_CASE_IN_BOTH or case in catalog.SMALL
         for room in ROOMS if both else [ROOMS[index // 2 % 2]]:
             yield pytest.param(room, case, id=f"{case.name}-{room}")
@@ -32,7 +32,7 @@ def test_contract(either_room, check):
     check("sm80")
 
 
-@pytest.mark.parametrize("call", FIELD_CASES, ids=lambda call: call[0].__name__)
+@pytest.mark.parametrize("call", FIELD_CASES + PATTERNED_CALLS, ids=lambda call: call[0].__name__)
 def test_field_case(emulated, monkeypatch, call):
     monkeypatch.setenv("FLASH_ATTN_BACKEND", "sm80")
     test, *arguments = call
@@ -60,7 +60,8 @@ def test_the_legs_of_a_long_row_add_up(emulated, call, kernel):
 
 def test_random_calls_stay_within_their_buffers(either_room):
     trials.check_random_calls("sm80", "cpu", 40, seed=either_room.shared_bytes)
-    trials.check_random_calls("sm80", "cpu", 15, either_room.shared_bytes, draws.ENGINES)
+    kinds = (*draws.ENGINES, draws.masked, draws.chunked)
+    trials.check_random_calls("sm80", "cpu", 25, either_room.shared_bytes, kinds)
 
 
 def test_corrupt_indices_stay_within_their_buffers(emulated):

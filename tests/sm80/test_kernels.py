@@ -10,7 +10,7 @@ from cuda_emulator import emulated_sm80, load_module
 from serving import calls
 from serving.calls import Scenario
 
-from build_tools import decode_kernels, sm80_kernels, sm90_kernels
+from build_tools import decode_kernels, short_kernels, sm80_kernels, sm90_kernels
 from flash_attn import flash_attn_with_kvcache
 from flash_attn._problem import Gradients, indices
 from flash_attn._verify import cases, oracle
@@ -32,7 +32,7 @@ def same_bits(first, second):
 
 def test_the_module_lists_the_rows_that_it_was_built_from():
     kernels = (*decode_kernels.KERNELS, *sm90_kernels.KERNELS, *sm80_kernels.KERNELS)
-    rows = [kernel.as_python_sees_it() for kernel in kernels]
+    rows = [kernel.as_python_sees_it() for kernel in (*kernels, *short_kernels.KERNELS)]
     assert load_module().kernel_table() == rows
 
 
@@ -86,7 +86,7 @@ def test_deterministic_sums_do_not_depend_on_the_order_of_warps_or_blocks(
 
 
 def test_other_sums_do_depend_on_it(emulated):
-    case = CASE.but(batch=3, bias="11qk", bias_dtype=torch.float32)
+    case = CASE.but(batch=3, k_length=700)
     first = run(case)
     emulated.reversed = True
     assert not same_bits(first, run(case))

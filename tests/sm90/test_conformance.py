@@ -1,12 +1,13 @@
 """The conformance suite on the emulator, through the real binding and the public functions."""
 
 import pytest
-from conformance import catalog, checks
-from conformance.for_emulators import FIELD_CASES, LARGE_SCORES
-from stress import corruption, trials
+from conformance import checks
+from conformance.for_emulators import CASES, FIELD_CASES, LARGE_SCORES, PATTERNED_CALLS
+from masking import test_calls as masking
+from stress import corruption, draws, trials
 
 
-@pytest.mark.parametrize("case", catalog.SMALL + catalog.STANDARD, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(emulated, case):
     checks.check_case(case, "sm90")
 
@@ -16,7 +17,7 @@ def test_contract(emulated, check):
     check("sm90")
 
 
-@pytest.mark.parametrize("call", FIELD_CASES, ids=lambda call: call[0].__name__)
+@pytest.mark.parametrize("call", FIELD_CASES + PATTERNED_CALLS, ids=lambda call: call[0].__name__)
 def test_field_case(emulated, monkeypatch, call):
     monkeypatch.setenv("FLASH_ATTN_BACKEND", "sm90")
     test, *arguments = call
@@ -35,6 +36,12 @@ def test_large_scores(emulated, call):
 def test_random_calls_stay_within_their_buffers(emulated, is_reversed):
     emulated.reversed = is_reversed
     trials.check_random_calls("sm90", "cpu", 40, seed=is_reversed)
+    kinds = (*draws.ENGINES, draws.masked, draws.chunked)
+    trials.check_random_calls("sm90", "cpu", 25, is_reversed, kinds)
+
+
+def test_a_bad_block_index_spoils_its_own_rows(emulated, monkeypatch):
+    masking.test_a_bad_block_index_spoils_its_own_rows("sm90", "cpu", monkeypatch)
 
 
 def test_corrupt_indices_stay_within_their_buffers(emulated):

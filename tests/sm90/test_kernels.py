@@ -63,7 +63,8 @@ def test_shifting_all_logits_leaves_dv_alone(head_dim, deterministic, shift):
 
 
 def test_short_sequences_need_no_sums_and_no_schedule():
-    names = launched_kernels(Case("short", 512, head_dim=128, causal=True))
+    """As long as their tiles fill one wave, and are too many to gain by division."""
+    names = launched_kernels(Case("short", 512, batch=4, heads=8, head_dim=128, causal=True))
     kernels = [re.search(r"(\w+)_kernel", name)[1] for name in names]
     assert sorted(kernels) == ["backward", "backward", "forward", "residue"]
 

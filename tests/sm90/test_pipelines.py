@@ -13,6 +13,14 @@ from build_tools import sm90_kernels
 from flash_attn._verify.cases import Case
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+VARIANT_OPTIONS = {
+    "plain": {},
+    "softcap": {"softcap": 3.0},
+    "alibi": {"alibi": "bh"},
+    "segments": {"segments": "sorted"},
+    "pattern": {"mask": "bh", "chunk": 700},
+    "general": catalog.DENSE_OPTIONS,
+}
 CAUSAL = {"causal": True, "backend": "sm90"}
 
 
@@ -22,7 +30,7 @@ def test_every_kernel_is_right_whichever_warp_runs_first(emulated, unit):
     element, _, variant = unit.split("_")
     shape = {"head_dim": kernels[0].head_dim, "value_dim": kernels[0].value_dim}
     shape |= {"dtype": DTYPES[element], "heads": 2, "kv_heads": 1}
-    options = catalog.DENSE_OPTIONS if variant == "general" else {}
+    options = VARIANT_OPTIONS[variant]
     # With so many keys, the backward takes a single pass if it has one.
     case = Case("ragged", 150, 1200, batch=1, causal=True, **shape).but(**options)
     emulated.reversed, emulated.multiprocessors = True, 1

@@ -16,7 +16,11 @@ struct RowConfig {
   static constexpr bool kKeysResident = keeps_keys_resident(kPass);
   static constexpr int kHeadDim = kRow.head_dim, kValueDim = kRow.value_dim;
   static constexpr bool kGeneral = kRow.is_general();
+  static constexpr bool kSoleSoftcap = kRow.has_sole(Feature::kSoftcap);
+  static constexpr bool kSoleAlibi = kRow.has_sole(Feature::kAlibiSlopes);
   static constexpr bool kSegments = kRow.features.has(Feature::kSegmentIds);
+  static constexpr bool kChunks = kRow.features.has(Feature::kAttentionChunk);
+  static constexpr bool kCells = kRow.features.has(Feature::kMask);
   static constexpr bool kPaged = kRow.features.has(Feature::kBlockTable);
   static constexpr bool kTrees = kRow.features.has(Feature::kTreeMask);
   static constexpr bool kUnaligned = kRow.unaligned;

@@ -50,7 +50,7 @@ struct QuerySums {
   }
 };
 
-// Where a pass leaves the gradient of a resident tensor. With neither pointer, it is dropped.
+// Where a pass leaves the gradient of a resident tensor.
 struct GradientOutput {
   HeadTensor rounded;
   // Contiguous fp32 (batch, row, unit, channel), used when several units share a KV head.
@@ -61,7 +61,6 @@ struct GradientOutput {
 struct PassOutputs {
   GradientOutput resident[2];  // dK and dV, or dQ
   QuerySums query_sums;
-  ScoreTensor dbias;
 };
 
 }  // namespace flash::cuda

@@ -4,6 +4,7 @@
 #include "core/alibi.h"
 #include "core/dropout.h"
 #include "core/schedule.h"
+#include "cuda/common/cell_patch.cuh"
 #include "cuda/common/divisor.h"
 #include "cuda/common/score_rules.cuh"
 
@@ -29,6 +30,16 @@ struct PackedHeads {
   }
 };
 
+// What may hide a block's scores, beside the band.
+struct MaskSources {
+  bool chunks, segments, cells, tree;
+
+  static FLASH_DEVICE MaskSources all_of(const Problem& problem) {
+    return {true, bool(problem.keys.segment_ids), bool(problem.mask.cells),
+            bool(problem.tree_mask)};
+  }
+};
+
 template <int kColumns, bool kKeysAreRows, class Heads = OneHead>
 class ScoreBlock {
  public:
@@ -44,17 +55,24 @@ class ScoreBlock {
         row_in_tile_(warp_row + lane_row()),
         column_(first_column + lane_column()) {}
 
-  // Sets scores outside the band to -inf, and if asked those across segments or off the tree.
-  FLASH_DEVICE void mask(Scores& scores, bool by_segment, bool by_tree) const {
-    const Band band = band_of(problem_, tile_, kKeysAreRows);
+  // Sets what is hidden to -inf.
+  FLASH_DEVICE void mask(Scores& scores, MaskSources by) const {
+    const Band band = band_of(problem_, tile_, kKeysAreRows, by.chunks);
     LaneMask<kColumns> visible(column_);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Interval seen = band.seen_by(row(half));
       visible.show(half, {seen.begin, row(half) < band.rows ? seen.end : 0});
     }
-    if (by_segment) hide_other_segments(visible.bits);
-    if (by_tree) visible.hide_by_tree(problem_, tile_.batch, {row(0), row(1)}, tile_.column_length);
+    if (by.segments) hide_other_segments(visible.bits);
+    if constexpr (!kPacksHeads) {
+      if (by.cells) {
+        const CellPatch<kColumns, kKeysAreRows> patch(problem_, tile_.batch, heads_.index,
+                                                      row(0) - lane_row(), column_ - lane_column());
+        patch.hide(visible, scores);
+      }
+    }
+    if (by.tree) visible.hide_by_tree(problem_, tile_.batch, {row(0), row(1)}, tile_.column_length);
     visible.apply(scores);
   }
 
@@ -87,25 +105,6 @@ class ScoreBlock {
     }
   }
 
-  // Masked elements are 0. Where `dbias` broadcasts along the row, one lane adds for all, and so in
-  // a fixed order.
-  FLASH_DEVICE void add_to_bias_gradient(const ScoreTensor& dbias, Scores& logit_gradients) const {
-    if (column_stride(dbias) != 0) {
-      each_element<float>(dbias, logit_gradients, [](float gradient, float* to) {
-        if (gradient != 0.f) atomicAdd(to, gradient);
-      });
-      return;
-    }
-    float sums[2] = {};
-    logit_gradients.each([&](float gradient, Slot at) { sums[at.half] += gradient; });
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sum = quad_sum(sums[half]);
-      if (row(half) < tile_.row_length && lane_column() == 0)
-        atomicAdd(row_of<float>(dbias, half), sum);
-    }
-  }
-
   // Zeroes what dropout drops.
   FLASH_DEVICE void drop(Scores& values, DropoutStream row_stream,
                          const ColumnValues<uint32_t, kColumns>& column_keys) const {
@@ -123,16 +122,18 @@ class ScoreBlock {
   // mask. It takes one round for each distinct ID among the warp's rows, which is usually one.
   FLASH_DEVICE void hide_other_segments(Bits (&visible)[2]) const {
     const int64_t* row_ids = rows().segment_ids + int64_t{tile_.batch} * rows().rows;
-    const int64_t* column_ids = columns().segment_ids + int64_t{tile_.batch} * columns().rows;
-    const int64_t ids[2] = {row_ids[stored_row(0)], row_ids[stored_row(1)]};
+    // Lane r has that of the warp's row r.
+    const int own_row = tile_.row + heads_.token(row_in_tile_ - lane_row() + lane() % 16);
+    const int64_t own_id = row_ids[lesser(own_row, rows().rows - 1)];
     const int first = column_ - lane_column() + lane() / 2 * 8 + lane() % 2;
+    const int64_t* ids = columns().segment_ids + (int64_t{tile_.batch} * columns().rows + first);
     int64_t seen[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) seen[i] = column_ids[stored_column(first + 2 * i)];
+    for (int i = 0; i < 4; ++i) seen[i] = 2 * i < columns().rows - first ? ids[2 * i] : 0;
 
-    bool open[2] = {true, true};
-    while (const uint32_t lanes = __ballot_sync(kAllLanes, open[0] || open[1])) {
-      const int64_t id = __shfl_sync(kAllLanes, open[0] ? ids[0] : ids[1], __ffs(lanes) - 1);
+    for (uint32_t open = kAllLanes; open;) {
+      const int64_t id = __shfl_sync(kAllLanes, own_id, __ffs(open) - 1);
+      const uint32_t with_id = __ballot_sync(kAllLanes, own_id == id);
       Bits matches = 0;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -141,9 +142,9 @@ class ScoreBlock {
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        if (ids[half] == id) visible[half] &= matches;
-        open[half] &= ids[half] != id;
+        if (with_id >> (lane_row() + 8 * half) & 1) visible[half] &= matches;
       }
+      open &= ~with_id;
     }
   }
 

@@ -31,14 +31,19 @@ struct OptionValues {
   }
 };
 
-FLASH_DEVICE bool is_scaled_by_options(const Problem& problem) {
-  return scales_first(problem) || problem.bias.data;
-}
-
-// What the score options leave to the softmax.
+// The same as flash::remaining_scale(), less what a kernel's features rule out.
 template <class Config>
 FLASH_DEVICE float remaining_scale(const Problem& problem) {
-  return Config::kGeneral && is_scaled_by_options(problem) ? 1.f : problem.scale;
+  if constexpr (Config::kGeneral) return flash::remaining_scale(problem);
+  return Config::kSoleSoftcap ? problem.softcap : problem.scale;
+}
+
+// For rows of one head. `distance` is that of the lane's first element.
+template <int kColumns>
+FLASH_DEVICE void subtract_heads_alibi(Fragment<kColumns>& logits, float slope, float distance) {
+  subtract_alibi(
+      logits, [&](Slot) { return slope; },
+      [&](Slot at) { return distance + (at.column - 8 * at.half); });
 }
 
 // Applies what comes before the bias, and returns the scale that adding the bias must apply.
@@ -47,18 +52,16 @@ FLASH_DEVICE float cap_and_add_alibi(Fragment<kColumns>& scores, const Block& bl
                                      const Problem& problem,
                                      const OptionValues<kColumns, kKeysAreRows>& options,
                                      OnTanh on_tanh) {
-  const auto add_alibi = [&] {
+  const auto add_alibi = [&](float per_logit) {
     if constexpr (Block::kPacksHeads) {
-      const RowValues<float> slopes{{block.alibi_slope(0), block.alibi_slope(1)}};
+      const RowValues<float> slopes{
+          {block.alibi_slope(0) * per_logit, block.alibi_slope(1) * per_logit}};
       const RowValues<float> distances{{block.alibi_distance(0), block.alibi_distance(1)}};
       subtract_alibi(
           scores, [&](Slot at) { return slopes[at]; },
           [&](Slot at) { return distances[at] + at.column; });
     } else {
-      const float distance = block.alibi_distance(0);
-      subtract_alibi(
-          scores, [&](Slot) { return options.alibi_slope; },
-          [&](Slot at) { return distance + (at.column - 8 * at.half); });
+      subtract_heads_alibi(scores, options.alibi_slope * per_logit, block.alibi_distance(0));
     }
   };
   return apply_leading_options<FastTanh>(scores, problem, on_tanh, add_alibi);
@@ -67,9 +70,11 @@ FLASH_DEVICE float cap_and_add_alibi(Fragment<kColumns>& scores, const Block& bl
 template <class Config, class Block>
 FLASH_DEVICE void mask_scores(typename Block::Scores& scores, const Block& block,
                               const Problem& problem, Step step) {
-  if (step.has(kCrossesBand | kMixesSegments)) {
-    block.mask(scores, Config::kSegments && step.has(kMixesSegments),
-               Config::kTrees && problem.tree_mask);
+  if (step.has(kCrossesBand | kMixesSegments | (Config::kCells ? kCrossesCells : 0))) {
+    block.mask(scores, {.chunks = Config::kChunks,
+                        .segments = Config::kSegments && step.has(kMixesSegments),
+                        .cells = Config::kCells && step.has(kCrossesCells),
+                        .tree = Config::kTrees && problem.tree_mask});
   }
 }
 

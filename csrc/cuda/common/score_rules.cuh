@@ -1,16 +1,11 @@
 // What happens to a fragment of scores, whatever its rows stand for. Every kernel uses these.
 #pragma once
 
+#include "core/scaling.h"
 #include "cuda/common/fragment.cuh"
 #include "cuda/ptx/math.cuh"
 
 namespace flash::cuda {
-
-// Whether the scale is applied before ALiBi. Otherwise it rides on a multiply-add that is needed
-// anyway: the bias's, or the softmax's, which takes only a positive one.
-FLASH_DEVICE bool scales_first(const Problem& problem) {
-  return problem.softcap > 0.f || problem.alibi_slopes || !(problem.scale > 0.f);
-}
 
 // Good to 11 bits, in one instruction.
 struct FastTanh {
@@ -22,24 +17,37 @@ struct PreciseTanh {
   static FLASH_DEVICE float of(float x) { return tanhf(x); }
 };
 
-// The scale, the softcap and ALiBi, in that order. Returns the scale that is still to be applied.
-// `on_tanh(slot, t)` lets the backward apply the cap's derivative.
+// All of the softcap but its last factor, which is the logit_factor().
+template <class Tanh, int kColumns>
+FLASH_DEVICE void take_tanh(Fragment<kColumns>& scores, const Problem& problem) {
+  const float inner = problem.scale * ptx::reciprocal(problem.softcap);
+  scores.each([&](float& score, Slot) { score = Tanh::of(score * inner); });
+}
+
+FLASH_DEVICE float cap_derivative(float tanh) { return fmaf(-tanh, tanh, 1.f); }
+
+FLASH_DEVICE bool has_leading_options(const Problem& problem) {
+  return problem.softcap > 0.f || problem.alibi_slopes || !(problem.scale > 0.f);
+}
+
+// The softcap and then ALiBi. Returns the factor that is still to be applied.
+// `on_tanh(slot, t)` lets the backward apply the cap's derivative. `add_alibi(per_logit)` is to
+// multiply its slopes by that.
 template <class Tanh, int kColumns, class OnTanh, class AddAlibi>
 FLASH_DEVICE float apply_leading_options(Fragment<kColumns>& scores, const Problem& problem,
                                          OnTanh on_tanh, AddAlibi add_alibi) {
-  if (!scales_first(problem)) return problem.scale;
+  if (!has_leading_options(problem)) return problem.scale;
   if (problem.softcap > 0.f) {
-    const float inner = problem.scale * ptx::reciprocal(problem.softcap);
-    scores.each([&](float& score, Slot at) {
-      const float t = Tanh::of(score * inner);
-      score = t * problem.softcap;
-      on_tanh(at, t);
-    });
-  } else {
-    scores.scale_rows({problem.scale, problem.scale});
+    take_tanh<Tanh>(scores, problem);
+    scores.each([&](float t, Slot at) { on_tanh(at, t); });
   }
-  if (problem.alibi_slopes) add_alibi();
-  return 1.f;
+  float factor = logit_factor(problem);
+  if (scales_first(problem)) {
+    scores.scale_rows({factor, factor});
+    factor = 1.f;
+  }
+  if (problem.alibi_slopes) add_alibi(ptx::reciprocal(factor));
+  return factor;
 }
 
 // slope(slot) and distance(slot) are those of core/alibi.h.
@@ -72,9 +80,13 @@ class LaneMask {
 
   FLASH_DEVICE explicit LaneMask(int lanes_first_column) : column_(lanes_first_column) {}
 
-  FLASH_DEVICE void show(int half, Interval columns) {
-    bits[half] = bits_before(columns.end) & ~bits_before(columns.begin);
+  FLASH_DEVICE void show(int half, Interval columns) { bits[half] = bits_within(columns); }
+
+  FLASH_DEVICE Bits bits_within(Interval columns) const {
+    return bits_before(columns.end) & ~bits_before(columns.begin);
   }
+
+  static FLASH_DEVICE bool has(Bits bits, Slot at) { return bits >> bit_of(at.column) & 1; }
 
   // Only if the call has a tree. `queries` are the lane's two.
   FLASH_DEVICE void hide_by_tree(const Problem& problem, int sequence, const int (&queries)[2],
@@ -94,7 +106,7 @@ class LaneMask {
   // Sets what is not shown to -inf.
   FLASH_DEVICE void apply(Fragment<kColumns>& scores) const {
     scores.each([&](float& score, Slot at) {
-      if (!(bits[at.half] >> bit_of(at.column) & 1)) score = -CUDART_INF_F;
+      if (!has(bits[at.half], at)) score = -CUDART_INF_F;
     });
   }
 

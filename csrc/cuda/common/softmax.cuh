@@ -72,31 +72,33 @@ class OnlineSoftmax {
   // After follow(), turns scores into unnormalised weights.
   template <int kColumns>
   FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, float scale_log2) {
-    exponentiate(scores, scale_log2, row_sum_);
+    exponentiate<0, kColumns / 2>(scores, scale_log2, row_sum_);
   }
 
   // Whether every row of the warp has a pivot that later blocks may keep.
   FLASH_DEVICE bool is_settled() const { return __all_sync(kAllLanes, lane_is_settled()); }
 
   // Both steps without the search for maxima. It bets that the pivots will do, checks the weights'
-  // sums, and starts again if it lost. `use(weights)` is called for each attempt. There is no bet
-  // to lose if follow() has `followed` these scores.
-  template <int kColumns, class Use>
+  // sums, and starts again if it lost. `use(weights)` is called for each attempt, and before that
+  // `pause()` once, after the lane's first kEarly exponentials. There is no bet to lose if follow()
+  // has `followed` these scores.
+  template <int kEarly, int kColumns, class Pause, class Use>
   FLASH_DEVICE bool speculate(Fragment<kColumns>& scores, float scale_log2, bool followed,
-                              float (&correction)[2], Use use) {
-    float sums[2];
-    const auto attempt = [&] {
-      Fragment<kColumns> weights = scores;
-      sums[0] = sums[1] = -0.f;  // so that the first additions fold away
-      exponentiate(weights, scale_log2, sums);
-      use(weights);
-    };
+                              float (&correction)[2], Pause pause, Use use) {
     const float largest_sum = followed ? CUDART_INF_F : lane_is_settled() ? kLargestSum : -1.f;
-    attempt();
+    float sums[2] = {-0.f, -0.f};  // so that the first additions fold away
+    Fragment<kColumns> weights = scores;
+    exponentiate<0, kEarly>(weights, scale_log2, sums);
+    if constexpr (kEarly > 0) ptx::pin(sums);
+    pause();
+    exponentiate<kEarly, kColumns / 2>(weights, scale_log2, sums);
+    use(weights);
     const bool lost = __any_sync(kAllLanes, fmaxf(sums[0], sums[1]) > largest_sum);
     if (lost) {
       move_pivots(scores, maxima(scores).values, scale_log2, correction);
-      attempt();
+      sums[0] = sums[1] = -0.f;
+      exponentiate<0, kColumns / 2>(scores, scale_log2, sums);
+      use(scores);
     }
     row_sum_[0] += sums[0];
     row_sum_[1] += sums[1];
@@ -132,11 +134,12 @@ class OnlineSoftmax {
     return {{fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])}};
   }
 
-  template <int kColumns>
+  template <int kBegin, int kEnd, int kColumns>
   FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, float scale_log2,
                                  float (&sums)[2]) const {
     const float offset[2] = {offset_of(0, scale_log2), offset_of(1, scale_log2)};
     scores.each([&](float& score, Slot at) {
+      if (at.index < kBegin || at.index >= kEnd) return;
       score = ptx::exp2(fmaf(score, scale_log2, offset[at.half]));
       sums[at.half] += score;
     });

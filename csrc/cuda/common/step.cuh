@@ -31,12 +31,15 @@ struct alignas(16) Step {
 };
 
 template <class Config>
-using BlocksOf = TileBlocks<Config::kRows, Config::kColumns, Config::kSegments>;
+using BlocksOf = TileBlocks<Config::kRows, Config::kColumns, Config::kSegments, Config::kCells>;
 
 template <class Config>
 FLASH_DEVICE BlocksOf<Config> find_blocks(const Problem& problem, const Schedule& schedule,
-                                          const Tile& tile) {
-  return {schedule, tile, band_of(problem, tile, Config::kKeysResident), Config::kBackward};
+                                          const Work& work) {
+  static_assert(!Config::kCells || (Config::kRows <= 192 && Config::kColumns <= 128),
+                "map_blocks reads three cells each way");
+  return {schedule, work.tile, band_of(problem, work.tile, Config::kKeysResident, Config::kChunks),
+          Config::kBackward, work.unit * schedule.heads_per_unit};
 }
 
 // A thread block's one tile, if any, in a schedule that is_unlisted(). By a whole warp.

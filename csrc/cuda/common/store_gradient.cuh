@@ -30,7 +30,7 @@ FLASH_DEVICE void store_gradient(const Fragment<kWidth>& sum, const GradientOutp
   if (to.partial_sums) {
     store_partial_sums(sum, to.partial_sums, problem, schedule, tile, unit, row, rows, channels,
                        first_channel);
-  } else if (to.rounded.data) {
+  } else {
     Element* const first = static_cast<Element*>(to.rounded.data) +
                            to.rounded.offset(tile.batch, tile.row_start + row, unit);
     store_rows(sum, first + first_channel, to.rounded.row_stride, rows, channels - first_channel);

@@ -97,9 +97,11 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
   loader.load_next(stages);
 
   // The queries arrive with the first block, ahead of the others.
-  const int ways = key_ways(piece.tile);
+  constexpr int kStepKeys = Config::kStepKeys;
+  const int ways = uniform(key_ways(piece.tile));
   const int first_row = first_row_of_warp(piece.tile);
-  const int first_step = first_row < piece.tile.rows ? (warp() & (ways - 1)) * kStepKeys : kMaxRows;
+  const int first_step =
+      uniform(first_row < piece.tile.rows ? (warp() & (ways - 1)) * kStepKeys : kMaxRows);
   WarpAttention<Config> attention(params, piece, kv_head, first_row);
   if (first_step < Config::kBlockKeys) attention.expect(piece.keys.begin + first_step);
 #pragma unroll
@@ -107,11 +109,12 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
   while_waiting();
 
   int stage = 0, free_stage = kStages - 1;
-  for (int block = piece.keys.begin; block < piece.keys.end; block += Config::kBlockKeys) {
+  const int end = uniform(piece.keys.end);
+  for (int block = uniform(piece.keys.begin); block < end; block += Config::kBlockKeys) {
     ptx::wait_for_copies<kStages - 2>();
     __syncthreads();
     loader.load_next(stages + free_stage * kStageBytes);
-    const int keys = lesser(piece.keys.end - block, Config::kBlockKeys);
+    const int keys = lesser(end - block, Config::kBlockKeys);
 #pragma unroll 1
     for (int key = first_step; key < keys; key += ways * kStepKeys) {
       attention.step(stages + stage * kStageBytes, block, key);

@@ -22,6 +22,10 @@ struct KernelConfig : RowConfig<Row> {
   static constexpr int kBlockKeys =
       std::bit_floor<unsigned>(kStageBytes / (kKeyBytes + kValueBytes));
   static constexpr int kValuesOffset = kBlockKeys * kKeyBytes;
+
+  // A warp's step is one chain of dependent instructions, so it takes all of its share at once.
+  static constexpr int kStepKeys =
+      kMasked ? kMaskedStepKeys : greater(kBlockKeys / kWarps, kMaskedStepKeys);
 };
 
 }  // namespace flash::cuda::decode

@@ -22,30 +22,36 @@ FLASH_DEVICE uint32_t slice_address(uint32_t first, int slice) {
 
 // Each lane looks up one key's page, a block ahead of its use, so any page size works. Keys past
 // the piece's end become zeros: unused slots may hold NaN, which a zero weight would not cancel.
+//
+// A warp's instructions set the pace once the other thread block on its multiprocessor has
+// finished. So what all lanes share is made uniform, and no branch depends on a lane.
 template <class Config>
 class BlockLoader {
  public:
   FLASH_DEVICE BlockLoader(const Params& params, const Piece& piece, int kv_head)
       : params_(params),
-        piece_(piece),
+        policy_(ptx::l2_policy(__any_sync(kAllLanes, piece.read_once))),
+        sequence_(uniform(piece.tile.sequence)),
         kv_head_(kv_head),
-        block_slot_(piece.first_slot + piece.keys.begin),
-        end_slot_(piece.first_slot + piece.keys.end),
+        block_slot_(uniform(piece.first_slot + piece.keys.begin)),
+        end_slot_(uniform(piece.first_slot + piece.keys.end)),
         next_(look_up()) {}
 
   // Commits a group even after the last block, so that waiting can count groups.
   FLASH_DEVICE void load_next(uint32_t stage) {
     if (block_slot_ < end_slot_) {
       const Location current = next_;
+      const bool is_seen = own_slot() < end_slot_;
       // First, or the table's entry would queue behind the copies.
       block_slot_ += Config::kBlockKeys;
       next_ = look_up();
-      const bool exists = current.row >= 0 && params_.args.cache.has_page(current.page);
-      met_bad_page_ |= current.row >= 0 && !exists;
       const ForwardArgs& forward = params_.args;
-      copy<Config::kKeyBytes>(stage, forward.k, forward.problem.head_dim, current, exists);
+      const bool exists = forward.cache.has_page(current.page);
+      met_bad_page_ |= is_seen && !exists;
+      const uint32_t wanted = __ballot_sync(kAllLanes, is_seen && exists) >> lane() / 8;
+      copy<Config::kKeyBytes>(stage, forward.k, forward.problem.head_dim, current, wanted);
       copy<Config::kValueBytes>(stage + Config::kValuesOffset, forward.v, forward.problem.value_dim,
-                                current, exists);
+                                current, wanted);
     }
     ptx::commit_copies();
   }
@@ -59,36 +65,39 @@ class BlockLoader {
   static constexpr int kWarpKeys = Config::kBlockKeys / kWarps;
   static_assert(kWarpKeys <= 32 && kWarpKeys % 4 == 0, "a lane per key, four keys per pass");
 
-  // Of this lane's key. Past the piece's end the row is -1.
   struct Location {
     int page, row;
   };
 
-  FLASH_DEVICE Location look_up() const {
-    const int slot = block_slot_ + warp() * kWarpKeys + threadIdx.x % kWarpKeys;
-    if (slot >= end_slot_) return {0, -1};
-    const auto [entry, row] = params_.plan.page_size.divide(slot);
-    return {params_.args.cache.page_of(piece_.tile.sequence, entry), row};
+  FLASH_DEVICE int own_slot() const {
+    return block_slot_ + warp() * kWarpKeys + lane() % kWarpKeys;
   }
 
-  // Eight lanes copy one 128-byte line.
+  FLASH_DEVICE Location look_up() const {
+    const CacheLayout& cache = params_.args.cache;
+    const auto [entry, row] = params_.plan.page_size.divide(own_slot());
+    const int32_t* const entries = cache.table + int64_t{sequence_} * cache.table_width;
+    return {cache.table && own_slot() < end_slot_ ? entries[entry] : sequence_, row};
+  }
+
+  // Eight lanes copy one 128-byte line. Bit 4 * pass of `wanted` is for this lane's key of a pass.
   template <int kRowBytes>
   FLASH_DEVICE void copy(uint32_t block, const HeadTensor& tensor, int dim, Location own,
-                         bool exists) const {
-    const int64_t own_offset = exists ? tensor.offset(own.page, own.row, kv_head_) : 0;
-    const unsigned existing = __ballot_sync(kAllLanes, exists);
-    const uint64_t policy = ptx::l2_policy(piece_.read_once);
+                         uint32_t wanted) const {
+    const uint64_t own_offset = uint64_t{unsigned(own.page)} * tensor.batch_stride +
+                                uint64_t{unsigned(own.row)} * tensor.row_stride;
     const int chunk = threadIdx.x % 8;
-    const Element* base = static_cast<const Element*>(tensor.data) + kChunkElements * chunk;
+    const Element* base = static_cast<const Element*>(tensor.data) + kv_head_ * tensor.head_stride +
+                          kChunkElements * chunk;
     const auto copy_pass = [&](int pass, auto copy_chunk) {
-      const int owner = 4 * pass + threadIdx.x / 8 % 4;
-      const Element* source = base + __shfl_sync(kAllLanes, own_offset, owner);
+      const int owner = 4 * pass + lane() / 8;
+      const Element* source = base + int64_t(__shfl_sync(kAllLanes, own_offset, owner));
       const uint32_t destination =
           chunk_address<kRowBytes>(block, warp() * kWarpKeys + owner, chunk);
 #pragma unroll
       for (int line = 0; line < kRowBytes / kLineBytes; ++line) {
         copy_chunk(destination + kLineBytes * line, source + kLineElements * line,
-                   existing >> owner & 1, dim - kChunkElements * chunk - kLineElements * line);
+                   wanted >> 4 * pass & 1, dim - kChunkElements * chunk - kLineElements * line);
       }
     };
     const int alignment = params_.args.alignment;
@@ -105,14 +114,14 @@ class BlockLoader {
 #pragma unroll
     for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
       copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int elements) {
-        ptx::copy_16_or_zero(to, from, exists && elements > 0, policy);
+        ptx::copy_16_or_zero(to, from, exists && elements > 0, policy_);
       });
     }
   }
 
   const Params& params_;
-  const Piece& piece_;
-  int kv_head_;
+  const uint64_t policy_;
+  const int sequence_, kv_head_;
   int block_slot_, end_slot_;
   Location next_;
   bool met_bad_page_ = false;

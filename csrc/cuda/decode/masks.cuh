@@ -9,7 +9,7 @@ namespace flash::cuda::decode {
 // A load waits behind the copies that are under way, so a step's values are fetched a step early.
 class StepMasks {
  public:
-  using Scores = Fragment<kStepKeys>;
+  using Scores = Fragment<kMaskedStepKeys>;
 
   // `rows` are the lane's two, and must exist.
   FLASH_DEVICE void begin(const Problem& problem, int sequence, const QueryRow (&rows)[2]) {
@@ -51,7 +51,7 @@ class StepMasks {
     return 1.f;
   }
 
-  FLASH_DEVICE void hide(const Problem& problem, Scores& logits, LaneMask<kStepKeys>& mask,
+  FLASH_DEVICE void hide(const Problem& problem, Scores& logits, LaneMask<kMaskedStepKeys>& mask,
                          int key_length) const {
     if (problem.tree_mask) mask.hide_by_tree(problem, sequence_, tokens_, key_length);
     if (!problem.keys.segment_ids) return;

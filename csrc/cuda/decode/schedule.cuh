@@ -184,7 +184,8 @@ class Schedule {
     const Span keys = span_of(plan_.guesses ? lengths_.in_place_of(problem.keys) : problem.keys,
                               index, args_.cache.first_slots);
     const bool is_taken = plan_.share.has(queries.capacity, keys.length);
-    const Band band = make_band(problem, is_taken ? queries.length : 0, keys.length);
+    const Band band =
+        make_band(problem, is_taken ? queries.length : 0, keys.length, Config::kChunks);
     const int blocks = blocks_in(band.seen_by_any(0, band.rows));
     return {.band = band,
             .query_start = queries.start,

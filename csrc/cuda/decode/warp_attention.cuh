@@ -1,4 +1,4 @@
-// One warp's 16 query rows attending to keys in shared memory, 16 at a step.
+// One warp's 16 query rows attending to keys in shared memory, a few at a step.
 #pragma once
 
 #include "core/alibi.h"
@@ -36,11 +36,14 @@ struct WarpResults {
 template <class Config>
 class WarpAttention {
  public:
-  // Takes the tile's rows from `first_row` on. Those that do not exist see no key.
+  // Takes the tile's rows from `first_row` on. Those that do not exist are zeros.
   FLASH_DEVICE WarpAttention(const Params& params, const Piece& piece, int kv_head, int first_row)
       : problem_(params.args.problem), plan_(params.plan), piece_(piece) {
     const ForwardArgs& forward = params.args;
     const QueryTile& tile = piece.tile;
+    Band band = piece.band;
+    if (!Config::kChunks) band.chunk = 0;  // which spares their code
+    Interval shared{0, kMaxRows};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane_row() + 8 * half;
@@ -50,8 +53,11 @@ class WarpAttention {
                           lane_column() +
                           forward.q.offset(tile.sequence, tile.query_start + token, head);
       load_query(half, query, exists ? problem_.head_dim - lane_column() : 0, forward.alignment);
-      visible_[half] = exists ? piece.band.seen_by(token) : Interval{0, 0};
+      visible_[half] = exists ? band.seen_by(token) : Interval{0, 0};
+      if (exists) shared = shared.within(visible_[half]);
     }
+    seen_by_all_ = {__reduce_max_sync(kAllLanes, shared.begin),
+                    __reduce_min_sync(kAllLanes, shared.end)};
     if constexpr (!kIsCramped) begin_alibi();
     if constexpr (kFetchesEarly) begin_masks();
   }
@@ -64,12 +70,12 @@ class WarpAttention {
     }
   }
 
-  // Takes the 16 keys from `key` on, of the block that begins at `block_key` and lies in `stage`.
+  // Takes a step's keys from `key` on, of the block that begins at `block_key` and lies in `stage`.
   FLASH_DEVICE void step(uint32_t stage, int block_key, int key) {
     Scores scores = multiply_by_keys(stage + key * Config::kKeyBytes);
-    make_logits(scores, block_key + key + lane_column());
+    make_logits(scores, block_key + key);
     make_weights(scores);
-    accumulate_values(scores.pack<Operand>(),
+    accumulate_values(scores.template pack<Operand>(),
                       stage + Config::kValuesOffset + key * Config::kValueBytes);
   }
 
@@ -91,9 +97,10 @@ class WarpAttention {
 
  private:
   using Operand = typename Config::Operand;
+  static constexpr int kStepKeys = Config::kStepKeys;
   using Scores = Fragment<kStepKeys>;
 
-  // The widest heads leave no registers to keep anything of the masks or ALiBi between steps.
+  // The widest heads leave no registers to keep anything of the band, masks or ALiBi between steps.
   static constexpr bool kIsCramped = Config::kMasked && Config::kValueDim > 128;
   static constexpr bool kFetchesEarly = Config::kMasked && !kIsCramped;
 
@@ -144,19 +151,24 @@ class WarpAttention {
         chunk_address<Config::kKeyBytes>(keys, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
 #pragma unroll
     for (int slice = 0; slice < Config::kHeadDim / 16; ++slice) {
-      uint32_t words[4];
-      ptx::load_matrices(words, slice_address(first, slice));
-      ptx::mma_m16n8k16<Operand>(scores.values, queries_.words + 4 * slice, words);
-      ptx::mma_m16n8k16<Operand>(scores.values + 4, queries_.words + 4 * slice, words + 2);
+#pragma unroll
+      for (int key = 0; key < kStepKeys; key += 16) {
+        uint32_t words[4];
+        ptx::load_matrices(words, slice_address(first, slice) + key * Config::kKeyBytes);
+        float* const sums = scores.values + key / 2;
+        ptx::mma_m16n8k16<Operand>(sums, queries_.words + 4 * slice, words);
+        ptx::mma_m16n8k16<Operand>(sums + 4, queries_.words + 4 * slice, words + 2);
+      }
     }
     return scores;
   }
 
-  FLASH_DEVICE void make_logits(Scores& scores, int lane_key) {
-    const auto add_alibi = [&] {
+  FLASH_DEVICE void make_logits(Scores& scores, int first_key) {
+    const int lane_key = first_key + lane_column();
+    const auto add_alibi = [&](float per_logit) {
       if constexpr (kIsCramped) begin_alibi();
       subtract_alibi(
-          scores, [&](Slot at) { return slope_[at.half]; },
+          scores, [&](Slot at) { return slope_[at.half] * per_logit; },
           [&](Slot at) { return float(lane_key + at.column - diagonal_[at.half]); });
     };
     float scale =
@@ -169,8 +181,11 @@ class WarpAttention {
       scale = masks_.add_bias(problem_, scores, scale);
     }
     scores.each([&](float& score, Slot) { score = rounded_logit(score, scale); });
+    if (!Config::kMasked && seen_by_all_.covers(first_key, kStepKeys)) return;
     LaneMask<kStepKeys> mask(lane_key);
-    for (int half = 0; half < 2; ++half) mask.show(half, visible_[half]);
+    for (int half = 0; half < 2; ++half) {
+      mask.show(half, kIsCramped ? piece_.band.seen_by(own_row(half).token) : visible_[half]);
+    }
     if constexpr (Config::kMasked) {
       if constexpr (kIsCramped) {
         begin_masks();
@@ -205,11 +220,16 @@ class WarpAttention {
   FLASH_DEVICE void accumulate_values(const PackedFragment<kStepKeys>& weights, uint32_t values) {
     const uint32_t first = chunk_address<Config::kValueBytes>(values, lane() % 16, lane() / 16);
 #pragma unroll
-    for (int slice = 0; slice < Config::kValueDim / 16; ++slice) {
-      uint32_t words[4];
-      ptx::load_matrices_transposed(words, slice_address(first, slice));
-      ptx::mma_m16n8k16<Operand>(output_.values + 8 * slice, weights.words, words);
-      ptx::mma_m16n8k16<Operand>(output_.values + 8 * slice + 4, weights.words, words + 2);
+    for (int key = 0; key < kStepKeys; key += 16) {
+#pragma unroll
+      for (int slice = 0; slice < Config::kValueDim / 16; ++slice) {
+        uint32_t words[4];
+        ptx::load_matrices_transposed(words,
+                                      slice_address(first, slice) + key * Config::kValueBytes);
+        float* const sums = output_.values + 8 * slice;
+        ptx::mma_m16n8k16<Operand>(sums, weights.words + key / 4, words);
+        ptx::mma_m16n8k16<Operand>(sums + 4, weights.words + key / 4, words + 2);
+      }
     }
   }
 
@@ -220,6 +240,7 @@ class WarpAttention {
   PackedFragment<Config::kHeadDim> queries_;
   Fragment<Config::kValueDim> output_{};
   Interval visible_[2];
+  Interval seen_by_all_;  // rows of the warp that exist
   int diagonal_[2] = {};
   float slope_[2] = {};
   float row_max_[2] = {-INFINITY, -INFINITY};

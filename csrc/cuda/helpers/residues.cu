@@ -3,8 +3,8 @@
 // again. Most calls have none, and only their LSEs are read.
 #include "core/sequence.h"
 #include "cuda/common/device.h"
+#include "cuda/common/residue.cuh"
 #include "cuda/common/score_options.cuh"
-#include "cuda/common/softmax.cuh"
 #include "cuda/common/store_rows.cuh"
 #include "cuda/helpers/residues.h"
 #include "cuda/ptx/grid.cuh"
@@ -22,8 +22,6 @@ struct ResidueJob {
   const float* lse;
   float* residues;
 };
-
-FLASH_DEVICE bool is_coarse(float lse) { return is_extreme(lse) && fabsf(lse) < CUDART_INF_F; }
 
 // The 16 rows from a stored one on, as a tile of their sequence. It has no rows if they have none.
 FLASH_DEVICE Tile tile_from(const Problem& problem, int entry, int row) {
@@ -86,32 +84,24 @@ FLASH_DEVICE Fragment<kResidueKeys> scores_of(const ResidueJob& job, const Tile&
   return scores;
 }
 
-// The rounded LSE is some logit plus log(sum), rounded. That gives the logit back without a search
-// for the very bits that the forward had, and leaves an LSE that was merged over more keys as good
-// as it was.
-FLASH_DEVICE float residue_of(float lse, RowSums sums) {
-  if (!is_coarse(lse) || !(sums.sum > 0.f)) return 0.f;
-  const float log_sum = ptx::log2(sums.sum) * kLn2;
-  return (lse - log_sum) - lse + log_sum;
-}
-
 // By a warp. Stores the residues of the tile's first `rows`, which begin at `index`.
 template <class Element>
 FLASH_DEVICE void find_in_tile(const ResidueJob& job, const Tile& tile, int head, int64_t index,
                                int rows) {
   const Problem& problem = job.problem;
-  const float scale = is_scaled_by_options(problem) ? 1.f : problem.scale;
+  const float scale = flash::remaining_scale(problem);
   OptionValues<kResidueKeys, false> options;
   options.alibi_slope = problem.alibi_slopes ? alibi_slope(problem, tile.batch, head) : 0.f;
   OnlineSoftmax softmax;
   softmax.reset();
-  const Interval seen = band_of(problem, tile, false).seen_by_any(tile.row, rows);
-  for (int key = seen.begin; key < seen.end; key += kResidueKeys) {
+  const Interval seen =
+      band_of(problem, tile, false, /*takes_chunks=*/true).seen_by_any(tile.row, rows);
+  for (int key = seen.begin / kResidueKeys * kResidueKeys; key < seen.end; key += kResidueKeys) {
     auto scores = scores_of<Element>(job, tile, head, key);
     const ScoreBlock<kResidueKeys, false> block(problem, tile, head, 0, key);
     const float bias_scale = cap_and_add_alibi(scores, block, problem, options, [](Slot, float) {});
     if (problem.bias.data) block.add_bias(scores, bias_scale);
-    block.mask(scores, problem.queries.segment_ids, false);
+    block.mask(scores, MaskSources::all_of(problem));
     float correction[2];
     softmax.follow(scores, scale * kLog2e, correction);
     softmax.exponentiate(scores, scale * kLog2e);

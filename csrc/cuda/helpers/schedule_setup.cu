@@ -22,9 +22,14 @@ constexpr int kCostClasses = 32;
 // In blocks.
 FLASH_DEVICE int cost_of(const Setup& setup, const Tile& tile) {
   const auto& [problem, schedule] = setup;
-  const Band band = band_of(problem, tile, schedule.keys_resident);
+  const Band band = band_of(problem, tile, schedule.keys_resident, /*takes_chunks=*/true);
   const Interval seen = Sight::of(band, tile.row, schedule.tile_rows).of_any;
-  return blocks_of(seen, schedule.block_columns).size();
+  const int blocks = blocks_of(seen, schedule.block_columns).size();
+  const BlockMaps& maps = schedule.maps;
+  if (!maps.words) return blocks;
+  // The heads share one list, so the first stands for all.
+  return lesser(blocks,
+                maps.summaries[maps.index(tile.batch, 0, tile.row / schedule.tile_rows)].count);
 }
 
 // A counting sort by the logarithm of a tile's cost. That is fine enough to balance the load, and
@@ -36,15 +41,26 @@ __global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant
   ptx::admit_next_kernel();
   await_inputs(setup);
 
-  const bool valid =
-      starts_seem_valid(problem, schedule.rows_of(problem), threadIdx.x, kListThreads);
-  const SlotReader tile_in(problem, schedule, __syncthreads_and(valid));
+  const bool valid = __syncthreads_and(
+      starts_seem_valid(problem, schedule.rows_of(problem), threadIdx.x, kListThreads));
+  const SlotReader tile_in(problem, schedule, valid);
 
   const auto for_each_tile = [&](auto visit) {
-    for (int slot = threadIdx.x; slot < setup.schedule.list_capacity; slot += kListThreads) {
-      const Tile tile = tile_in(slot);
-      if (tile.row >= tile.row_capacity) continue;
-      visit(tile, __clz(cost_of(setup, tile) | 1));
+    const auto visit_if_any = [&](const Tile& tile) {
+      if (tile.row < tile.row_capacity) visit(tile, __clz(cost_of(setup, tile) | 1));
+      return tile.row < tile.row_capacity;
+    };
+    if (valid && setup.schedule.share.is_remainder()) {
+      // Few of the many sequences are left, so it is faster to ask each than to search for slots.
+      for (int sequence = threadIdx.x - 1; sequence <= setup.problem.batch;
+           sequence += kListThreads) {
+        Tile tile = tile_in.in_packed(sequence, 0);
+        while (visit_if_any(tile)) tile.row += setup.schedule.tile_rows;
+      }
+    } else {
+      for (int slot = threadIdx.x; slot < setup.schedule.list_capacity; slot += kListThreads) {
+        visit_if_any(tile_in(slot));
+      }
     }
   };
 
@@ -106,23 +122,80 @@ __global__ void find_matching_blocks(const __grid_constant__ Setup setup) {
   const SegmentRange tile = schedule.tile_segments[warp_index()];
   const SegmentRange* ranges =
       schedule.block_segments + warp_index() / schedule.tiles_per_sequence * blocks;
-  Interval matching{blocks, 0};
+  Interval in_part{blocks, 0}, wholly{blocks, 0};
+  int whole_blocks = 0;
   for (int block = lane(); block < blocks; block += 32) {
-    if (tile.may_match(ranges[block])) matching = {lesser(matching.begin, block), block + 1};
+    if (tile.may_match(ranges[block])) in_part = {lesser(in_part.begin, block), block + 1};
+    if (!tile.all_match(ranges[block])) continue;
+    wholly = {lesser(wholly.begin, block), block + 1};
+    ++whole_blocks;
   }
-  matching = {__reduce_min_sync(kAllLanes, matching.begin),
-              __reduce_max_sync(kAllLanes, matching.end)};
-  if (lane() == 0) schedule.matching_blocks[warp_index()] = matching;
+  for (Interval* hull : {&in_part, &wholly}) {
+    *hull = {__reduce_min_sync(kAllLanes, hull->begin), __reduce_max_sync(kAllLanes, hull->end)};
+  }
+  if (__reduce_add_sync(kAllLanes, whole_blocks) != wholly.size()) wholly = {0, 0};
+  if (lane() == 0) schedule.matching_blocks[warp_index()] = {in_part, wholly};
 }
 
 LaunchShape warp_for_each(int64_t entries, unsigned tables) {
   return {dim3(ceil_div<int64_t>(entries, kSegmentWarps), tables), 32 * kSegmentWarps};
 }
 
+// ---- A Mask's maps: a warp for each ----
+
+__global__ void map_blocks(const __grid_constant__ Setup setup) {
+  constexpr int kCell = CellMask::kCell;
+  const auto& [problem, schedule] = setup;
+  const CellMask& mask = problem.mask;
+  ptx::follow_previous_kernel();
+  const int index = warp_index(), slice = index / schedule.tiles_per_sequence;
+  if (slice >= mask.batch * mask.heads) return;
+
+  const auto cells_of = [](int run, int size, const Side& side) {
+    return blocks_of({run * size, lesser((run + 1) * size, side.rows)}, kCell);
+  };
+  const Interval down =
+      cells_of(index % schedule.tiles_per_sequence, schedule.tile_rows, schedule.rows_of(problem));
+  const int64_t key_cells = ceil_div(problem.keys.rows, kCell);
+  const int32_t* codes = mask.cells + slice * key_cells * ceil_div(problem.queries.rows, kCell);
+  const int64_t row_stride = schedule.keys_resident ? 1 : key_cells,
+                column_stride = schedule.keys_resident ? key_cells : 1;
+  MapSummary summary{};
+  for (int word = 0; word < schedule.maps.words_per_map; ++word) {
+    const Interval across =
+        cells_of(32 * word + lane(), schedule.block_columns, schedule.columns_of(problem));
+    bool any = false, all = true;
+    // No tile or block touches more cells. Reading one again, rather than branching, keeps all the
+    // loads in flight.
+    constexpr int kMostCells = 3;
+#pragma unroll
+    for (int i = 0; i < kMostCells * kMostCells; ++i) {
+      const int row = lesser(down.begin + i / kMostCells, down.end - 1),
+                column = greater(lesser(across.begin + i % kMostCells, across.end - 1), 0);
+      const int code = codes[row * row_stride + column * column_stride];
+      any |= code != CellMask::kEmpty;
+      all &= code == CellMask::kFull;
+    }
+    const uint32_t seen = __ballot_sync(kAllLanes, any && !across.empty());
+    const uint32_t partial = seen & __ballot_sync(kAllLanes, !all);
+    if (lane() == 0) schedule.maps.words_of(index)[word] = {seen, partial};
+    if (!seen) continue;
+    if (summary.count == 0) summary.hull.begin = 32 * word + __ffs(seen) - 1;
+    summary.hull.end = 32 * word + highest_bit(seen) + 1;
+    summary.count += count_bits(seen);
+  }
+  if (lane() == 0) schedule.maps.summaries[index] = summary;
+}
+
 }  // namespace
 
 void set_up_schedule(const Problem& problem, const Schedule& schedule, Queue queue) {
   const Setup setup{problem, schedule};
+  if (schedule.maps.words) {
+    const int64_t maps =
+        int64_t{problem.mask.batch} * problem.mask.heads * schedule.tiles_per_sequence;
+    launch(map_blocks, warp_for_each(maps, 1), setup, queue);
+  }
   if (schedule.list) {
     launch(list_tiles, {1, kListThreads}, setup, queue);
   } else if (schedule.ticket_counter) {

@@ -2,14 +2,16 @@
 
 #include "cuda/helpers/gradient_helpers.h"
 #include "cuda/helpers/residues.h"
+#include "cuda/host/key_parts.h"
 
 namespace flash::cuda {
 namespace {
 
 class BackwardPasses {
  public:
-  BackwardPasses(const BackwardLauncher& launcher, const BackwardArgs& args, const Call& call)
-      : launcher_(launcher), args_(args), problem_(args.problem), call_(call) {}
+  BackwardPasses(const BackwardLauncher& launcher, const BackwardArgs& args, Share share,
+                 const Call& call)
+      : launcher_(launcher), args_(args), problem_(args.problem), share_(share), call_(call) {}
 
   // All three gradients, with delta before them.
   void single(const Kernel& kernel) const {
@@ -24,15 +26,18 @@ class BackwardPasses {
   void over_queries(const Kernel& kernel) const {
     if (problem_.queries.rows == 0) return;
     if (call_.queue && !launcher_.computes_delta) begin_backward(args_, {}, *call_.queue);
-    run(kernel, {.resident = {{args_.dq}}}, 1, !dbias_goes_by_key());
+    launcher_.launch(kernel, args_, {.resident = {{args_.dq}}}, {.share = share_}, call_);
   }
 
   // Without `sums`, it leaves dQ out.
   void over_keys(const Kernel& kernel, QuerySums sums = {}) const {
     if (problem_.keys.rows == 0) return;
-    const int heads_per_unit =
-        heads_summed_on_chip(problem_, kernel.tile_rows, call_.machine(kernel));
-    const int parts = problem_.group() / heads_per_unit;
+    // Partial sums would be added up over the short sequences' gradients too.
+    Part part = share_.is_remainder() ? Part{.heads_per_unit = problem_.group()}
+                                      : divide_key_tiles(problem_, kernel, call_.machine(kernel),
+                                                         launcher_.interleaves);
+    part.share = share_;
+    const int parts = problem_.group() / part.heads_per_unit * part.ways;
     PassOutputs outputs{.resident = {{args_.dk}, {args_.dv}}, .query_sums = sums};
     auto& [dk, dv] = outputs.resident;
     if (parts > 1) {
@@ -40,51 +45,24 @@ class BackwardPasses {
       dk.partial_sums = call_.workspace.take<float>(rows * problem_.head_dim);
       dv.partial_sums = call_.workspace.take<float>(rows * problem_.value_dim);
     }
-    run(kernel, outputs, heads_per_unit, dbias_goes_by_key());
+    launcher_.launch(kernel, args_, outputs, part, call_);
     if (call_.queue && parts > 1) {
       finish_key_value_gradients(args_, dk.partial_sums, dv.partial_sums, parts, *call_.queue);
     }
   }
 
  private:
-  // A bias that all queries share is summed over them on chip.
-  bool dbias_goes_by_key() const {
-    return args_.dbias.query_stride == 0 && args_.dbias.key_stride != 0;
-  }
-
-  void run(const Kernel& kernel, PassOutputs outputs, int heads_per_unit, bool owns_dbias) const {
-    const auto launch = [&](Interval batches, Interval heads) {
-      launcher_.launch(kernel, args_, outputs, {batches, heads, heads_per_unit}, call_);
-    };
-    const bool with_dbias = args_.wants_dbias() && owns_dbias;
-    // Under a softcap, the bias needs dS before the cap's derivative and the others need it after.
-    const bool apart = problem_.softcap > 0;
-    if (!with_dbias || apart) launch({0, problem_.batch}, {0, problem_.heads});
-    if (!with_dbias) return;
-    if (apart) outputs = {};
-    outputs.dbias = args_.dbias;
-
-    // Launching the slices that share an element one after another fixes the order of its sum.
-    const bool in_order = problem_.deterministic;
-    const int batches = in_order && args_.dbias.batch_stride == 0 ? 1 : problem_.batch;
-    const int heads = in_order && args_.dbias.head_stride == 0 ? 1 : problem_.heads;
-    for (int batch = 0; batch < problem_.batch; batch += batches) {
-      for (int head = 0; head < problem_.heads; head += heads) {
-        launch({batch, batch + batches}, {head, head + heads});
-      }
-    }
-  }
-
   const BackwardLauncher& launcher_;
   const BackwardArgs& args_;
   const Problem& problem_;
+  Share share_;
   const Call& call_;
 };
 
 }  // namespace
 
-void enqueue_backward(const Route& route, const BackwardLauncher& launcher, BackwardArgs args,
-                      const Call& call) {
+const float* enqueue_backward(const Route& route, const BackwardLauncher& launcher,
+                              BackwardArgs args, const Call& call) {
   float* const residues = call.workspace.take<float>(args.problem.statistic_count());
   args.residues = residues;
   if (call.queue) {
@@ -92,8 +70,8 @@ void enqueue_backward(const Route& route, const BackwardLauncher& launcher, Back
     tiled.problem = as_tiles_see_it(args.problem);
     find_residues(tiled, residues, call.device.multiprocessors, *call.queue);
   }
-  const BackwardPasses passes(launcher, args, call);
-  for (const auto& [kernel, _] : route) {
+  for (const auto& [kernel, share] : route) {
+    const BackwardPasses passes(launcher, args, share, call);
     if (kernel->pass == Pass::kQueryGradient) {
       passes.over_queries(*kernel);
     } else if (route.size() == 1) {
@@ -102,6 +80,7 @@ void enqueue_backward(const Route& route, const BackwardLauncher& launcher, Back
       passes.over_keys(*kernel);
     }
   }
+  return residues;
 }
 
 }  // namespace flash::cuda

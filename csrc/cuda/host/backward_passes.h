@@ -14,9 +14,11 @@ struct BackwardLauncher {
   // The layout and the panels' width of the sums that this kernel adds dQ into.
   QuerySums (*sums_for)(const Kernel&);
   bool computes_delta;  // in its pass over queries
+  bool interleaves;     // whether its passes over keys take `Schedule::ways`
 };
 
-void enqueue_backward(const Route& route, const BackwardLauncher& launcher, BackwardArgs args,
-                      const Call& call);
+// All but a bias's gradient. Returns `BackwardArgs::residues`.
+const float* enqueue_backward(const Route& route, const BackwardLauncher& launcher,
+                              BackwardArgs args, const Call& call);
 
 }  // namespace flash::cuda

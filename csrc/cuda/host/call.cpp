@@ -3,10 +3,14 @@
 namespace flash::cuda {
 
 Problem as_tiles_see_it(const Problem& problem, const CacheLayout& cache) {
+  if (problem.mask.bitmaps && problem.mask.bitmap_count < CellMask::kPartial) {
+    throw std::invalid_argument("the mask lacks the bitmaps of its empty and its full cells");
+  }
   Problem seen = problem;
   if (cache.has_table()) seen.keys.rows = cache.capacity();
   if (seen.queries.rows == 0 || seen.keys.rows == 0) {
     seen.bias = {};
+    seen.mask = {};
     seen.queries.segment_ids = seen.keys.segment_ids = nullptr;
   }
   return seen;
@@ -39,15 +43,22 @@ Schedule Call::plan(const Kernel& kernel, const Problem& problem, Part part,
                         .block_columns = kernel.block_columns,
                         .streamed_bytes = read_bytes + summed_bytes,
                         .heads_per_unit = part.heads_per_unit,
+                        .ways = part.ways,
                         .skippable_rows = order.skippable_rows,
                         .persistent = order.persistent,
                         .reads_slots = kernel.pass == Pass::kForward};
-  const Interval units{part.heads.begin / part.heads_per_unit,
-                       part.heads.end / part.heads_per_unit};
+  const Interval batches{0, problem.batch},
+      units{0, problem.heads / part.heads_per_unit * part.ways};
   // Passes run one after another, so they can all use the same scratch.
   Workspace scratch = workspace.borrow();
-  Schedule schedule = plan_pass(problem, shape, part.batches, units, machine(kernel), scratch);
+  Schedule schedule = plan_pass(problem, shape, batches, units, machine(kernel), scratch);
   schedule.share = part.share;
+  if (part.share.is_remainder() && schedule.list) {
+    // Each sequence has a slot for its partial tile, but only the long ones are listed.
+    const int most_long =
+        problem.queries.rows / part.share.taken_queries + problem.keys.rows / part.share.taken_keys;
+    schedule.list_capacity -= greater(problem.batch - most_long, 0);
+  }
   workspace.make_room_for(scratch);
   return schedule;
 }

@@ -10,15 +10,10 @@
 
 namespace flash::cuda {
 
-// The share of a pass that one launch covers.
+// What one launch covers, and how it divides its tiles' work, as a Schedule has them.
 struct Part {
-  Interval batches, heads;
-  int heads_per_unit = 1;
+  int heads_per_unit = 1, ways = 1;
   Share share;
-
-  static Part of(const Problem& problem, Share share) {
-    return {{0, problem.batch}, {0, problem.heads}, 1, share};
-  }
 };
 
 // How a family's kernels take their tiles. Both are PassShape's.
@@ -27,7 +22,7 @@ struct TileOrder {
   int skippable_rows = 0;
 };
 
-// A paged call has as many keys as its table has slots. One without scores has no bias or segments.
+// A paged call has as many keys as its table has slots. One without scores has no bias or masks.
 Problem as_tiles_see_it(const Problem& problem, const CacheLayout& cache = {});
 
 // The same, for kernels that know only pages: without a table, each sequence owns one.

@@ -2,15 +2,20 @@
 #pragma once
 
 #include <span>
+#include <string_view>
 
 #include "core/kernel_row.h"
 
 namespace flash::cuda {
 
-// Whether `blocks` blocks of `bytes` share a multiprocessor on which one block may have `limit`.
-constexpr bool fit_together(int blocks, int bytes, int limit) {
+// How many blocks of `bytes` share a multiprocessor on which one block may have `limit`.
+constexpr int blocks_that_fit(int bytes, int limit) {
   constexpr int kReserved = 1024;  // by CUDA, for each block
-  return blocks * (bytes + kReserved) <= limit + kReserved;
+  return (limit + kReserved) / (bytes + kReserved);
+}
+
+constexpr bool fit_together(int blocks, int bytes, int limit) {
+  return blocks <= blocks_that_fit(bytes, limit);
 }
 
 // What a kernel reads of K and V if every sequence is full and each key is read once.
@@ -28,10 +33,14 @@ struct CompiledKernel {
   int blocks_per_multiprocessor = 1;
 };
 
-struct Kernel : KernelRow, CompiledKernel {};
+struct Kernel : KernelRow, CompiledKernel {
+  bool is_medium() const { return std::string_view(family) == "medium"; }
+  // Whether it holds all of a sequence's keys at once. Both such families have one launcher.
+  bool is_short() const { return std::string_view(family) == "short" || is_medium(); }
+};
 
 // A family's rows lie together: by head size, plain before general, and roomy before compact.
-// build_tools/cuda_units.py generates the definition.
+// The short kernels go by their tiles first. build_tools/cuda_units.py generates the definition.
 std::span<const Kernel> kernels();
 
 }  // namespace flash::cuda

@@ -5,6 +5,7 @@
 
 #include "core/piece_planning.h"
 #include "core/refusal.h"
+#include "cuda/host/short_route.h"
 
 namespace flash::cuda {
 namespace {
@@ -69,7 +70,8 @@ bool has_uneven_keys(const Problem& problem) {
   return is_ragged(problem) && problem.keys.rows >= greater<int64_t>(kFewestKeys, queries * 3 / 2);
 }
 
-// An estimate for sequences of the mean length, in steps of a tile of 128 rows and columns.
+// An estimate for sequences of the mean length, in steps of 128 rows, columns and channels. Its
+// constants are fitted to both kernels' times on random shapes.
 double forward_time(const Problem& problem, const Kernel& kernel, int multiprocessors) {
   const bool splits = kernel.pass == Pass::kSplitForward;
   const int heads = splits ? packed_heads(problem, kernel.tile_rows, false) : 1;
@@ -86,16 +88,19 @@ double forward_time(const Problem& problem, const Kernel& kernel, int multiproce
   const double longest = steps(keys);
   const double shortest =
       problem.upper < kMaxRows ? steps(keys - queries + lesser<int64_t>(tokens, queries)) : longest;
-  const double overhead = splits ? 1 : 0.4, waves = tiles / multiprocessors;
+  const double overhead = splits ? 3.5 : 1.4, waves = tiles / multiprocessors;
   const double even = waves * ((longest + shortest) / 2 + overhead);
   double time =
       greater(greater(even, longest + overhead), std::ceil(waves) * (shortest + overhead));
-  if (splits) time = (waves < 4 ? lesser(time, 1.06 * even + 3) : time) + (waves < 1 ? 1 : 3);
+  if (splits) time = 1.03 * (waves < 4 ? lesser(time, 1.06 * even + 3) : time);
 
+  constexpr int kSoftmaxWidth = 112;  // below which the GEMMs no longer set the pace
+  const double step = kernel.tile_rows / 128.0 * kernel.block_columns / 128 *
+                      greater(kernel.head_dim + kernel.value_dim, kSoftmaxWidth) / 256;
   // The split forward has no room to stage a bias, unless its rows share one.
   const bool reads_bias = splits && problem.bias.data && problem.bias.query_stride != 0;
-  return time * kernel.tile_rows * kernel.block_columns * (kernel.head_dim + kernel.value_dim) *
-         (reads_bias ? 2 : 1);
+  constexpr double kListAndMerge = 7;
+  return time * step * (reads_bias ? 2 : 1) + (splits ? kListAndMerge : 0);
 }
 
 // Whole tiles, but for long rows.
@@ -115,9 +120,8 @@ Route route_with_split(const Family& family, const ForwardArgs& args, const Prob
   if (can.decode && has_few_queries(problem, *can.decode))
     return Route().add(needs_wgmma(problem) ? *can.split : *can.decode);
   if (!can.whole || has_uneven_keys(problem)) return Route().add(*can.split);
-  constexpr double kClearGain = 0.92;
   if (forward_time(problem, *can.split, family.multiprocessors) <
-      kClearGain * forward_time(problem, *can.whole, family.multiprocessors)) {
+      forward_time(problem, *can.whole, family.multiprocessors)) {
     return Route().add(*can.split);
   }
   return route_by_row_length(problem, can);
@@ -170,7 +174,15 @@ bool few_keys_per_query(const Problem& problem, int head_dim) {
 }  // namespace
 
 Family family_in(std::span<const Kernel> table, std::string_view name, int shared_bytes) {
-  return {name, rows_of(table, name), rows_of(table, "decode"), shared_bytes};
+  const auto rows_if = [&](bool has, std::string_view family) {
+    return has ? rows_of(table, family) : table.first(0);
+  };
+  return {name,
+          rows_of(table, name),
+          rows_of(table, "decode"),
+          rows_if(name != "decode", "short"),
+          rows_if(name == "sm90", "medium"),
+          shared_bytes};
 }
 
 Route route(const Family& family, const ForwardArgs& args) {
@@ -190,6 +202,11 @@ Route route(const Family& family, const ForwardArgs& args) {
   if (unaligned && !reads_unaligned(problem, needed, can)) {
     throw LayoutError("heads must lie on multiples of 16 bytes");
   }
+  if (const Route shorter = short_route(family, args); shorter.size() > 0) {
+    if (!problem.packed()) return shorter;
+    if (can.split && has_uneven_keys(problem)) return shorter.then(Route().add(*can.split));
+    if (can.whole) return shorter.then(route_by_row_length(problem, can));
+  }
   if (can.split) return route_with_split(family, args, problem, can);
   if (!can.whole && !can.decode) throw no_kernel(family.name, problem, needed);
   return route_without_split(problem, needed, can);
@@ -199,14 +216,17 @@ Route route(const Family& family, const BackwardArgs& args) {
   const Problem& problem = args.problem;
   Route route;
   if (is_empty(problem)) return route;
+  const Route shorter = short_route(family, args);
+  if (shorter.size() > 0 && !problem.packed()) return shorter;
   const Features needed = features_of(problem);
   const Kernel* single = find(family, Pass::kAllGradients, problem, needed);
   const Kernel* over_keys = find(family, Pass::kKeyValueGradients, problem, needed);
 
-  // A single pass sums dQ in no fixed order, and leaves out the bias's gradient.
-  if (single && !problem.deterministic && !args.wants_dbias() && problem.queries.rows > 0) {
+  // A single pass sums dQ in no fixed order. It would also
+  // round its sums over the short sequences' dQ.
+  if (single && !problem.deterministic && problem.queries.rows > 0 && shorter.size() == 0) {
     // Two passes would also apply the score options twice.
-    if (!over_keys || single->is_general() || !few_keys_per_query(problem, single->head_dim)) {
+    if (!over_keys || over_keys->is_general() || !few_keys_per_query(problem, single->head_dim)) {
       route.add(*single);
       return route;
     }
@@ -217,7 +237,7 @@ Route route(const Family& family, const BackwardArgs& args) {
     if (!kernel) throw no_kernel(family.name, problem, needed);
     route.add(*kernel);
   }
-  return route;
+  return shorter.then(route);
 }
 
 }  // namespace flash::cuda

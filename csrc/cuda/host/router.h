@@ -11,12 +11,13 @@ namespace flash::cuda {
 // The kernels that a call may use.
 struct Family {
   std::string_view name;
-  std::span<const Kernel> own, decode;
+  std::span<const Kernel> own, decode, short_keys, medium_keys;
   int shared_bytes;  // the most that a block may have
   int multiprocessors = 0;
 };
 
-// Every family has the decode kernels. The one called "decode" has no others.
+// Every family has the decode kernels and the short ones, but "decode" has only the former. Only
+// "sm90" has the medium ones.
 Family family_in(std::span<const Kernel> table, std::string_view name, int shared_bytes);
 
 // Attention kernels in the order of their launches. An empty call has none.
@@ -32,12 +33,25 @@ class Route {
     return *this;
   }
 
+  // This route's short kernels, and then `rest` for the sequences that they leave.
+  Route then(const Route& rest) const {
+    Route all = *this;
+    for (auto [kernel, share] : rest) {
+      if (size_ > 0) {
+        share.taken_queries = end()[-1].share.queries.end;
+        share.taken_keys = end()[-1].share.keys.end;
+      }
+      all.add(*kernel, share);
+    }
+    return all;
+  }
+
   const Launch* begin() const { return launches_; }
   const Launch* end() const { return launches_ + size_; }
   int size() const { return size_; }
 
  private:
-  static constexpr int kMostLaunches = 2;
+  static constexpr int kMostLaunches = 4;
   Launch launches_[kMostLaunches];
   int size_ = 0;
 };

@@ -55,6 +55,21 @@ FLASH_DEVICE void store_chunk(uint32_t destination, const uint32_t (&words)[4]) 
                : "memory");
 }
 
+FLASH_DEVICE uint4 load_chunk(uint32_t source) {
+  uint4 chunk;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+               : "r"(source)
+               : "memory");
+  return chunk;
+}
+
+// For a pointer that came from memory, which the compiler would take for a generic one.
+FLASH_DEVICE void store_global_chunk(void* destination, uint4 chunk) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "r"(chunk.x),
+               "r"(chunk.y), "r"(chunk.z), "r"(chunk.w));
+}
+
 // Brings a line into L2.
 FLASH_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

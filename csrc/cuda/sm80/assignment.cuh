@@ -38,6 +38,10 @@ class Assignment {
   FLASH_DEVICE const Tile& tile() const { return work_.tile; }
   FLASH_DEVICE int kv_head() const { return kv_head_; }
 
+  // With pages only: the keys that the tile sees, and what a bad page does once a barrier follows.
+  FLASH_DEVICE Interval seen() const { return seen_; }
+  FLASH_DEVICE void poison() { work_.tile.poisoned = true; }
+
   // `value`, as if each step might change it. ptxas would hoist what derives from it into registers
   // that the accumulators need. It sees through ptx::opaque, but not through a load.
   FLASH_DEVICE int anew(int value) const { return value + zero_; }
@@ -87,11 +91,16 @@ class Assignment {
                                  Config::kKeysResident ? 0 : kv_head_);
     }
     first_statistic_ = params.problem.statistic_index(work.tile.batch, 0, work.tile.column_start);
-    blocks_ = find_blocks<Config>(params.problem, schedule, work.tile);
+    blocks_ = find_blocks<Config>(params.problem, schedule, work);
+    if constexpr (Config::kPaged) {
+      seen_ = band_of(params.problem, work.tile, false, Config::kChunks)
+                  .seen_by_any(work.tile.row, Config::kRows);
+    }
   }
 
   FLASH_DEVICE Step step_below(int block, const Schedule& schedule) const {
-    while (--block >= blocks_.range().begin) {
+    const int lowest = blocks_.range().begin;
+    while ((block = blocks_.highest_of(schedule, {lowest, block})) >= lowest) {
       const uint32_t flags = blocks_.classify(schedule, tile(), block);
       if (!(flags & kHidden)) return {flags, block * Config::kColumns, first_head_};
     }
@@ -105,6 +114,7 @@ class Assignment {
 
   Work work_;
   BlocksOf<Config> blocks_;
+  Interval seen_;
   const char* streamed_[2];
   int64_t first_statistic_;
   int first_head_, kv_head_, zero_;

@@ -144,9 +144,8 @@ class Backward {
           right_operand<Over::kColumns>(shared_.streamed[stage][role], first_column));
     };
     const auto& statistics = shared_.statistics[Config::kKeysResident ? stage : 0];
-    const PatchOptions<Config> options(problem, assignment_.tile(), step,
+    const PatchOptions<Config> options(params_, assignment_.tile(), step,
                                        shared_.options[Config::kGeneral ? stage : 0]);
-    const bool wants_logit_gradient = Config::kGeneral && params_.outputs.dbias.data;
     const bool extreme = has_extreme(statistics.lse);
 
     typename Scores::Patch weights, gradients;  // S and then P; dP and then dS
@@ -169,9 +168,8 @@ class Backward {
     SoftmaxRecomputation<Scores::kWidth> softmax[Scores::kFragments];
 #pragma unroll
     for (int i = 0; i < Scores::kFragments; ++i) {
-      options.apply(weights[i], i, [&](Slot at, float t) {
-        if (!wants_logit_gradient) gradients[i][at] *= fmaf(-t, t, 1.f);
-      });
+      options.apply(weights[i], i,
+                    [&](Slot at, float t) { gradients[i][at] *= cap_derivative(t); });
     }
 #pragma unroll
     for (int i = 0; i < Scores::kFragments; ++i) {
@@ -187,7 +185,6 @@ class Backward {
         weight = softmax[i].probability(weights[i], at);
         gradients[i][at] *= weight;
       });
-      if (wants_logit_gradient) add_to_bias_gradient(options.block(i), gradients[i]);
 
       const int row = first_row + 16 * i;
       shared_.factors[kScore].put(gradients[i].template pack<Element>(), row, first_column);
@@ -232,20 +229,6 @@ class Backward {
 #pragma unroll
     for (int i = 0; i < kCount; i += 32) extreme |= is_extreme(lse[first + i + lane() % kCount]);
     return __any_sync(kAllLanes, extreme);
-  }
-
-  // Warps side by side may add to the same element, so for a fixed order they take ping_pong.
-  template <class Block>
-  FLASH_DEVICE void add_to_bias_gradient(const Block& block, typename Block::Scores& gradients) {
-    static_assert(Scores::kAcross == 1 || Scores::kCount == Config::kWarps,
-                  "every warp must come here");
-    const bool take_turns = Scores::kAcross > 1 && params_.problem.deterministic;
-    const int own_turn = take_turns ? Scores::group(warp_index()) : 0;
-#pragma unroll 1
-    for (int turn = 0; turn < (take_turns ? Scores::kAcross : 1); ++turn) {
-      if (turn == own_turn) block.add_to_bias_gradient(params_.outputs.dbias, gradients);
-      if (take_turns) __syncthreads();
-    }
   }
 
   // Which of the resident tensors' gradients this warp holds.

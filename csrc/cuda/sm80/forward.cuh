@@ -56,6 +56,8 @@ class Forward {
       for (auto& row : carried) row[1] = 0.f;
     }
     while (!step.has(Step::kStop)) {
+      // Were both loops to begin at one instruction, the audit would take `carried` for spills.
+      if constexpr (kHasLegs) __syncwarp();
       step = sum_leg(step);
       if constexpr (kHasLegs) carry(carried, /*goes_on=*/!step.has(Step::kStop));
     }
@@ -82,7 +84,7 @@ class Forward {
       multiply_add<Operand, Config::kColumns>(out_, weigh(scores, step),
                                               right_operand<Over::kRows>(shared_.streamed[kValue]));
       // Finding it again frees its registers for the softmax.
-      const Step after = Config::kSegments ? next : assignment_.step_after(step, params_.schedule);
+      const Step after = assignment_.step_after(step, params_.schedule);
       goes_on = !kHasLegs || unsigned(after.column ^ step.column) < kLegKeys;
       step = after;
     } while (!step.has(Step::kStop) && goes_on);
@@ -115,7 +117,7 @@ class Forward {
     auto& tile = shared_.streamed[role];
     const int channels = assignment_.anew(params_.channels(role));
     if (Config::kPaged && params_.cache.table) {
-      const PagedRows<Config> rows(params_, role, assignment_, step, met_bad_page_);
+      const PagedRows<Config> rows(params_, role, shared_.assignment, step);
       tile.template load<Config::kThreads>(rows, channels);
     } else {
       tile.template load<Config::kThreads>(assignment_.streamed_rows(params_, role, step),
@@ -125,7 +127,7 @@ class Forward {
 
   // Turns scores into weights, and rescales the output if their pivots move.
   FLASH_DEVICE auto weigh(typename Patches::Patch& scores, Step step) {
-    const PatchOptions<Config> options(params_.problem, assignment_.tile(), step, shared_.options);
+    const PatchOptions<Config> options(params_, assignment_.tile(), step, shared_.options);
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       options.apply(scores[i], i, [](Slot, float) {});
@@ -147,8 +149,7 @@ class Forward {
 
   FLASH_DEVICE void store() {
     const Problem& problem = params_.problem;
-    Work work = assignment_.work();
-    if constexpr (Config::kPaged) work.tile.poisoned |= __syncthreads_or(met_bad_page_);
+    const Work work = assignment_.work();
     const HeadTensor& to = params_.out;
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
@@ -168,7 +169,6 @@ class Forward {
   const Assignment<Config>& assignment_;
   Fragment<Config::kDim> out_[kFragments];
   OnlineSoftmax softmax_[kFragments];
-  bool met_bad_page_ = false;
 };
 
 template <class Config>

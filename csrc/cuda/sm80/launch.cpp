@@ -1,5 +1,6 @@
 #include "cuda/sm80/launch.h"
 
+#include "core/scaling.h"
 #include "cuda/sm80/params.h"
 
 namespace flash::sm80 {
@@ -10,8 +11,11 @@ constexpr TileOrder kOrder{.persistent = false};
 void launch_backward(const Kernel& kernel, const BackwardArgs& args, const PassOutputs& outputs,
                      Part part, const Call& call) {
   const Problem problem = as_tiles_see_it(args.problem);
-  PassParams pass{
-      problem, call.plan(kernel, problem, part, kOrder), {args.q, args.dout}, {args.k, args.v}};
+  PassParams pass{problem,
+                  call.plan(kernel, problem, part, kOrder),
+                  {args.q, args.dout},
+                  {args.k, args.v},
+                  remaining_scale(problem)};
   if (pass.schedule.keys_resident) std::swap(pass.resident, pass.streamed);
   if (call.queue)
     call.launch(kernel, BackwardParams{pass, args.lse, args.residues, args.delta, outputs}, kOrder);
@@ -25,13 +29,14 @@ QuerySums sums_for(const Kernel&) {
 
 void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
   const Problem problem = as_tiles_see_it(args.problem, args.cache);
-  const Schedule schedule = call.plan(kernel, problem, Part::of(problem, share), kOrder);
+  const Schedule schedule = call.plan(kernel, problem, {.share = share}, kOrder);
   if (!call.queue) return;
-  const PassParams pass{problem, schedule, {args.q}, {args.k, args.v}};
+  const PassParams pass{problem, schedule, {args.q}, {args.k, args.v}, remaining_scale(problem)};
   const Divisor page_size(greater(args.cache.page_size, 1));
   call.launch(kernel, ForwardParams{pass, args.out, args.lse, args.cache, page_size}, kOrder);
 }
 
-const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, /*computes_delta=*/false};
+const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, /*computes_delta=*/false,
+                                         /*interleaves=*/false};
 
 }  // namespace flash::sm80

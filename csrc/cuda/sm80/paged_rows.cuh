@@ -10,18 +10,17 @@ class PagedRows {
   static constexpr int kElementBytes = sizeof(typename Config::KeyValue);
 
  public:
-  // Sets `met_bad_page` if a slot that the tile sees lies in no page of the cache.
-  FLASH_DEVICE PagedRows(const ForwardParams& params, Role role,
-                         const Assignment<Config>& assignment, Step step, bool& met_bad_page)
+  // Poisons the tile if a slot that it sees lies in no page of the cache.
+  FLASH_DEVICE PagedRows(const ForwardParams& params, Role role, Assignment<Config>& assignment,
+                         Step step)
       : params_(params),
         pages_(params.streamed[role]),
         sequence_(assignment.tile().batch),
-        seen_(band_of(params.problem, assignment.tile(), false)
-                  .seen_by_any(assignment.tile().row, Config::kRows)),
+        seen_(assignment.seen()),
         origin_(static_cast<const char*>(pages_.data) +
                 kElementBytes * pages_.offset(0, 0, assignment.kv_head())),
         slot_(step.column),
-        met_bad_page_(met_bad_page) {}
+        assignment_(assignment) {}
 
   FLASH_DEVICE void start(int row, int byte) {
     origin_ += byte;
@@ -35,7 +34,7 @@ class PagedRows {
     const auto [entry, row] = params_.page_size.divide(slot_);
     const int page = seen ? params_.cache.page_of(sequence_, entry) : -1;
     exists_ = params_.cache.has_page(page);
-    met_bad_page_ |= seen && !exists_;
+    if (seen && !exists_) assignment_.poison();
     at_ = origin_ + kElementBytes * pages_.offset(page, row, 0);
   }
 
@@ -50,7 +49,7 @@ class PagedRows {
   const char *origin_, *at_;
   int slot_;
   bool exists_;
-  bool& met_bad_page_;
+  Assignment<Config>& assignment_;
 };
 
 }  // namespace flash::sm80

@@ -15,6 +15,7 @@ struct PassParams {
   Problem problem;
   Schedule schedule;
   HeadTensor resident[2], streamed[2];  // by Role
+  float remaining_scale;
 
   FLASH_INLINE int channels(int role) const {
     return role == kScore ? problem.head_dim : problem.value_dim;

@@ -26,9 +26,10 @@ class PatchOptions {
     }
   };
 
-  FLASH_DEVICE PatchOptions(const Problem& problem, const Tile& tile, Step step,
+  FLASH_DEVICE PatchOptions(const PassParams& params, const Tile& tile, Step step,
                             const Values& values)
-      : problem_(problem),
+      : params_(params),
+        problem_(params.problem),
         tile_(tile),
         step_(step),
         values_(values.groups[Patches::group(warp_index())]) {}
@@ -55,9 +56,12 @@ class PatchOptions {
     }
   }
 
-  FLASH_DEVICE float scale() const { return remaining_scale<Config>(problem_); }
+  FLASH_DEVICE float scale() const {
+    return Config::kGeneral ? params_.remaining_scale : problem_.scale;
+  }
 
  private:
+  const PassParams& params_;
   const Problem& problem_;
   const Tile& tile_;
   Step step_;

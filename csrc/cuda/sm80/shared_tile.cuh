@@ -94,7 +94,8 @@ class alignas(128) SharedTile {
 
   // Stores a warp's fragment, whose first column must be a multiple of its width.
   template <int kWidth>
-  FLASH_DEVICE void put(const PackedFragment<kWidth>& fragment, int first_row, int first_column) {
+  FLASH_DEVICE void put(const PackedFragment<kWidth>& fragment, int first_row,
+                        int first_column = 0) {
     static_assert(kElementBytes == 2, "a word holds a pair");
     const Position own = at(first_row + lane_row(), first_column + lane_column());
 #pragma unroll

@@ -15,6 +15,9 @@ struct KernelConfig : RowConfig<Row> {
   static constexpr int kValueStages = kTiling.value_stages ? kTiling.value_stages : kStages;
   // Whether runs of full blocks get a loop of their own.
   static constexpr bool kFastLoop = kTiling.speculates && !Row::kRow.is_general();
+  // A softcap comes between the GEMM and the LSE.
+  static constexpr bool kFoldsDelta = kTiling.folds_statistics,
+                        kFoldsLse = kFoldsDelta && !RowConfig<Row>::kSoleSoftcap;
   static constexpr int kConsumers = kTiling.consumers, kConsumerWarps = 4 * kConsumers;
 
   template <class Storage, class Params>

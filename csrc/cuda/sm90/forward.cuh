@@ -12,6 +12,7 @@
 
 #include "cuda/common/finish_rows.cuh"
 #include "cuda/common/store_rows.cuh"
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/sm90/pipeline.cuh"
@@ -71,6 +72,23 @@ FLASH_DEVICE void prefetch_queries(const ForwardParams& params, const Work& work
   __syncwarp();
 }
 
+// What the loader and the consumers first read of a tile's Mask, which they would wait for in turn.
+template <class Config>
+FLASH_DEVICE void prefetch_mask(const ForwardParams& params, const Work& work) {
+  constexpr int kCell = CellMask::kCell;
+  const auto& [tile, head] = work;
+  const BlockMaps& maps = params.schedule.maps;
+  if (!Config::kCells || !maps.words) return;
+  const int map = maps.index(tile.batch, head, unsigned(tile.row) / Config::kRows);
+  const int block = greater(maps.summaries[map].hull.end - 1, 0);
+  ptx::prefetch_to_l1(maps.words_of(map) + block / 32);
+  const int down = ceil_div(params.problem.queries.rows, kCell);
+  const int64_t row = int64_t{map / params.schedule.tiles_per_sequence} * down +
+                      lesser(tile.row / kCell + lane() % Config::kConsumers, down - 1);
+  ptx::prefetch_to_l1(params.problem.mask.cells + row * ceil_div(params.problem.keys.rows, kCell) +
+                      block * Config::kColumns / kCell);
+}
+
 // The scheduler warp. Finding a tile takes about as long as a step, which the loader cannot spare.
 template <class Config>
 FLASH_DEVICE void schedule_tiles(const ForwardParams& params, ForwardStorage<Config>& shared) {
@@ -86,6 +104,7 @@ FLASH_DEVICE void schedule_tiles(const ForwardParams& params, ForwardStorage<Con
     arrive_as_warp(shared.tile_pipeline.full(at));
     if (!found) return;
     if (serial > 0) prefetch_queries<Config>(params, work);
+    prefetch_mask<Config>(params, work);
     at.advance();
     shared.tile_pipeline.await_empty(at);
     scheduler.advance();
@@ -237,7 +256,6 @@ class ForwardConsumer {
     Scores scores;
     Output out;
     out.clear();
-    float row_factors[2];
 
     ping_pong.take();
     start_scores(scores);
@@ -247,7 +265,8 @@ class ForwardConsumer {
     release_keys(step);
     softmax_.reset();
     Weights weights;
-    weigh(weights, scores, step, row_factors, [] {});
+    float unused[2];
+    weigh(weights, scores, step, unused, [] {});
     at_.advance();
     shared_.key_pipeline.await_full(at_);
 
@@ -258,9 +277,11 @@ class ForwardConsumer {
         if (Tiles::kMayBeIdle && step.has(Step::kFirstWarpIdle << 4 * consumer_)) {
           for (; left > 0; --left) sit_out_fast_step(ping_pong);
         }
+        bool rises = false;
 #pragma unroll 1
         for (; left > 0; --left) {
-          take_fast_step(scores, weights, out, out_is_fresh, ping_pong);
+          step.column -= Config::kColumns;
+          rises = take_fast_step(scores, weights, out, out_is_fresh, step, rises, ping_pong);
           out_is_fresh = false;
         }
       }
@@ -278,6 +299,7 @@ class ForwardConsumer {
       if (new_tile) closed = close_softmax(serial_ - 1);
       finish_gemms<1>(scores);
       release_keys(step);
+      float row_factors[2] = {1.f, 1.f};  // or they would hold registers all the way round
       const bool rescale = weigh(weights, scores, step, row_factors, [&] {
         finish_gemms<0>(out);
         shared_.value_pipeline.release(at_.previous());
@@ -303,9 +325,10 @@ class ForwardConsumer {
 
  private:
   // Most steps have no mask, and neither begin nor end a tile. Nothing is then read from the
-  // producer, and every branch is one that is seldom taken.
-  FLASH_DEVICE void take_fast_step(Scores& scores, Weights& weights, Output& out, bool out_is_fresh,
-                                   const PingPong<Config>& ping_pong) {
+  // producer, and every branch is one that is seldom taken. Returns whether the pivots moved: while
+  // scores keep rising, each bet on them would be lost.
+  FLASH_DEVICE bool take_fast_step(Scores& scores, Weights& weights, Output& out, bool out_is_fresh,
+                                   Step step, bool rises, const PingPong<Config>& ping_pong) {
     const auto previous = at_.previous();
     const bool has_values = shared_.value_pipeline.is_full(previous);
     ping_pong.take();
@@ -314,15 +337,41 @@ class ForwardConsumer {
     start_accumulating(out, weights, shared_.v[previous.stage].columns(), out_is_fresh);
     ping_pong.pass();
 
+    const SoleOption<Config> option(params_.problem, block_of(step));
+    // Under the GEMMs. A branch after them would keep the exponentials from starting early.
+    if (rises) return end_fast_step<true>(scores, weights, out, option);
+    return end_fast_step<false>(scores, weights, out, option);
+  }
+
+  template <bool kFollows>
+  FLASH_DEVICE bool end_fast_step(Scores& scores, Weights& weights, Output& out,
+                                  const SoleOption<Config>& option) {
+    const auto previous = at_.previous();
     finish_gemms<1>(scores);
     shared_.key_pipeline.release(at_);
     at_.advance();
-    finish_gemms<0>(out);
-    shared_.value_pipeline.release(previous);
     const bool has_keys = shared_.key_pipeline.is_full(at_);
-    float correction[2];
-    if (speculate(weights, scores, /*followed=*/false, correction)) out.scale_rows(correction);
-    if (!has_keys) shared_.key_pipeline.await_full(at_);
+    option.apply(scores);
+    // Its branch keeps all before it under the second GEMM.
+    const auto await_free_weights = [&] {
+      if (!has_keys) shared_.key_pipeline.await_full(at_);
+      finish_gemms<0>(out);
+      shared_.value_pipeline.release(previous);
+    };
+    float correction[2] = {1.f, 1.f};
+    bool moved;
+    if constexpr (kFollows) {
+      moved = softmax_.follow(scores, params_.scale_log2, correction);
+      await_free_weights();
+      softmax_.exponentiate(scores, params_.scale_log2);
+      round(weights, scores);
+    } else {
+      constexpr int kEarly = SoleOption<Config>::kExists ? 0 : Config::kTiling.early_exponentials;
+      moved =
+          speculate<kEarly>(weights, scores, /*followed=*/false, correction, await_free_weights);
+    }
+    if (moved) out.scale_rows(correction);
+    return moved;
   }
 
   // A consumer without rows leaves the tensor cores to the others.
@@ -366,10 +415,11 @@ class ForwardConsumer {
     ptx::pin(weights.words);  // so that the rounding interleaves with the exponentials
   }
 
+  template <int kEarly, class Pause>
   FLASH_DEVICE bool speculate(Weights& weights, Scores& scores, bool followed,
-                              float (&correction)[2]) {
-    return softmax_.speculate(scores, scale_log2<Config>(params_), followed, correction,
-                              [&](const Scores& exact) { round(weights, exact); });
+                              float (&correction)[2], Pause pause) {
+    return softmax_.speculate<kEarly>(scores, params_.scale_log2, followed, correction, pause,
+                                      [&](const Scores& exact) { round(weights, exact); });
   }
 
   // Turns any step's scores into weights. Returns whether the output so far needs `correction`.
@@ -385,7 +435,8 @@ class ForwardConsumer {
       for (uint32_t& word : weights.words) word = step.flags & Step::kStop;
       return false;
     }
-    const float scale = scale_log2<Config>(params_);
+    const float scale = params_.scale_log2;
+    SoleOption<Config>(params_.problem, block_of(step)).apply(scores);
     Tiles::prepare(scores, block_of(step), params_, shared_, at_.stage, step, warp_row_);
     constexpr bool kSpeculates = Config::kTiling.speculates && !Config::kFastLoop;
     const bool drops = Config::kGeneral && params_.problem.rng_state;
@@ -400,7 +451,7 @@ class ForwardConsumer {
       round(weights, scores);
       softmax_.pin_sums();
     } else if constexpr (kSpeculates) {
-      moved |= speculate(weights, scores, follows, correction);
+      moved |= speculate<0>(weights, scores, follows, correction, [] {});
     } else {
       softmax_.exponentiate(scores, scale);
       round(weights, scores);

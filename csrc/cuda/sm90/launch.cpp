@@ -1,5 +1,6 @@
 #include "cuda/sm90/launch.h"
 
+#include "core/scaling.h"
 #include "cuda/sm90/params.h"
 #include "cuda/sm90/tensor_maps.h"
 
@@ -50,7 +51,7 @@ void describe_inputs(const Kernel& kernel, Operands query_side, Operands key_sid
     query_maps[1] = map(query_side.value, types.out, query_rows, problem.value_dim, queries);
   key_maps[0] = map(key_side.score, types.kv, problem.keys.rows, problem.head_dim, keys);
   key_maps[1] = map(key_side.value, types.kv, problem.keys.rows, problem.value_dim, keys);
-  params.scale_log2 = problem.scale * kLog2e;
+  params.scale_log2 = remaining_scale(problem) * kLog2e;
   params.bias_by_tma = tiling_of(kernel).staged_bias && bias_suits_tma(problem);
   if (params.bias_by_tma) params.bias = bias_map(problem, queries);
 }
@@ -69,7 +70,6 @@ void launch_backward(const Kernel& kernel, const BackwardArgs& args, const PassO
   params.dlse = args.dlse;
   params.delta = args.delta;
   params.query_sums = outputs.query_sums;
-  params.dbias = outputs.dbias;
 
   const auto describe_output = [&](int index, const Side& side, int channels) {
     const auto& [rounded, partial_sums] = outputs.resident[index];
@@ -96,7 +96,7 @@ QuerySums sums_for(const Kernel& kernel) {
 
 void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
   const Problem problem = as_tiles_see_it(args.problem);
-  const Schedule schedule = call.plan(kernel, problem, Part::of(problem, share), order_of(kernel));
+  const Schedule schedule = call.plan(kernel, problem, {.share = share}, order_of(kernel));
   if (!call.queue) return;
   ForwardParams params;
   params.problem = problem;
@@ -107,6 +107,7 @@ void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share,
   call.launch(kernel, params, order_of(kernel));
 }
 
-const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, /*computes_delta=*/true};
+const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, /*computes_delta=*/true,
+                                         /*interleaves=*/true};
 
 }  // namespace flash::sm90

@@ -19,6 +19,7 @@ struct PassParams {
   HeadMap resident[2], streamed[2];
   CUtensorMap bias;
   bool bias_by_tma;
+  // The remaining_scale() for base 2. A kernel that multiplied would load it among its wgmma.
   float scale_log2;
   Problem problem;
   Schedule schedule;
@@ -44,7 +45,6 @@ struct BackwardParams : PassParams {
   float* delta;
   GradientMap resident_gradient[2];
   QuerySums query_sums;
-  ScoreTensor dbias;
 };
 
 }  // namespace flash::sm90

@@ -78,6 +78,7 @@ class StepWalker {
     if (lane() == 0) work() = next;
     __syncwarp();
     kv_head_ = kv_head_of(next);
+    is_blind_ = false;
   }
 
   FLASH_DEVICE Work& work() const { return board_[serial_]; }
@@ -88,8 +89,9 @@ class StepWalker {
   template <int kNotice, class NearEnd, class Visit>
   FLASH_DEVICE void for_each_step(NearEnd near_end, Visit visit) {
     const Tile& tile = work().tile;
-    const BlocksOf<Config> classifier = find_blocks<Config>(problem_, schedule_, tile);
-    const Interval blocks = classifier.range().empty() ? Interval{0, 1} : classifier.range();
+    const BlocksOf<Config> classifier = find_blocks<Config>(problem_, schedule_, work());
+    const Interval blocks = own_blocks(classifier.range());
+    is_blind_ = Config::kCells && Config::kKeysResident && classifier.range().empty();
     const Sight warp_sight = Config::kTiling.skips_idle_warps ? sight_of_lanes_warp(tile) : Sight{};
     const Interval fast = Config::kFastLoop ? fast_blocks(tile, blocks, classifier) : Interval{};
     const int heads = Config::kKeysResident ? schedule_.heads_per_unit : 1;
@@ -99,24 +101,36 @@ class StepWalker {
     if (Config::kKeysResident && schedule_.window_blocks) {
       block = greater(block - block % schedule_.window_blocks, blocks.begin);
     }
-    const int first_head = work().unit * heads, notice = lesser(kNotice, blocks.size());
+    const int first_head = run_of(work()) * heads, notice = lesser(kNotice, blocks.size());
     bool is_first = true;
-    for (int left = blocks.size(); left > 0; --left) {
-      block = (block == blocks.begin ? blocks.end : block) - 1;
-      if (kNotice > 1 && left == notice) near_end();
+    int gap = 0;  // of blocks that a Mask hides, below the one at hand
+    int fast_steps = 0;
+    for (int left = blocks.size(); left > 0; left -= ways() + gap) {
+      block =
+          (block == blocks.begin ? blocks.end : block) - (left < blocks.size() ? ways() + gap : 1);
+      const bool had_notice = left < notice;
+      if constexpr (Config::kCells) {
+        gap =
+            left > 1 ? block - 1 - classifier.highest_of(schedule_, {blocks.begin + 1, block}) : 0;
+      }
+      if (kNotice > 1 && !had_notice && left - gap <= notice) near_end();
       uint32_t flags = classifier.classify(schedule_, tile, block);
-      if (flags & kHidden && left > 1) continue;
+      if (flags & kHidden && left > ways()) continue;
       flags &= ~kHidden;
       if constexpr (Config::kTiling.skips_idle_warps) {
         const bool idle = warp_sight.is_hidden(block * Config::kColumns, Config::kColumns);
         flags |= __ballot_sync(kAllLanes, idle) * Step::kFirstWarpIdle;
       }
+      if constexpr (Config::kFastLoop) {
+        fast_steps = Config::kCells && fast_steps > 0 ? fast_steps - 1
+                     : block <= fast.end ? classifier.count_full(schedule_, {fast.begin, block})
+                                         : 0;
+      }
       for (int head = 0; head < heads; ++head) {
-        if (left == 1 && head == heads - 1) {
+        if (left <= ways() && head == heads - 1) {
           flags |= Step::kEndsTile;
           if (kNotice == 1) near_end();
         }
-        const int fast_steps = Config::kFastLoop && block <= fast.end ? block - fast.begin : 0;
         visit(Step{flags, block * Config::kColumns, first_head + head, fast_steps}, is_first);
         is_first = false;
       }
@@ -124,7 +138,10 @@ class StepWalker {
   }
 
   FLASH_DEVICE HeadRows resident_rows() const {
-    return sm90::resident_rows(work().tile, Config::kKeysResident ? kv_head_ : work().unit);
+    HeadRows rows =
+        sm90::resident_rows(work().tile, Config::kKeysResident ? kv_head_ : work().unit);
+    if (Config::kCells && is_blind_) rows.count = 0;
+    return rows;
   }
 
   FLASH_DEVICE HeadRows streamed_rows(Step step) const {
@@ -134,8 +151,22 @@ class StepWalker {
   }
 
  private:
+  FLASH_DEVICE int ways() const { return Config::kKeysResident ? schedule_.ways : 1; }
+
+  // Of heads.
+  FLASH_DEVICE int run_of(const Work& work) const {
+    return ways() > 1 ? unsigned(work.unit) / ways() : work.unit;
+  }
+
   FLASH_DEVICE int kv_head_of(const Work& work) const {
-    return unsigned(work.unit * schedule_.heads_per_unit) / problem_.group();
+    return unsigned(run_of(work) * schedule_.heads_per_unit) / problem_.group();
+  }
+
+  // Up to this unit's first. One that has none takes a block that the tile does not see.
+  FLASH_DEVICE Interval own_blocks(Interval seen) const {
+    if (seen.empty()) return {0, 1};
+    const int end = seen.end - (work().unit - run_of(work()) * ways());
+    return end > seen.begin ? Interval{seen.begin, end} : Interval{seen.end, seen.end + 1};
   }
 
   // The full blocks, apart from the last to be visited. A tile that leaves a whole consumer idle
@@ -159,6 +190,7 @@ class StepWalker {
   const Schedule& schedule_;
   int serial_ = -1;
   int kv_head_;
+  bool is_blind_ = false;  // no query sees these keys, so they are read as zeros
 };
 
 // The life of a producer warp that serves the steps. Calls await_step(at) and then

@@ -54,12 +54,32 @@ using OptionalValues =
     Optional<Config::kGeneral,
              OptionValues<Config::kColumns, Config::kKeysResident>[Config::kStages]>;
 
-// The remaining_scale(), for an exponential to base 2. Multiplying here would put a load of the
-// scale among the wgmma instructions.
-template <class Config, class Params>
-FLASH_DEVICE float scale_log2(const Params& params) {
-  return Config::kGeneral && is_scaled_by_options(params.problem) ? kLog2e : params.scale_log2;
-}
+// The softcap or ALiBi in a kernel that has no other score option, and nothing in any other. It is
+// made while a block's GEMM runs, which hides its loads. The results are a general kernel's, bit
+// for bit.
+template <class Config>
+class SoleOption {
+ public:
+  static constexpr bool kExists = Config::kSoleSoftcap || Config::kSoleAlibi;
+
+  template <class Block>
+  FLASH_DEVICE SoleOption(const Problem& problem, const Block& block) : problem_(problem) {
+    if constexpr (Config::kSoleAlibi) {
+      slope_ = ptx::opaque(block.alibi_slope(0) * ptx::reciprocal(problem.scale));
+      distance_ = ptx::opaque(block.alibi_distance(0));
+    }
+  }
+
+  FLASH_DEVICE void apply(Fragment<Config::kColumns>& scores) const {
+    if constexpr (Config::kSoleSoftcap) take_tanh<FastTanh>(scores, problem_);
+    if constexpr (Config::kSoleAlibi) subtract_heads_alibi(scores, slope_, distance_);
+    if constexpr (kExists) ptx::pin(scores.values);
+  }
+
+ private:
+  const Problem& problem_;
+  float slope_, distance_;
+};
 
 // These work on either kernel's shared memory, through its `bias` and `options`.
 
@@ -76,7 +96,7 @@ FLASH_DEVICE void load_bias(const PassParams& params, Storage& shared, int stage
   }
 }
 
-// Applies everything that comes before the softmax.
+// Applies everything between a SoleOption and the softmax.
 template <class Config, class Storage, class OnTanh>
 FLASH_DEVICE void prepare_scores(Fragment<Config::kColumns>& scores, const BlockOf<Config>& block,
                                  const PassParams& params, const Storage& shared, int stage,

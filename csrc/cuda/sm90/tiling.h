@@ -20,6 +20,7 @@ struct Tiling {
   bool staged_output = false;     // whether there is room to send the output by TMA
   bool skips_idle_warps = false;  // whether a warp that sees none of a block skips its softmax
   bool speculates = false;        // whether the softmax bets on its pivots; see OnlineSoftmax
+  int early_exponentials = 0;     // of a lane, that a fast step has registers to take under PV
   bool paired = false;  // whether two consumers hold the same keys, one for dK and one for dV
   bool folds_statistics = false;   // whether the GEMMs subtract the LSE and delta
   bool stages_under_sums = false;  // whether a single pass stages dQ under dK, rather than under S
@@ -27,9 +28,10 @@ struct Tiling {
 
   constexpr int tile_rows() const { return (paired ? 1 : consumers) * kWarpgroupRows; }
   constexpr int threads() const { return (consumers + 1) * 128; }
-  // In a single-pass backward, the width of each consumer's 64 rows of a block's dQ.
+  // In a single-pass backward, the width of each consumer's 64 rows of a block's dQ. A piece cannot
+  // straddle two panels, so the last may be padded.
   constexpr int dq_piece_channels(int head_dim) const {
-    return block_columns * head_dim / tile_rows();
+    return round_up(block_columns * head_dim / tile_rows(), 32);
   }
   // Together, what the launch grants: 168 or 128 for each thread.
   constexpr int producer_registers() const { return consumers == 3 ? 32 : 24 + 2 * lent_registers; }
@@ -53,7 +55,10 @@ constexpr Tiling forward_tiling(int head_dim, int value_dim, bool general) {
             .skips_idle_warps = true,
             .speculates = true};
   }
-  if (head_dim <= 128) return {.block_columns = 128, .staged_output = true, .speculates = true};
+  if (head_dim <= 128) {
+    return {
+        .block_columns = 128, .staged_output = true, .speculates = true, .early_exponentials = 28};
+  }
   if (value_dim <= 128) return {.block_columns = 128};
   return {.block_columns = head_dim <= 192 ? 112 : 80};
 }
@@ -100,7 +105,10 @@ constexpr Tiling backward_tiling(Pass pass, int head_dim, int value_dim, bool ge
   }
   if (pass == Pass::kKeyValueGradients) {
     if (value_dim <= 128) return {.block_columns = 32, .stages = 3, .folds_statistics = folds};
-    return {.block_columns = 64, .staged_bias = general, .paired = true, .folds_statistics = folds};
+    return {.block_columns = head_dim <= 192 && !general ? 96 : 64,
+            .staged_bias = general,
+            .paired = true,
+            .folds_statistics = folds};
   }
   return {.block_columns = head_dim <= 192 ? 64 : 48};
 }

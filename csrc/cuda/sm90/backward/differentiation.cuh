@@ -15,7 +15,6 @@ struct RowStatistics {
 template <class Config>
 class Differentiation {
   using Scores = Fragment<Config::kColumns>;
-  static constexpr bool kFolded = Config::kTiling.folds_statistics;
 
  public:
   // `warp_row` counts within the tile.
@@ -40,26 +39,31 @@ class Differentiation {
     };
 
     // The plain variant takes half its exponentials under dP, and the others between the
-    // multiplications and roundings that follow. The general one waits, so that it can fold the
+    // multiplications and roundings that follow. One with a softcap waits, so that it can fold the
     // cap's derivative into dP rather than hold it in registers.
-    constexpr int kEarly = Config::kGeneral ? Scores::kSize : Scores::kSize / 2;
+    constexpr bool kWaits = Config::kGeneral || Config::kSoleSoftcap;
+    constexpr int kEarly = kWaits ? Scores::kSize : Scores::kSize / 2;
+    const auto on_cap = [&](Slot at, float slope) { gradients[at] *= slope; };
+    const SoleOption<Config> option(params_.problem, block_);
     finish_gemms<1>(weights);
-    if constexpr (Config::kGeneral) finish_gradients();
-    weigh<kEarly>(weights, statistics, [&](Slot at, float slope) { gradients[at] *= slope; });
-    if constexpr (!Config::kGeneral) finish_gradients();
+    option.apply(weights);
+    if constexpr (kWaits) finish_gradients();
+    if constexpr (Config::kSoleSoftcap) {
+      weights.each([&](float t, Slot at) { on_cap(at, cap_derivative(t)); });
+    }
+    weigh<kEarly>(weights, statistics, on_cap);
+    if constexpr (!kWaits) finish_gradients();
     exponentiate<kEarly, Scores::kSize>(weights);
     multiply(gradients, weights);
     if constexpr (Config::kKeysResident) drop(weights);
   }
 
   // Turns S into P, but leaves the exponents from the lane's kCount-th on. With a softcap, it calls
-  // on_cap(slot, derivative) unless dS is wanted for the bias.
+  // on_cap(slot, derivative).
   template <int kCount, class Statistics, class OnCap>
   FLASH_DEVICE void weigh(Scores& scores, const Statistics& statistics, OnCap on_cap) const {
     prepare_scores<Config>(scores, block_, params_, shared_, stage_, step_, warp_row_,
-                           [&](Slot at, float t) {
-                             if (!wants_logit_gradient()) on_cap(at, fmaf(-t, t, 1.f));
-                           });
+                           [&](Slot at, float t) { on_cap(at, cap_derivative(t)); });
     // Each branch has its own exponentials, so that they interleave with what precedes them.
     if (step_.has(Step::kExtreme)) {
       const float scale = remaining_scale<Config>(params_.problem);
@@ -69,10 +73,10 @@ class Differentiation {
       exponentiate<0, kCount>(scores);
     } else {
       scores.each([&](float& x, Slot at) {
-        if constexpr (kFolded) {
-          x *= scale_log2<Config>(params_);
+        if constexpr (Config::kFoldsLse) {
+          x *= params_.scale_log2;
         } else {
-          x = fmaf(x, scale_log2<Config>(params_), statistics.offset[at]);
+          x = fmaf(x, params_.scale_log2, statistics.offset[at]);
         }
       });
       exponentiate<0, kCount>(scores);
@@ -81,7 +85,7 @@ class Differentiation {
 
   template <class Statistics>
   FLASH_DEVICE void subtract_delta(Scores& gradients, const Statistics& statistics) const {
-    if constexpr (!kFolded) {
+    if constexpr (!Config::kFoldsDelta) {
       drop(gradients);
       const float keep_scale = Config::kGeneral ? params_.problem.keep_scale : 1.f;
       gradients.each([&](float& dp, Slot at) { dp = fmaf(dp, keep_scale, -statistics.delta[at]); });
@@ -91,7 +95,6 @@ class Differentiation {
   // The last step to dS.
   FLASH_DEVICE void multiply(Scores& gradients, const Scores& weights) const {
     gradients.each([&](float& gradient, Slot at) { gradient *= weights[at]; });
-    if (wants_logit_gradient()) block_.add_to_bias_gradient(params_.dbias, gradients);
   }
 
   FLASH_DEVICE void drop(Scores& values) const {
@@ -105,10 +108,6 @@ class Differentiation {
       if (kBegin <= at.index && at.index < kEnd) x = ptx::exp2(x);
     });
     if constexpr (kBegin == 0) ptx::pin(exponents.values);
-  }
-
-  FLASH_DEVICE bool wants_logit_gradient() const {
-    return Computes<Config>::kBiasGradient && params_.dbias.data;
   }
 
   const BackwardParams& params_;

@@ -9,7 +9,6 @@ template <class Config>
 class BackwardInputs {
   using Scores = Fragment<Config::kColumns>;
   using Packed = PackedFragment<Config::kColumns>;
-  static constexpr bool kFolded = Config::kTiling.folds_statistics;
 
  public:
   // `first_row` is the consumer's, within a tile.
@@ -47,7 +46,7 @@ class BackwardInputs {
   FLASH_DEVICE void start_scores(Scores& scores) const {
     open_gemm<Config::kHeadDim>(scores, resident_score().rows(first_row_),
                                 shared_.streamed_score[stage()].rows());
-    if constexpr (kFolded) subtract(scores, statistics().offset, minus_halves_);
+    if constexpr (Config::kFoldsLse) subtract(scores, statistics().offset, minus_halves_);
     ptx::wgmma_commit();
   }
 
@@ -55,7 +54,7 @@ class BackwardInputs {
   FLASH_DEVICE void start_weight_gradients(Scores& gradients) const {
     open_gemm<Config::kValueDim>(gradients, resident_value().rows(first_row_),
                                  shared_.streamed_value[value_at_.stage].rows());
-    if constexpr (kFolded) subtract(gradients, statistics().delta, minus_halves_);
+    if constexpr (Config::kFoldsDelta) subtract(gradients, statistics().delta, minus_halves_);
     ptx::wgmma_commit();
   }
 

@@ -14,6 +14,7 @@ namespace flash::sm90 {
 template <class Config>
 class PairedConsumer {
   static_assert(Config::kPass == Pass::kKeyValueGradients && Config::kConsumers == 2);
+  static_assert(!SoleOption<Config>::kExists);
   using Element = typename Config::Operand;
   using Scores = Fragment<Config::kColumns>;
 

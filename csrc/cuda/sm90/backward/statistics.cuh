@@ -51,11 +51,12 @@ FLASH_DEVICE PackedFragment<16> minus_halves() {
 
 template <class Config>
 struct ColumnStatistics {
-  static constexpr bool kFolded = Config::kTiling.folds_statistics;
+  static constexpr bool kFolded = Config::kFoldsLse;
   using Values = ColumnValues<float, Config::kColumns>;
 
   // The offset is the LSE in units of scores if folded, and otherwise its exponent_offset().
-  std::conditional_t<kFolded, Subtrahend<Config::kColumns>, Values> offset, delta;
+  std::conditional_t<kFolded, Subtrahend<Config::kColumns>, Values> offset;
+  std::conditional_t<Config::kFoldsDelta, Subtrahend<Config::kColumns>, Values> delta;
 
   // In an extreme step, a folded offset is 0, and any other gives its place to the LSE.
   Optional<kFolded, Values> lse_beside_offset;
@@ -100,7 +101,7 @@ struct ColumnStatistics {
     for (int column = lane(); extreme && column < Config::kColumns; column += 32) {
       residue.set(column, column < columns ? params.residues[first + column] : 0.f);
     }
-    if constexpr (kFolded) ptx::publish_to_async_proxy();
+    if constexpr (Config::kFoldsDelta) ptx::publish_to_async_proxy();
     return extreme;
   }
 };

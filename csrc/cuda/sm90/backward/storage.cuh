@@ -19,7 +19,6 @@ namespace flash::sm90 {
 template <class Config>
 struct Computes {
   static constexpr bool kStreamedGradient = Config::kPass == Pass::kAllGradients;
-  static constexpr bool kBiasGradient = Config::kGeneral && !kStreamedGradient;
 };
 
 template <class Config>

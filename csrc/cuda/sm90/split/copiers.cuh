@@ -57,12 +57,13 @@ class BlockCopier {
     follow_legs(shared_, [&](PlannedLeg<Config>& leg, auto ask_for_next) {
       const Interval blocks = leg.blocks, boxed = leg.boxed;
       const int notice = lesser(blocks.begin + kNotice, blocks.end - 1);
-      // Of these the consumers need no word.
-      const Interval quiet = leg.fast.within({notice + 1, blocks.end - 1});
+      // Of these the consumers need no word. The block before the run may be hidden.
+      const Interval quiet = leg.fast.within({notice + 1, lesser(blocks.end, leg.fast.end) - 1});
       sequence_ = leg.tile.batch;
       first_slot_ = leg.tile.column_start;
       kv_head_ = leg.kv_head;
       policy_ = ptx::l2_policy(leg.read_once);
+      const bool holds_back = Config::kStages > 2 && params_.plan.teams && leg.read_once;
       // A block ahead, which hides the latency.
       Pages next = look_up(blocks.end - 1, boxed);
 #pragma unroll 1
@@ -75,9 +76,10 @@ class BlockCopier {
           if (block == notice) ask_for_next();
           if (!open_step(leg, block)) continue;
         }
+        if (holds_back) await_spare_stage();
         if (boxed.covers(block, 1)) {
           copy_boxes(leg, block, pages.of[0]);
-        } else {
+        } else if (!copy_lines(leg, block, pages)) {
           copy_rows(leg, block, pages);
         }
         at_.advance();
@@ -103,6 +105,14 @@ class BlockCopier {
     } else {
       return shared_.v[at_.stage];
     }
+  }
+
+  // With too much in flight, the memory system favours some multiprocessors, and the others finish
+  // late. Teams cannot even that out.
+  FLASH_DEVICE void await_spare_stage() {
+    auto spare = at_;
+    spare.advance();
+    pipeline().await_empty(spare);
   }
 
   // Waits for the buffer, unless the block is hidden.
@@ -159,6 +169,25 @@ class BlockCopier {
       if (row == params_.page_size.value()) row = 0;
     }
     __syncwarp();
+  }
+
+  // False, having done nothing, unless the block suits gather_lines().
+  FLASH_DEVICE bool copy_lines(const PlannedLeg<Config>& leg, int block, Pages pages) {
+    bool suits = params_.has_whole_lines && leg.seen.covers(block * kColumns, kColumns);
+#pragma unroll
+    for (int page : pages.of) suits &= params_.cache.has_page(page);
+    if (!__all_sync(kAllLanes, suits)) return false;
+    const auto* const data = static_cast<const char*>((kKeys ? params_.k : params_.v).data);
+    const ChunkStrides& strides = params_.chunk_strides[kKeys ? 1 : 2];
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int slot = first_slot_ + block * kColumns + 32 * round + lane();
+      const int chunk =
+          strides.offset(pages.of[round], params_.page_size.divide(slot).remainder, kv_head_);
+      gather_lines(buffer(), 32 * round, ptx::advanced<kChunkBytes>(data, chunk));
+    }
+    arrive_after_gathering(pipeline().full(at_));
+    return true;
   }
 
   // A key that the tile cannot see is read as zeros, since its slot may hold NaN and its page may

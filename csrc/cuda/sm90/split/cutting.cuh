@@ -23,7 +23,7 @@ inline constexpr float kPartialTime = 1.6f;  // to write and merge 128 rows from
 FLASH_DEVICE CutTile tile_in(const PieceParams& params, const SlotReader& slots, int slot) {
   const Schedule& schedule = params.schedule;
   const Tile tile = slot >= 0 ? slots(slot) : Tile{};
-  const Band band = band_of(params.problem, tile, false);
+  const Band band = band_of(params.problem, tile, false, /*takes_chunks=*/true);
   const Interval blocks =
       blocks_of(Sight::of(band, tile.row, schedule.tile_rows).of_any, schedule.block_columns);
   return {tile, blocks.empty() ? Interval{0, 1} : blocks, kWholeTile, tile.row < tile.row_capacity};

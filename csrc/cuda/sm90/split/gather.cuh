@@ -92,6 +92,25 @@ FLASH_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int fi
   if (!is_aligned) ptx::publish_to_async_proxy();
 }
 
+// The same in half the instructions, for rows that all exist, begin on a line and fill the tile.
+template <class Element, int kRows, int kColumns>
+FLASH_DEVICE void gather_lines(SharedTile<Element, kRows, kColumns>& tile, int first_row,
+                               const char* own_row) {
+  const int chunk = lane() % 8, group = lane() / 8 * 8;
+  const uint32_t first = tile.address() + (first_row + group) * kSwizzleBytes + chunk * kChunkBytes;
+  const bool has_rows = kRows % 32 == 0 || first_row + group < kRows;
+  const uint64_t own = reinterpret_cast<uint64_t>(own_row);
+#pragma unroll
+  for (int row = 0; row < 8; ++row) {
+    const uint64_t from = __shfl_sync(kAllLanes, own, row, 8) | unsigned(chunk ^ row) * kChunkBytes;
+#pragma unroll
+    for (int panel = 0; panel < tile.kPanels && has_rows; ++panel) {
+      ptx::copy_16_or_zero(first + row * kSwizzleBytes + panel * tile.kPanelBytes,
+                           reinterpret_cast<const char*>(from) + panel * kSwizzleBytes, 1u);
+    }
+  }
+}
+
 // Completes the barrier's phase once the warp's gathered rows have landed.
 FLASH_DEVICE void arrive_after_gathering(ptx::Barrier& landed) {
   landed.expect_copies();

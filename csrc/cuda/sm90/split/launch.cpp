@@ -1,8 +1,10 @@
 #include "cuda/sm90/split/launch.h"
 
 #include "core/piece_planning.h"
+#include "core/scaling.h"
 #include "cuda/common/guessed_lengths.h"
 #include "cuda/sm90/tensor_maps.h"
+#include "cuda/sm90/tiling.h"
 
 namespace flash::sm90 {
 namespace {
@@ -38,6 +40,13 @@ void count_in_chunks(SplitParams& params) {
                       count(2, params.v, problem.types.kv, pages, slots, problem.kv_heads);
 }
 
+bool has_whole_lines(const HeadTensor& tensor, DType type, int channels, int tile_channels) {
+  const int64_t strides = tensor.batch_stride | tensor.row_stride | tensor.head_stride;
+  const uint64_t bytes =
+      reinterpret_cast<uintptr_t>(tensor.data) | (strides | channels) * bytes_of(type);
+  return bytes % kSwizzleBytes == 0 && channels == tile_channels;
+}
+
 }  // namespace
 
 void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
@@ -52,12 +61,16 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
   SplitParams params{PieceParams::of(paged, planned)};
   params.units_per_stream = Divisor(schedule.units_per_stream);
   params.page_size = Divisor(greater(params.cache.page_size, 1));
-  params.scale_log2 = problem.scale * kLog2e;
+  params.scale_log2 = remaining_scale(problem) * kLog2e;
   params.outgrows_l2 = outgrows_l2(problem, call.device);
   params.guesses = plan.teams && GuessedLengths::suffice_for(params) && !problem.keys.segment_ids;
   params.has_key_bias = problem.bias.data && problem.bias.query_stride == 0 &&
                         (problem.bias.head_stride == 0 || schedule.heads_per_unit == 1);
   count_in_chunks(params);
+  params.has_whole_lines =
+      params.is_compact &&
+      has_whole_lines(args.k, problem.types.kv, problem.head_dim, kernel.head_dim) &&
+      has_whole_lines(args.v, problem.types.kv, problem.value_dim, kernel.value_dim);
   params.box_rows = box_rows_for(params, kernel.block_columns);
   if (params.box_rows) {
     const auto map = [&](const HeadTensor& pages, int channels) {

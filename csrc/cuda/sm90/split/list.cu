@@ -53,11 +53,15 @@ __global__ void __launch_bounds__(kListThreads)
       starts_seem_valid(params.problem, params.problem.queries, threadIdx.x, kListThreads);
   const SlotReader slots(params.problem, schedule, __syncthreads_and(valid),
                          params.cache.first_slots);
+  // Very many short sequences may have left nothing, and then their slots are not worth a search.
+  const bool has_tiles =
+      !schedule.share.is_remainder() ||
+      __syncthreads_or(finds_any_in(schedule.share, params.problem, threadIdx.x, kListThreads));
   // Backwards, so that within a class a causal sequence's longer tiles tend to come first.
   const int last_slot = schedule.list_capacity - 1;
   const CutTile first = tile_in(params, slots, last_slot - threadIdx.x);
   const auto each_tile = [&](auto visit) {
-    for (int slot = threadIdx.x; slot - int(threadIdx.x) < schedule.list_capacity;
+    for (int slot = threadIdx.x; has_tiles && slot - int(threadIdx.x) < schedule.list_capacity;
          slot += kListThreads) {
       visit(slot < kListThreads ? first : tile_in(params, slots, last_slot - slot));
     }

@@ -44,7 +44,8 @@ struct SplitParams : PieceParams {
   float scale_log2;
   bool guesses;                   // whether teams plan from GuessedLengths
   ChunkStrides chunk_strides[3];  // of Q, K and V
-  bool is_compact;  // those are aligned and each within 32 GB, so an int counts their chunks
+  bool is_compact;       // those are aligned and each within 32 GB, so an int counts their chunks
+  bool has_whole_lines;  // and the rows of K and V begin on a line and fill their tiles' panels
   bool outgrows_l2;
   bool has_key_bias;  // one that all the rows of a tile share
 };

@@ -29,7 +29,8 @@ class LegScheduler {
       return;
     }
     const GuessedLengths* lengths = guesses ? &shared_.lengths : nullptr;
-    while (!post_legs(TeamPieces<kColumns>(params_, lengths), guesses)) guesses = false;
+    while (!post_legs(TeamPieces<kColumns, Config::kChunks>(params_, lengths), guesses))
+      guesses = false;
   }
 
  private:
@@ -76,7 +77,7 @@ class LegScheduler {
     const Problem& problem = params_.problem;
     const Schedule& schedule = params_.schedule;
     const Tile tile = leg.tile;
-    const Band band = band_of(problem, tile, false);
+    const Band band = band_of(problem, tile, false, Config::kChunks);
     decltype(leg.classifier) classifier(schedule, tile, band, false);
     if (problem.tree_mask) classifier.mask_from(first_draft(problem, tile.column_length));
     const Interval visible = blocks.within(classifier.range());

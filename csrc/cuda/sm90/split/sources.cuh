@@ -47,7 +47,7 @@ class ListedPieces {
 };
 
 // A lane stands for a sequence, 32 at a time.
-template <int kColumns>
+template <int kColumns, bool kChunks>
 class TeamPieces {
  public:
   // Only file() writes to global memory, so a first piece may be found from guessed lengths.
@@ -112,7 +112,7 @@ class TeamPieces {
     const int sequence = (first_sequence_ = first_sequence) + lane();
     tile_ = sequence < problem.batch ? slots.in_sequence(sequence, tile_and_unit().quotient, keys)
                                      : Tile{};
-    const Band band = band_of(problem, tile_, false);
+    const Band band = band_of(problem, tile_, false, kChunks);
     blocks_ = blocks_of(Sight::of(band, 0, band.rows).of_any, kColumns);
     if (blocks_.empty()) blocks_ = {0, 1};
     return own_length();

@@ -1,0 +1,78 @@
+// What a Mask leaves of one tile's blocks, as two bits for each. A mask's cells suit no kernel's
+// tiles, so every pass makes its own maps from them.
+#pragma once
+
+#include "core/mask.h"
+
+namespace flash {
+
+// For 32 blocks.
+struct alignas(8) BlockBits {
+  uint32_t seen;     // by any row
+  uint32_t partial;  // seen, but not wholly
+};
+
+struct alignas(16) MapSummary {
+  Interval hull;  // of the blocks that are seen
+  int count;
+};
+
+class BlockMap {
+ public:
+  FLASH_INLINE explicit BlockMap(const BlockBits* words) : words_(words) {}
+
+  FLASH_INLINE BlockBits of(int block) const {
+    const auto [seen, partial] = words_[unsigned(block) / 32];
+    return {seen >> unsigned(block) % 32 & 1, partial >> unsigned(block) % 32 & 1};
+  }
+
+  // The highest of `blocks` that is seen, or else the one below them all.
+  FLASH_INLINE int highest_seen(Interval blocks) const {
+    for (; !blocks.empty(); blocks.end = word_start(blocks)) {
+      if (const uint32_t seen = last_word(blocks).seen)
+        return word_start(blocks) + highest_bit(seen);
+    }
+    return blocks.begin - 1;
+  }
+
+  // How many of `blocks` are seen above the highest partial one.
+  FLASH_INLINE int count_full_from_top(Interval blocks) const {
+    int count = 0;
+    for (; !blocks.empty(); blocks.end = word_start(blocks)) {
+      const auto [seen, partial] = last_word(blocks);
+      if (partial) return count + count_bits(seen >> highest_bit(partial)) - 1;
+      count += count_bits(seen);
+    }
+    return count;
+  }
+
+ private:
+  static FLASH_INLINE int word_start(Interval blocks) { return (blocks.end - 1) & ~31; }
+
+  // Without the bits outside `blocks`.
+  FLASH_INLINE BlockBits last_word(Interval blocks) const {
+    const int start = word_start(blocks);
+    const uint32_t within =
+        (~0u >> (start + 32 - blocks.end)) & (~0u << greater(blocks.begin - start, 0));
+    const auto [seen, partial] = words_[unsigned(start) / 32];
+    return {seen & within, partial & within};
+  }
+
+  const BlockBits* words_;
+};
+
+// One for each (batch entry, head, tile), where the mask broadcasts over neither.
+struct BlockMaps {
+  BlockBits* words;
+  MapSummary* summaries;
+  int words_per_map, batch_stride, head_stride;
+
+  FLASH_INLINE int index(int batch, int head, int tile) const {
+    return batch * batch_stride + head * head_stride + tile;
+  }
+  FLASH_INLINE BlockBits* words_of(int index) const {
+    return words + int64_t{index} * words_per_map;
+  }
+};
+
+}  // namespace flash

@@ -1,0 +1,11 @@
+// The gradient of a bias, for both NVIDIA families.
+#pragma once
+
+#include "cuda/host/call.h"
+
+namespace flash::cuda::bias {
+
+// After the backward's passes, whose delta and residues it reads. It writes all of `args.dbias`.
+void enqueue_gradient(const BackwardArgs& args, const Call& call);
+
+}  // namespace flash::cuda::bias
