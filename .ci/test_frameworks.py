@@ -62,7 +62,7 @@ def test_xla_calls_the_handler(module: ModuleType, direction: str) -> None:
     jax.ffi.register_ffi_target(target, module.xla_handlers()[direction], platform="cpu")
     options = {
         **dict.fromkeys(["scale", "softcap", "dropout_p"], np.float64(0)),
-        **dict.fromkeys(["lower", "upper"], np.int64(0)),
+        **dict.fromkeys(["lower", "upper", "attention_chunk"], np.int64(0)),
         **dict.fromkeys(["bottom_right", "deterministic"], np.False_),
         "family": "any",
     }

@@ -126,14 +126,20 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     return options
 
 
-def main() -> None:
-    options = parse()
-    losses = train(flash_attention, options)
+def run(
+    train: Callable[..., list[float]], ours: Attention, peer: Attention, options: argparse.Namespace
+) -> None:
+    """Trains with `ours`, and under --compare again with `peer`."""
+    losses = train(ours, options)
     if options.compare:
-        gap = (torch.tensor(losses) - torch.tensor(train(pytorch_attention, options))).abs().max()
+        gap = (torch.tensor(losses) - torch.tensor(train(peer, options))).abs().max()
         print(f"largest difference between the loss curves: {gap:.2e}")
         if not gap < 0.05:
             raise SystemExit("the loss curves disagree")
+
+
+def main() -> None:
+    run(train, flash_attention, pytorch_attention, parse())
 
 
 if __name__ == "__main__":

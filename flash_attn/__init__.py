@@ -37,6 +37,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Deferred so that `flash_attn.jax` works without torch.
+    if name in ("masks", "fp8"):
+        return importlib.import_module(f"flash_attn.{name}")
     if name not in __all__ and name != "flash_attn_interface":
         raise AttributeError(f"module 'flash_attn' has no attribute {name!r}")
     _load_functions()
@@ -51,6 +53,7 @@ def _load_functions() -> None:
     for module in ("flash_attn.flash_attn_interface", "flash_attn._torch.merge"):
         found = vars(importlib.import_module(module))
         globals().update({public: found[public] for public in __all__ if public in found})
+    importlib.import_module("flash_attn._torch.quantise")  # for its operator
 
 
 def _register_operators() -> None:

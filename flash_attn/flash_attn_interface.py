@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from flash_attn._core import checks
-from flash_attn._torch import arguments, in_place, tools
+from flash_attn._problem.mask import Mask
+from flash_attn._torch import arguments, forward_only, in_place, tools
 from flash_attn._torch.autograd import attention
-from flash_attn._torch.calls import attend, dense_fields, varlen_fields
+from flash_attn._torch.calls import attend, dense_fields, inference_fields, varlen_fields
 from flash_attn._torch.compat import extension as flash_attn_gpu
 from flash_attn._torch.compat.passes import (
     _flash_attn_backward,
@@ -68,7 +69,13 @@ def flash_attn_func(
     *,
     bias: Tensor | None = None,
     segment_ids: Tensor | tuple[Tensor, Tensor] | None = None,
+    mask: Mask | None = None,
+    attention_chunk: int = 0,
     learnable_sink: Tensor | None = None,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Any:
@@ -79,9 +86,10 @@ def flash_attn_func(
     Args:
         q: (B, Sq, H, D), in float16, bfloat16, float32 or float64.
         k: (B, Sk, Hk, D). H is a multiple of Hk; query head h reads key head h // (H / Hk).
-        v: (B, Sk, Hk, Dv).
+        v: (B, Sk, Hk, Dv). k and v, or all three, may instead be float8_e4m3fn, without a
+            backward. The result has q's dtype, or bfloat16 if q is FP8.
         dropout_p: The share of weights to drop. Pass 0 for evaluation.
-        softmax_scale: Multiplies q.k. Defaults to D ** -0.5.
+        softmax_scale: Multiplies q.k. Defaults to D ** -0.5, or with `qv` to (D + Dv) ** -0.5.
         causal: Hides the keys after p.
         window_size: (left, right) shows only keys p - left to p + right. Negative is unbounded.
         softcap: If positive, scores become softcap * tanh(score / softcap).
@@ -91,24 +99,37 @@ def flash_attn_func(
         bias: Broadcasts to (B, H, Sq, Sk). A float one is added and gets a gradient; in a bool
             one, True keeps.
         segment_ids: Integers (B, S), or a pair for queries and keys. Only equal IDs attend.
+        mask: A `flash_attn.masks.Mask`. A key must pass it and every other mask.
+        attention_chunk: If C > 0, shows only the keys j with j // C == p // C.
         learnable_sink: (H) extra logits in the softmax denominator, with a gradient.
+        qv: (B, Sq, H, Dv). Adds qv.v to q.k. It has no backward.
+        q_descale: float32, broadcasting to (B, Hk). The true value of an FP8 q, and of `qv`, is the
+            stored one times this.
+        k_descale: The same for k.
+        v_descale: The same for v.
         return_lse: Returns (out, lse), with the differentiable log-sum-exp of shape (B, H, Sq).
         backend: Forces "sm90", "sm80", "hip", "triton", "neuron", "aten" or "tiled".
 
     Returns:
         `out` of shape (B, Sq, H, Dv), alone or in a tuple as described above.
     """
-    q, k, v = arguments.qkv(q, k, v)
+    q, k, v = arguments.qkv(q, k, v, True, True)
     shape = q.shape
     checks.check_dense_shapes(shape, k.shape, v.shape)
-    if alibi_slopes is None and bias is None and segment_ids is None and learnable_sink is None:
+    if alibi_slopes is bias is segment_ids is learnable_sink is mask is None:
         fields = {}  # the usual call saves a function call's host time
     else:
-        fields = dense_fields(q, k, alibi_slopes, bias, segment_ids, learnable_sink)
-    scale = checks.softmax_scale(softmax_scale, shape[3])
+        fields = dense_fields(q, k, alibi_slopes, bias, segment_ids, learnable_sink, mask)
+    channels = shape[3]
+    run: Callable[..., tuple[Tensor, Tensor]] = attention
+    if not (qv is q_descale is k_descale is v_descale is None):
+        fields.update(inference_fields(q, k, v, shape[0], qv, q_descale, k_descale, v_descale))
+        channels += 0 if qv is None else v.shape[3]
+        run = forward_only.attention
+    scale = checks.softmax_scale(softmax_scale, channels)
     return attend(
-        q, k, v, fields, dropout_p, scale, causal, window_size, softcap, deterministic,
-        return_attn_probs, return_lse, backend,
+        q, k, v, fields, dropout_p, scale, causal, window_size, attention_chunk, softcap,
+        deterministic, return_attn_probs, return_lse, backend, run,
     )  # fmt: skip
 
 
@@ -134,7 +155,12 @@ def flash_attn_varlen_func(
     seqused_k: Tensor | None = None,
     num_splits: int = 0,
     out: Tensor | None = None,
+    attention_chunk: int = 0,
     learnable_sink: Tensor | None = None,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Any:
@@ -163,7 +189,7 @@ def flash_attn_varlen_func(
     Returns:
         `out` of shape (Tq, H, Dv), alone or in a tuple whose LSE has shape (H, Tq).
     """
-    q, k, v = arguments.qkv(q, k, v)
+    q, k, v = arguments.qkv(q, k, v, True, True)
     shape = q.shape
     checks.check_packed_shapes(shape, k.shape, v.shape, block_table is not None)
     fields = varlen_fields(
@@ -178,11 +204,19 @@ def flash_attn_varlen_func(
     )
     if type(num_splits) is not int or num_splits != 0:
         fields["num_splits"] = checks.num_splits(num_splits)
+    channels = shape[2]
+    run: Callable[..., tuple[Tensor, Tensor]] = attention
+    if not (qv is q_descale is k_descale is v_descale is None):
+        batch = cu_seqlens_q.shape[0] - 1
+        fields.update(inference_fields(q, k, v, batch, qv, q_descale, k_descale, v_descale))
+        channels += 0 if qv is None else v.shape[-1]
+        run = forward_only.attention
     if out is not None:
-        in_place.check(out, q, v.shape[-1], (k, v, learnable_sink))
-    scale = checks.softmax_scale(softmax_scale, shape[2])
+        inputs = k, v, learnable_sink, qv, q_descale, k_descale, v_descale
+        in_place.check(out, q, v.shape[-1], inputs)
+        run = partial(in_place.attention, out)
+    scale = checks.softmax_scale(softmax_scale, channels)
     return attend(
-        q, k, v, fields, dropout_p, scale, causal, window_size, softcap, deterministic,
-        return_attn_probs, return_lse, backend,
-        attention if out is None else partial(in_place.attention, out),
+        q, k, v, fields, dropout_p, scale, causal, window_size, attention_chunk, softcap,
+        deterministic, return_attn_probs, return_lse, backend, run,
     )  # fmt: skip

@@ -4,7 +4,7 @@ import fcntl
 import sys
 
 import pytest
-from conformance.lacking import lacks
+from conformance.lacking import lacks, lacks_patterns
 from conformance.machine import COMPACT_BYTES, gpu_backends, has_roomy_sm80
 
 # The other folders test front ends, for which one backend on the CPU is enough.
@@ -90,7 +90,8 @@ def pytest_collection_modifyitems(config, items):
             return False
         if item.get_closest_marker("variant") and backend_of(item) == "triton":
             return False
-        if any(mark.args[0] in lacks(backend_of(item)) for mark in item.iter_markers("needs")):
+        lacking = lacks(backend_of(item)) | lacks_patterns(backend_of(item))
+        if any(mark.args[0] in lacking for mark in item.iter_markers("needs")):
             return False
         target = parameter(item, "target")
         if item.get_closest_marker("gpu") and target and target.device == "cpu":

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from build_tools import decode_kernels, hip_kernels, sm80_kernels, sm90_kernels
-from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, masks
 from flash_attn._core.capabilities import Capability, Needs, needs_of, refusal
 from flash_attn._core.kernel_table import Family
 from flash_attn.backends import selection
@@ -55,19 +55,21 @@ def packed(**options: Any) -> Call:
     return partial(flash_attn_varlen_func, q, kv, kv, starts, starts, LENGTH, LENGTH, **options)
 
 
-def cached(**options: Any) -> Call:
+def cached(dtype: torch.dtype = torch.bfloat16, **options: Any) -> Call:
     q, cache = zeros(BATCH, 1, HEADS, 64), zeros(BATCH, LENGTH, HEADS, 64)
-    q = q[:, 0] if "cu_seqlens_q" in options else q
+    q, cache = q[:, 0] if "cu_seqlens_q" in options else q, cache.to(dtype)
     return partial(flash_attn_with_kvcache, q, cache, cache, cache_seqlens=5, **options)
 
 
 def calls() -> dict[str, Call]:
     new, angles, pages = zeros(BATCH, 1, HEADS, 64), zeros(LENGTH, 32), indices([1], [0])
+    latent = zeros(BATCH, 1, 1, 576)
     return {
         "fp16": dense(torch.float16),
         "bf16": dense(torch.bfloat16),
         "fp32": dense(torch.float32),
         "fp64": dense(torch.float64),
+        "e4m3": dense(torch.float8_e4m3fn),
         "V's head size apart from Q's": dense(value_dim=32),
         "grouped-query attention": dense(kv_heads=1),
         "`causal`": dense(causal=True),
@@ -78,6 +80,9 @@ def calls() -> dict[str, Call]:
         "`learnable_sink`": dense(learnable_sink=torch.ones(HEADS)),
         "`bias`": dense(bias=zeros(LENGTH, LENGTH)),
         "`segment_ids`": dense(segment_ids=zeros(BATCH, LENGTH, dtype=torch.int64)),
+        "`mask`": dense(mask=masks.from_dense(zeros(LENGTH, LENGTH, dtype=torch.bool))),
+        "`attention_chunk`": dense(attention_chunk=4),
+        "`qv`": dense(qv=zeros(BATCH, LENGTH, HEADS, 64)),
         "`deterministic`": dense(deterministic=True),
         "packed sequences": packed(),
         "packed queries with `block_table`": packed(block_table=pages),
@@ -91,6 +96,11 @@ def calls() -> dict[str, Call]:
         "KV cache: `num_splits`": cached(num_splits=2),
         "KV cache: `cu_seqlens_q`": cached(cu_seqlens_q=indices(0, 1, 2)),
         "KV cache: `tree_mask`": cached(tree_mask=torch.ones(1, 1, dtype=torch.bool)),
+        "KV cache: `indices`": cached(indices=indices([[0]], [[1]])),
+        "KV cache: e4m3": cached(torch.float8_e4m3fn),
+        "KV cache: latent, 576 / 512": partial(
+            flash_attn_with_kvcache, latent, latent, latent[..., :512]
+        ),
     }
 
 

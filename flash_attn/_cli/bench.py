@@ -25,7 +25,7 @@ LEAST_BUSY_TOKENS = 4096
 # More than any device holds. A smaller cell that does not fit is reported as failed.
 MOST_INPUT_BYTES = 1 << 40
 # They compile their kernels on first use, which would not fit in a quick run.
-COMPILING_PEERS = ("fa4", "aiter", "aiter-triton")
+COMPILING_PEERS = ("fa4", "flex", "flexfa4", "aiter", "aiter-triton")
 JAX_EXTRAS = {"packed", "dropout", "bias", "deterministic", "fp32"}
 
 
@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "filter",
         nargs="*",
         help="regular expressions; a cell runs if one is found in its name. On a GPU, "
-        "'^serve' gives what serving engines call, '^model' what models do, and 'awkward' the "
-        "shapes with awkward lengths and group sizes",
+        "'^serve' gives what serving engines call, '^model' what models do, '^mask' custom "
+        "masks, and 'awkward' the shapes with awkward lengths and group sizes",
     )
     add("--pass", dest="groups", nargs="+", choices=GROUPS, default=GROUPS)
     add(
@@ -204,7 +204,7 @@ def choose_cells(arguments: argparse.Namespace, machine: Machine, dtype: str) ->
     if not (shapes or pool):
         pool = standard_cells(machine, arguments.quick)
     if arguments.jax:
-        pool = [cell for cell in pool if cell.extras <= JAX_EXTRAS]
+        pool = [cell for cell in pool if cell.extras <= JAX_EXTRAS and not cell.fp8]
     pool = [cell.in_dtype(dtype) for cell in shapes + pool if cell.group in arguments.groups]
     if not pool:
         raise ValueError(f"none of these cells has the pass {' or '.join(arguments.groups)}")

@@ -32,7 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
     outcomes: list[bool | None] = []
     for device in dict.fromkeys(map(devices.choose, names)):
         # A device may run a backend that it never tries, as Hopper runs sm80.
-        for backend in [arguments.backend] if arguments.backend else selection.order(device):
+        tried = dict.fromkeys((*selection.order(device), *["aten"] * (device.type == "cuda")))
+        for backend in [arguments.backend] if arguments.backend else tried:
             print(f"{backend} on {device} ({devices.describe(device)[0]})", flush=True)
             outcomes += [_check(case, device, backend) for case in _make_cases()]
 
@@ -57,14 +58,34 @@ def _make_cases() -> list[Case]:
         Case("softcap, ALiBi, dropout", 197, softcap=2.0, alibi="h", dropout_p=0.2),
         Case("bias, segments, sink", 197, bias="1hqk", segments="sorted", sink=True),
         Case("paged decode", 3, 704, heads=4, kv_heads=2, causal=True, k_used=(700, 77)),
+        Case("FP8 cache", 3, 704, heads=4, kv_heads=2, causal=True, k_used=(700, 77), fp8="kv"),
+        Case("FP8", 261, 389, heads=4, kv_heads=2, head_dim=128, causal=True, fp8="qkv"),
+        Case(
+            "MLA",
+            1,
+            304,
+            heads=16,
+            kv_heads=1,
+            head_dim=576,
+            value_dim=512,
+            latent=True,
+            k_used=(300, 77),
+        ),
     ]
 
 
-def _into_pages(inputs: Inputs) -> Inputs:
+def _into_pages(case: Case, inputs: Inputs) -> Inputs:
     """The same keys and values in pages of 16, stored in reverse order."""
     import torch
 
-    k, v = (x.reshape(-1, 16, *x.shape[2:]).flip(0) for x in (inputs.k, inputs.v))
+    k, v = (
+        x.view(torch.uint8)
+        .reshape(-1, 16, x.shape[2], x.shape[3] * x.itemsize)
+        .flip(0)
+        .view(x.dtype)
+        for x in (inputs.k, inputs.v)
+    )
+    v = k[..., : v.shape[-1]] if case.latent else v
     pages = torch.arange(len(k), dtype=torch.int32, device=k.device).flip(0)
     problem = inputs.problem._replace(block_table=pages.view(len(inputs.q), -1))
     return inputs._replace(k=k, v=v, problem=problem)
@@ -82,6 +103,8 @@ def _decode(case: Case, inputs: Inputs, backend: str) -> Results:
         block_table=inputs.problem.block_table,
         causal=case.causal,
         return_softmax_lse=True,
+        k_descale=inputs.problem.k_descale,
+        v_descale=inputs.problem.v_descale,
         backend=backend,
     )
     return oracle.Results(out, lse)
@@ -98,18 +121,18 @@ def _check(case: Case, device: torch.device, backend: str) -> bool | None:
     try:
         inputs, on_cpu = cases.build(case, device), cases.build(case)
         if case.k_used:
-            inputs = _into_pages(inputs)
+            inputs = _into_pages(case, inputs)
         if refusal := selection.explain(*inputs[:4], backend)[0].refusal:
             say(f"not taken: {refusal}")
             return None
         if case.k_used:
             results = _decode(case, inputs, backend)
         else:
-            results, inputs = cases.run_public(case, inputs, backend)
+            results, inputs = cases.run_public(case, inputs, backend, backward=not case.fp8)
         if (drawn := inputs.problem.rng_state) is not None:
             on_cpu = on_cpu._replace(problem=on_cpu.problem._replace(rng_state=drawn.cpu()))
         # Judged on the CPU, which has float64 and is not the device in doubt.
-        comparisons = oracle.compare(results, *on_cpu)
+        comparisons = oracle.compare(results, *on_cpu[:4], None if case.fp8 else on_cpu.dout)
     except Exception as error:  # the other cases are still worth knowing
         say(f"FAILED: {type(error).__name__}: {error}")
         return False

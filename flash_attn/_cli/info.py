@@ -77,7 +77,7 @@ def _print_devices(arguments: argparse.Namespace) -> None:
         print(f"  A causal {arguments.dtype} call with head size {head_dim}:")
         x = torch.zeros((), dtype=dtype, device=device).expand(1, 128, 2, head_dim)
         taken = False
-        for backend, refusal, _ in selection.explain(x, x, x, problem):
+        for backend, refusal, *_ in selection.explain(x, x, x, problem):
             verdict = "could take it, but is slower" if taken else "takes it"
             print(f"    {backend}: {f'refuses: {refusal}' if refusal else verdict}")
             taken = taken or not refusal

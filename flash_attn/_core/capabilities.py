@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from flash_attn._core import features
 
+FP8 = "float8_e4m3fn"
+
 _REMEDIES = {
     "segment_ids": "pack the sequences for flash_attn_varlen_func instead",
     **dict.fromkeys(features.TABLES, "pass each sequence's cache as a row of k and v"),
@@ -48,7 +50,7 @@ class Capability(NamedTuple):
 def needs_of(q: Any, k: Any, v: Any, problem: Any) -> Needs:
     """Of either framework's arrays and `Problem`."""
     q_type, kv_type = (str(x.dtype).removeprefix("torch.") for x in (q, k))
-    types = Types(q_type, kv_type, out=q_type)
+    types = Types(q_type, kv_type, out="bfloat16" if q_type == FP8 else q_type)
     return Needs(types, q.shape[-1], v.shape[-1], features.features_of(problem))
 
 
@@ -59,12 +61,23 @@ def for_each_type(
     return tuple(Capability(Types(x, x, x), taken, head_dim, head_dim) for x in dtypes)
 
 
+def for_fp8(
+    query_dtypes: Iterable[str], taken: frozenset[str], head_dim: float = inf
+) -> tuple[Capability, ...]:
+    """For e4m3 keys and values, with queries of that type or of one of `query_dtypes`."""
+    types = [Types(x, FP8, x) for x in query_dtypes] + [Types(FP8, FP8, "bfloat16")]
+    return tuple(Capability(x, taken, head_dim, head_dim) for x in types)
+
+
 def refusal(capabilities: Sequence[Capability], needs: Needs) -> str | None:
     """What the call needs beyond every one of `capabilities`, by name, or None."""
     capabilities = [x for x in capabilities if not x.only_with or x.only_with & {*needs.features}]
     typed = [each for each in capabilities if each.types == needs.types]
     if not typed:
-        taken = _listed(_describe(each.types) for each in capabilities)
+        alike = [x for x in capabilities if (x.types.kv == FP8) == (needs.types.kv == FP8)]
+        if not alike:
+            return f"it takes no {needs.types.kv} keys and values"
+        taken = _listed(_describe(each.types) for each in alike)
         return f"it takes {taken}, not {_describe(needs.types)}; cast the inputs"
     sized = [each for each in typed if each.holds_heads(needs)]
     if not sized:

@@ -124,6 +124,15 @@ def check_block_table_shape(shape: Shape, batch: int) -> None:
         )
 
 
+def check_descale_shape(name: str, shape: Shape, batch: int, kv_heads: int) -> None:
+    rows, heads = (1, 1, *shape)[-2:]
+    if len(shape) > 2 or (rows != 1 and rows != batch) or (heads != 1 and heads != kv_heads):
+        raise ValueError(
+            f"{name} has shape {tuple(shape)}, which does not broadcast to "
+            f"(batch, key heads) = ({batch}, {kv_heads})"
+        )
+
+
 def bias_shape(shape: Shape, scores: Shape) -> tuple[int, ...]:
     """`shape` with leading ones up to rank 4, which must broadcast to `scores`."""
     padded = (1,) * (4 - len(shape)) + tuple(shape)
@@ -133,6 +142,26 @@ def bias_shape(shape: Shape, scores: Shape) -> tuple[int, ...]:
             f"(batch, heads, queries, keys) = {tuple(scores)}"
         )
     return padded
+
+
+def check_mask_shape(shape: Shape, q: Shape, keys: int) -> None:
+    batch, queries, heads, _ = q
+    if shape[2] != queries or shape[3] != keys:
+        raise ValueError(
+            f"mask was built for {shape[2]} queries and {shape[3]} keys, but the call has "
+            f"{queries} and {keys}"
+        )
+    if shape[0] != 1 and shape[0] != batch:
+        raise ValueError(f"mask has batch size {shape[0]}, but must have 1 or q's {batch}")
+    if shape[1] != 1 and shape[1] != heads:
+        raise ValueError(f"mask has {shape[1]} heads, but must have 1 or q's {heads}")
+
+
+def mask_type_error(value: Any) -> TypeError:
+    return TypeError(
+        f"mask must be a flash_attn.masks.Mask, not {_type_name(value)}; build one with that "
+        "module's from_dense or from_block_mask, or pass an array as bias"
+    )
 
 
 def softmax_scale(value: Any, head_dim: int) -> float:
@@ -158,6 +187,13 @@ def num_splits(value: Any) -> int:
     if not 0 <= splits <= MAX_SPLITS:
         raise ValueError(f"num_splits must be from 1 to {MAX_SPLITS}, or 0 to choose, not {splits}")
     return splits
+
+
+def attention_chunk(value: Any) -> int:
+    size = 0 if value is None else integer("attention_chunk", value)
+    if size < 0:
+        raise ValueError(f"attention_chunk must be positive, or 0 for none, not {size}")
+    return min(size, MAX_ROWS)
 
 
 def dropout_rate(value: Any) -> float:

@@ -16,18 +16,23 @@ SCORE_OPTIONS = frozenset({"nonpositive_scale", "softcap", "alibi_slopes", "bias
 TABLES = frozenset({"block_table", "cache_batch_idx"})
 CACHES = TABLES | {"cache_leftpad", "num_splits"}
 # They come with indices on the device, which may be out of range.
-INDICES = LENGTHS | TABLES | {"cache_leftpad"}
+INDICES = LENGTHS | TABLES | {"cache_leftpad", "indices"}
 # What even a plain kernel has.
 BASIC = MASKS | LENGTHS | {"offsets", "deterministic", "learnable_sink"}
 TRAINING = BASIC | SCORE_OPTIONS | {"segment_ids"}
+# Masks that are no band of diagonals.
+PATTERNS = frozenset({"attention_chunk", "mask"})
+# For latent, sparse and FP8 caches. They have no backward.
+INFERENCE = frozenset({"qv", "indices", "descale"})
 
 
 def features_of(problem: Any) -> Features:
     """Of either framework's `Problem`. It runs on every call, hence the bare chain of tests."""
     found: Features = ()
-    if problem.upper == 0:
+    upper = problem.upper
+    if upper == 0:
         found += ("causal",)
-    if problem.lower is not None or problem.upper:
+    if upper or problem.lower is not None:
         found += ("window",)
     if not problem.bottom_right:
         found += ("top_left",)
@@ -67,4 +72,14 @@ def features_of(problem: Any) -> Features:
         found += ("num_splits",)
     if problem.tree_mask is not None:
         found += ("tree_mask",)
+    if problem.attention_chunk:
+        found += ("attention_chunk",)
+    if problem.mask_cells is not None:
+        found += ("mask",)
+    if problem.qv is not None:
+        found += ("qv",)
+    if problem.indices is not None:
+        found += ("indices",)
+    if not (problem.q_descale is problem.k_descale is problem.v_descale is None):
+        found += ("descale",)
     return found

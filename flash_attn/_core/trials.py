@@ -45,6 +45,14 @@ _IDS = ("int64", [[token // 33 for token in range(70)]])
 _DOCUMENTS = ("int64", [[token // 64 for token in range(170)]])
 _BIAS = [[[[sin(h + i * j) for j in range(70)] for i in range(70)] for h in range(2)]]
 _TREE = [[j in path for j in range(5)] for path in ([0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4])]
+# Of 70 queries and 130 keys. The bitmap keeps key j of query i if j <= i.
+_CELLS = ("int32", [[[[2, 0, 1], [1, 2, 0]]]])
+_WORDS = [
+    [[(x + 2**31) % 2**32 - 2**31 for x in (row, row >> 32)] for row in rows]
+    for rows in ([(2 << i) - 1 for i in range(64)], [-(1 << j) for j in range(64)])
+]
+_BITMAPS = ("int32", [[[[0, 0]] * 64] * 2, [[[-1, -1]] * 64] * 2, _WORDS])
+_INTERVALS = ("int32", [[[[[j // 2, j // 2 + 9], [65, j]] for j in range(130)]]])
 
 # Between them, these have every option. A backend gets those that it takes.
 COMMON = (
@@ -66,6 +74,19 @@ COMMON = (
         (1, 70, 2),
         (1, 70, 1),
         arrays={"bias": ("float32", _BIAS), "segment_ids_q": _IDS, "segment_ids_k": _IDS},
+    ),
+    Trial(
+        "bitmap",
+        (1, 70, 2),
+        (1, 130, 1),
+        {"attention_chunk": 100},
+        {"mask_cells": _CELLS, "mask_bitmaps": _BITMAPS},
+    ),
+    Trial(
+        "interval",
+        (1, 70, 2),
+        (1, 130, 1),
+        arrays={"mask_cells": ("int32", [[[[2] * 3] * 2]]), "mask_intervals": _INTERVALS},
     ),
     # Some matrix instructions read fp16's subnormals as zero. One head's sink makes its weights as
     # small as a very long sequence would, and the other's dout is as small: their gradients match.
@@ -140,6 +161,8 @@ TORCH_ONLY = (
         has_backward=False,
     ),
 )
+# So many sequences that NVIDIA's router gives them the kernels for short ones.
+SM80_ONLY = (Trial("short", (16, 9, 2), (16, 13, 2), {"upper": 0}),)
 # Paths that only the HIP kernels have.
 HIP_ONLY = (
     # Scores so far apart that a later tile makes the plain forward rescale.

@@ -2,4 +2,4 @@
 
 
 class FallbackWarning(UserWarning):
-    """A call on an accelerator runs on a slower backend than the device's first choice."""
+    """A call on an accelerator runs on another backend than the device's first choice."""

@@ -32,7 +32,13 @@ def check(q: Tensor, k: Tensor, problem: Problem) -> None:
     k_used = k_room if problem.seqused_k is None else problem.seqused_k
     check_range("leftpad_k", problem.leftpad_k, k_used, "the used length of its sequence")
     check_range("cache_batch_idx", problem.cache_batch_idx, k.shape[0] - 1, "the cache's last row")
-    if problem.block_table is not None:
+    if problem.indices is not None:
+        last, meaning = k.shape[0] * k.shape[1] - 1, "the cache's last slot, or -1 for none"
+        used = problem.indices != -1
+        if (starts := problem.cu_seqlens_q) is not None:
+            used[: int(starts[0])] = used[int(starts[-1]) :] = False
+        check_range("indices", problem.indices, last, meaning, used)
+    elif problem.block_table is not None:
         q_used = q_room if problem.seqused_q is None else problem.seqused_q
         visible = _visible_pages(problem.block_table, k.shape[1], problem, q_used, k_used)
         check_range("block_table", problem.block_table, k.shape[0] - 1, "the last page", visible)
@@ -76,6 +82,9 @@ def _visible_pages(
     begin = first if problem.lower is None else torch.maximum(first, diagonal + problem.lower)
     if problem.upper is not None:
         end = torch.minimum(end, diagonal + queries + problem.upper)
+    if chunk := problem.attention_chunk:
+        begin = torch.maximum(begin, first + (diagonal - first) // chunk * chunk)
+        end = torch.minimum(end, first + (diagonal - first + queries + chunk - 1) // chunk * chunk)
     end = end.masked_fill(queries == 0, 0)
     page_starts = torch.arange(table.shape[1], device=table.device) * page_size
     page_ends = page_starts + page_size

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+FP8 = torch.float8_e4m3fn
 
 
 class Problem(NamedTuple):
@@ -17,7 +20,7 @@ class Problem(NamedTuple):
 
         d = j - i - (Lk - Lq if bottom_right else 0)
 
-    and their score is softcap(scale * q.k) - slope * |d + col_offset - row_offset| + bias.
+    and their score is softcap(scale * (q.k + qv.v)) - slope * |d + col_offset - row_offset| + bias.
 
     A row without visible keys gives zeros and an LSE of -inf (or its sink). Rows that belong to
     no sequence, or lie past a used length, give zeros and -inf, get zero gradients and may hold
@@ -84,6 +87,31 @@ class Problem(NamedTuple):
     # key Lk - Sq + j only if [i, j] is true. It does not concern earlier keys.
     tree_mask: Tensor | None = None
 
+    # Unless 0, key j is visible only if j // C == (j - d) // C, rounding down. At most 2^29.
+    attention_chunk: int = 0
+
+    # A `Mask` of (Sq, Sk), for dense calls only: the cells, and exactly one of the other two. All
+    # are contiguous int32, laid out as docs/masks.md says. It counts i and j from 0, whatever the
+    # diagonal. Scores in a cell whose bitmap does not exist are NaN.
+    mask_cells: Tensor | None = None
+    mask_bitmaps: Tensor | None = None
+    mask_intervals: Tensor | None = None
+
+    # The rest is forward only. `qv` is laid out and typed like q, with V's head size.
+    qv: Tensor | None = None
+
+    # Contiguous int32, laid out like q's tokens with n entries each: that token's keys, as slots of
+    # the whole cache (row or page * slots + slot). -1 is none, and any other that does not exist
+    # makes the token NaN. There is then no mask or ALiBi, and the fields that describe the cache
+    # are set only until an append has used them.
+    indices: Tensor | None = None
+
+    # fp32 (B, Hk) with any strides, for e4m3 tensors only: the true value is the stored one times
+    # this. `qv` shares q's.
+    q_descale: Tensor | None = None
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+
 
 class Gradients(NamedTuple):
     """The buffers that a backward overwrites, every element of them.
@@ -97,6 +125,24 @@ class Gradients(NamedTuple):
     dk: Tensor
     dv: Tensor
     dbias: Tensor | None = None
+
+
+_AFTER_LENGTHS = Problem(1.0)[Problem._fields.index("seqused_k") + 1 :]
+
+
+def plain(
+    scale: float,
+    lower: int | None,
+    upper: int | None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+) -> Problem:
+    """One without options, in less host time than its constructor takes to fill in the defaults."""
+    first = scale, lower, upper, True, cu_seqlens_q, cu_seqlens_k, None, seqused_k
+    if is_dynamo_compiling():
+        return Problem(*first)
+    return tuple.__new__(Problem, first + _AFTER_LENGTHS)
 
 
 def tensor_fields(problem: Problem) -> tuple[int, ...]:
@@ -116,3 +162,17 @@ def batched(tensor: Tensor) -> Tensor:
 
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def result_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Of `out`, given q's."""
+    return torch.bfloat16 if dtype is FP8 else dtype
+
+
+def is_latent(k: Tensor, v: Tensor) -> bool:
+    """Whether V is a view of K's first channels, as in a latent cache. For real tensors."""
+    return (
+        v.data_ptr() == k.data_ptr() != 0
+        and v.shape[-1] <= k.shape[-1]
+        and all(a == b or n == 1 for a, b, n in zip(k.stride(), v.stride(), v.shape, strict=True))
+    )

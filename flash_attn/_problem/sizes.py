@@ -24,6 +24,9 @@ def check(q: Tensor, k: Tensor, problem: Problem) -> None:
         sizes["cu_seqlens_q has {} sequences"] = starts.shape[0] - 1
     if table is not None:
         sizes["a row of block_table has {} slots"] = k.shape[1] * table.shape[1]
+    if problem.indices is not None:
+        sizes["a token of indices has {} keys"] = problem.indices.shape[-1]
+        sizes["indices address a cache of {} slots"] = k.shape[0] * k.shape[1]
     for what, size in sizes.items():
         if size > MAX_ROWS:
             raise ValueError(f"{what.format(size)}, but the limit is {MAX_ROWS}; divide the call")

@@ -10,15 +10,19 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from flash_attn._core import checks
-from flash_attn._problem import compact, lse_dtype
+from flash_attn._problem import FP8, compact, lse_dtype
+from flash_attn._problem.mask import Mask
 from flash_attn._torch import dispatch, private
 
 FLOAT_DTYPES = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+_STRIDED, _INT32 = torch.strided, torch.int32  # torch's own attributes are slow to look up
 _INTEGER_DTYPES = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
 
 
-def qkv(q: Tensor, k: Tensor, v: Tensor, autocast: bool = True) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v after autocast, which then have one float dtype and one device."""
+def qkv(
+    q: Tensor, k: Tensor, v: Tensor, autocast: bool = True, takes_fp8: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v after autocast, which then have one device and, but for FP8, one float dtype."""
     if (
         type(q) is not Tensor
         or type(k) is not Tensor
@@ -32,15 +36,22 @@ def qkv(q: Tensor, k: Tensor, v: Tensor, autocast: bool = True) -> tuple[Tensor,
             match_sizes(q, k, 1)
     # The first test leaves out Apple's devices.
     if (private.any_autocast_enabled() or q.is_mps) and autocast:
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+        q, k, v = after_autocast(q), after_autocast(k), after_autocast(v)
     dtype, device = q.dtype, q.device
-    if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"q must be float16, bfloat16, float32 or float64, not {dtype}")
-    if k.dtype is not dtype or v.dtype is not dtype:
-        raise TypeError(f"q, k and v must have one dtype, not {dtype}, {k.dtype} and {v.dtype}")
+    if dtype not in FLOAT_DTYPES or k.dtype is not dtype or v.dtype is not dtype:
+        _check_fp8_dtypes(dtype, k.dtype, v.dtype, takes_fp8)
     if k.device != device or v.device != device:
         raise ValueError(f"q, k and v must be on one device, not {device}, {k.device}, {v.device}")
     return q, k, v
+
+
+def _check_fp8_dtypes(q: torch.dtype, k: torch.dtype, v: torch.dtype, takes_fp8: bool) -> None:
+    if takes_fp8 and k is FP8 and v is FP8 and (q is FP8 or q in FLOAT_DTYPES):
+        return
+    fp8 = "; or else k and v, or all three, must be float8_e4m3fn" if takes_fp8 else ""
+    if q not in FLOAT_DTYPES:
+        raise TypeError(f"q must be float16, bfloat16, float32 or float64, not {q}{fp8}")
+    raise TypeError(f"q, k and v must have one dtype, not {q}, {k} and {v}{fp8}")
 
 
 def match_sizes(tensor: Tensor, other: Tensor, count: int) -> None:
@@ -64,8 +75,9 @@ def check_tensor(name: str, value: Any, q: Tensor) -> None:
 
 def indices(name: str, value: Tensor, q: Tensor) -> Tensor:
     """Contiguous int32. An entry that does not fit saturates, so it stays out of range."""
-    check_tensor(name, value, q)
-    if value.dtype is not torch.int32:
+    if type(value) is not Tensor or value.layout is not _STRIDED or value.device != q.device:
+        check_tensor(name, value, q)
+    if value.dtype is not _INT32:
         if value.dtype is not torch.int64:
             raise TypeError(f"{name} must be int32 or int64, not {value.dtype}")
         value = value.clamp(-checks.INT32_MAX, checks.INT32_MAX).to(torch.int32)
@@ -109,6 +121,52 @@ def bias(value: Tensor, q: Tensor, k: Tensor) -> Tensor:
         value = unexpanded(value).float()
     # Kernels read memory, and a view such as `z.conj().imag` is negated only by a flag.
     return value.resolve_neg()
+
+
+def mask(value: Any, q: Tensor, k: Tensor) -> dict[str, Tensor | None]:
+    """Its fields of `Problem`."""
+    if not isinstance(value, Mask):
+        raise checks.mask_type_error(value)
+    checks.check_mask_shape(value.shape, q.shape, k.shape[1])
+    if value.device != q.device:
+        raise ValueError(
+            f"mask is on {value.device}, but must be on q's device, {q.device}; call mask.to()"
+        )
+    return {
+        "mask_cells": value.cells,
+        "mask_bitmaps": value.bitmaps,
+        "mask_intervals": value.intervals,
+    }
+
+
+def qv(value: Tensor, q: Tensor, value_dim: int) -> Tensor:
+    check_tensor("qv", value, q)
+    if value.dtype is not q.dtype:
+        value = after_autocast(value)
+        if value.dtype is not q.dtype:
+            raise TypeError(f"qv is {value.dtype}, but must have q's dtype, {q.dtype}")
+    match_sizes(value, q, q.dim() - 2)
+    checks.check_shape("qv", value.shape, (*q.shape[:-1], value_dim), "of q with v's head size")
+    return value
+
+
+def descales(
+    given: tuple[Tensor | None, ...], q: Tensor, k: Tensor, batch: int
+) -> dict[str, Tensor]:
+    """The fields of `Problem` for those of q, k and v."""
+    fields = {}
+    for letter, value, dtype in zip("qkv", given, (q.dtype, k.dtype, k.dtype), strict=True):
+        if value is None:
+            continue
+        name = f"{letter}_descale"
+        check_tensor(name, value, q)
+        if dtype is not FP8:
+            raise ValueError(f"{name} is only for float8_e4m3fn, but {letter} is {dtype}")
+        if value.dtype is not torch.float32:
+            raise TypeError(f"{name} must be float32, not {value.dtype}")
+        checks.check_descale_shape(name, value.shape, batch, k.shape[-2])
+        fields[name] = value.expand(batch, k.shape[-2])
+    return fields
 
 
 def is_expanded(tensor: Tensor) -> bool:
@@ -178,9 +236,9 @@ def check_float(name: str, value: Any, q: Tensor) -> None:
         raise TypeError(f"{name} must be a float tensor, not {value.dtype}")
 
 
-def _autocast(tensor: Tensor) -> Tensor:
+def after_autocast(tensor: Tensor) -> Tensor:
     kind = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
+    eligible = tensor.dtype in FLOAT_DTYPES and tensor.dtype is not torch.float64
     if eligible and kind != "meta" and torch.is_autocast_enabled(kind):
         return tensor.to(torch.get_autocast_dtype(kind))
     return tensor

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from flash_attn._problem import Gradients, Problem
 from flash_attn._torch import dispatch, operators, passes, private, schema
-from flash_attn._torch.buffers import empty_gradients
 from flash_attn.backends.selection import Plan
 
 
@@ -21,13 +20,15 @@ def attention(
     problem: Problem,
     backend: str | None = None,
     with_lse: bool = True,
-    given: Iterable[object] | None = None,
+    given: Collection[object] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`out` and the LSE of a checked problem. Without `with_lse`, the LSE may be None.
 
     `given` holds at least the problem's tensors, and spares a look at all its other fields.
     """
-    way = dispatch.choose((q, k, v, *(problem if given is None else given)))
+    inputs: tuple[Tensor, ...] = q, k, v
+    others = problem if given is None else given
+    way = dispatch.choose((q, k, v, *others) if others else inputs)
     if way != dispatch.DIRECT:
         run = _Transformable.apply if way == dispatch.FUNCTION else operators.attention_forward
         if dispatch.compiles_for_neuron(q):
@@ -35,10 +36,9 @@ def attention(
 
             run = neuron.attention_forward
         return run(q, k, v, *schema.flatten(problem, backend))  # type: ignore[no-any-return]
-    inputs: tuple[Tensor, ...] = q, k, v
-    if problem.bias is not None or problem.sink is not None:
+    if others and (problem.bias is not None or problem.sink is not None):
         inputs += tuple(x for x in (problem.bias, problem.sink) if x is not None)
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         for tensor in inputs:
             if tensor.requires_grad:
                 results = _apply_direct((problem, backend, with_lse), *map(private.unwrap, inputs))
@@ -55,6 +55,7 @@ def backward(
     plan: Plan | None,
     needs_dbias: bool = False,
     buffers: Gradients | None = None,
+    with_delta: bool = True,
 ) -> tuple[Gradients, Tensor]:
     """Gradients and delta, from q, k, v, out and the LSE. Only a direct call fills `buffers`.
 
@@ -69,9 +70,9 @@ def backward(
             *tensors, needs_dbias, *schema.flatten(problem, plan.name if plan else None)
         )
         return Gradients(dq, dk, dv, dbias if needs_dbias else None), delta
-    bias = problem.bias if needs_dbias else None
-    gradients = buffers or empty_gradients(q, k, v, lse, bias, plan.gpu if plan else None)
-    return gradients, passes.backward(*tensors, problem, gradients, None, plan)
+    if buffers is None:
+        return passes.new_gradients(tensors, problem, needs_dbias, None, plan, with_delta)
+    return buffers, passes.backward(*tensors, problem, buffers, None, plan)
 
 
 class _Direct(torch.autograd.Function):
@@ -96,7 +97,9 @@ class _Direct(torch.autograd.Function):
         saved, problem = operators.restore(ctx)
         bias, sink = problem.bias, problem.sink
         needs_dbias = bias is not None and ctx.needs_input_grad[4]
-        (dq, dk, dv, dbias), delta = backward(dout, dlse, saved, problem, ctx.plan, needs_dbias)
+        (dq, dk, dv, dbias), delta = backward(
+            dout, dlse, saved, problem, ctx.plan, needs_dbias, with_delta=sink is not None
+        )
         gradients = (None, dq, dk, dv) if bias is None else (None, dq, dk, dv, dbias)
         if sink is None:
             return gradients

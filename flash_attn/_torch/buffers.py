@@ -8,22 +8,29 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from flash_attn._problem import Gradients, lse_dtype
+from flash_attn._problem import Gradients, lse_dtype, result_dtype
 from flash_attn._torch import private
 
 
 def empty_results(
-    q: Tensor, value_dim: int, with_lse: bool = True, gpu: int | None = None
+    q: Tensor,
+    value_dim: int,
+    with_lse: bool = True,
+    gpu: int | None = None,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`out`, and the LSE or None."""
+    """`out`, and the LSE or None. `dtype` is `out`'s, if the caller knows it."""
+    if dtype is None:
+        dtype = result_dtype(q.dtype)
     shape = q.shape
     lse = None
     if gpu is None or gpu != private.current_gpu():
         if with_lse:
             lse = empty_lse(q)
-        return q.new_empty((*shape[:-1], value_dim)), lse  # type: ignore[return-value]
+        model = q if dtype is q.dtype else q.new_empty(0, dtype=dtype)  # a keyword takes longer
+        return model.new_empty((*shape[:-1], value_dim)), lse  # type: ignore[return-value]
 
-    allocate, dtype = private.empty_strided, q.dtype
+    allocate = private.empty_strided
     if len(shape) == 3:
         rows, heads, _ = shape
         out = allocate((rows, heads, value_dim), (heads * value_dim, value_dim, 1), dtype)

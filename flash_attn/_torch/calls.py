@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from flash_attn._core import checks
-from flash_attn._problem import Problem
+from flash_attn._problem import FP8, Problem, plain
+from flash_attn._problem.mask import Mask
 from flash_attn._torch import arguments
 from flash_attn._torch.autograd import attention
 from flash_attn._torch.probabilities import signed_probabilities
@@ -23,6 +24,7 @@ def dense_fields(
     bias: Tensor | None = None,
     segment_ids: Tensor | tuple[Tensor, Tensor] | None = None,
     sink: Tensor | None = None,
+    mask: Mask | None = None,
 ) -> dict[str, Any]:
     """The tensor fields of a dense problem whose q and k are checked."""
     fields: dict[str, Any] = {}
@@ -34,6 +36,8 @@ def dense_fields(
         fields["segment_ids_q"], fields["segment_ids_k"] = arguments.segment_ids(segment_ids, q, k)
     if sink is not None:
         fields["sink"] = arguments.sink(sink, q)
+    if mask is not None:
+        fields.update(arguments.mask(mask, q, k))
     return fields
 
 
@@ -76,6 +80,15 @@ def varlen_fields(
     return fields
 
 
+def inference_fields(
+    q: Tensor, k: Tensor, v: Tensor, batch: int, qv: Tensor | None, *descales: Tensor | None
+) -> dict[str, Tensor]:
+    fields = arguments.descales(descales, q, k, batch)
+    if qv is not None:
+        fields["qv"] = arguments.qv(qv, q, v.shape[-1])
+    return fields
+
+
 def attend(
     q: Tensor,
     k: Tensor,
@@ -85,6 +98,7 @@ def attend(
     scale: float,
     causal: bool,
     window_size: Sequence[int] | Tensor,
+    attention_chunk: int,
     softcap: float,
     deterministic: bool,
     return_attn_probs: bool,
@@ -94,29 +108,39 @@ def attend(
 ) -> Any:
     """Checks the options that every function has, adds them to `fields` and runs the problem."""
     lower, upper = checks.diagonal_bounds(causal, window_size)
+    with_lse = False
     if return_lse is not False or return_attn_probs is not False:
-        _check_returns(return_lse, return_attn_probs)
+        with_lse = _asks_for_lse(return_lse, return_attn_probs)
     if backend is not None:
         selection.check_name(backend)
     if type(softcap) is not float or softcap != 0.0:
         fields["softcap"] = checks.softcap(softcap)
+    if type(attention_chunk) is not int or attention_chunk:
+        fields["attention_chunk"] = checks.attention_chunk(attention_chunk)
     if deterministic is not False:
         fields["deterministic"] = checks.flag("deterministic", deterministic)
     is_default = type(dropout_p) is float and dropout_p == 0.0
     if not is_default and (rate := checks.dropout_rate(dropout_p)) > 0.0:
         if return_attn_probs and "block_table" in fields:
             raise ValueError("return_attn_probs with dropout is not available with block_table")
+        if return_attn_probs and ("qv" in fields or k.dtype is FP8):
+            raise ValueError("return_attn_probs with dropout is not available with qv or FP8")
         fields["dropout_p"], fields["rng_state"] = rate, draw_rng_state(q.device)
-    problem = Problem(scale, lower, upper, **fields)
-    out, lse = run(
-        q, k, v, problem, backend, bool(return_lse or return_attn_probs), fields.values()
-    )
+    if not fields:
+        problem = plain(scale, lower, upper)
+    elif len(fields) == 2 and "cu_seqlens_k" in fields:
+        problem = plain(scale, lower, upper, fields["cu_seqlens_q"], fields["cu_seqlens_k"])
+    else:
+        problem = Problem(scale, lower, upper, **fields)
+    out, lse = run(q, k, v, problem, backend, with_lse, fields.values())
     if return_attn_probs:
         return out, lse, signed_probabilities(q, k, problem)
     return (out, lse) if return_lse else out
 
 
-def _check_returns(return_lse: Any, return_attn_probs: Any) -> None:
+def _asks_for_lse(return_lse: Any, return_attn_probs: Any) -> bool:
     with_lse = checks.flag("return_lse", return_lse)
-    if checks.flag("return_attn_probs", return_attn_probs) and with_lse:
+    with_probabilities = checks.flag("return_attn_probs", return_attn_probs)
+    if with_lse and with_probabilities:
         raise ValueError("return_lse and return_attn_probs exclude each other; both give the LSE")
+    return with_lse or with_probabilities

@@ -22,20 +22,23 @@ _Division = Sequence[int | None]
 # Where each operand and result has its batch and its heads. An operand without one of them, or
 # with a size of 1 there, is needed whole.
 _DIMS: dict[str, tuple[int | None, int | None]] = {
-    **dict.fromkeys(("q", "k", "v", "k_cache", "v_cache", "out", "dout"), (-4, -2)),
+    **dict.fromkeys(("q", "k", "v", "k_cache", "v_cache", "out", "dout", "qv"), (-4, -2)),
     **dict.fromkeys(("lse", "dlse", "delta"), (-3, -2)),
-    **dict.fromkeys(("bias", "probabilities"), (-4, -3)),
+    **dict.fromkeys(("bias", "probabilities", "mask_cells"), (-4, -3)),
     **dict.fromkeys(("segment_ids_q", "segment_ids_k", "block_table", "positions"), (-2, None)),
     **dict.fromkeys(("seqused_q", "seqused_k", "leftpad_k", "cache_batch_idx"), (-1, None)),
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "rng_state", "cos", "sin"), (None, None)),
-    "alibi_slopes": (-2, -1),
+    **dict.fromkeys(("alibi_slopes", "q_descale", "k_descale", "v_descale"), (-2, -1)),
+    "indices": (None, None),
     "tree_mask": (-3, None),
+    "mask_bitmaps": (None, None),
+    "mask_intervals": (-5, -4),
     "sink": (None, -1),
 }
 _GRADIENTS = {"dq": "q", "dk": "k", "dv": "v", "dbias": "bias"}
 _CACHES = ("k_cache", "v_cache")
 # With one of these, a sequence's tokens may lie in any part of the first dimension.
-_INDIRECT = ("cu_seqlens_q", "block_table", "cache_batch_idx")
+_INDIRECT = ("cu_seqlens_q", "block_table", "cache_batch_idx", "indices")
 
 _RESULTS = {
     "attention_forward": ("out", "lse"),
@@ -99,7 +102,7 @@ def _distributed(tensors: Mapping[str, Tensor]) -> dict[str, DTensor]:
         if name not in _DIMS:
             raise NotImplementedError(f"{name} cannot be given with DTensors; use local_map")
         if not isinstance(x, DTensor):
-            if name in ("q", "k", "v", "out", "dout", "dlse", *_CACHES) or x.requires_grad:
+            if name in ("q", "k", "v", "qv", "out", "dout", "dlse", *_CACHES) or x.requires_grad:
                 raise TypeError(f"{name} is a plain tensor, but must be a DTensor like the others")
             if name.startswith("cu_seqlens") and Shard(0) in operands["q"].placements:
                 raise TypeError(

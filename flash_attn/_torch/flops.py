@@ -29,11 +29,15 @@ def register() -> None:
 def _count(operator: Any, *arguments: Any, out_val: Any = None, **keywords: Any) -> int:
     given = schema.by_name(operator, arguments, keywords)
     problem = Problem(**{name: given[name] for name in Problem._fields if name in given})
-    q, k, v = given["q"], given.get("k_cache", given["k"]), given["v"]
+    q, k, v = given["q"], given.get("k_cache", given["k"]), given.get("v_cache", given["v"])
     new_keys = given["k"] if "k_cache" in given else None
     # The backward repeats q.k, and has two products for each of the forward's.
     with_keys, with_values = (3, 2) if "dout" in given else (1, 1)
     channels = with_keys * q.shape[-1] + with_values * v.shape[-1]
+    if problem.qv is not None:
+        channels += v.shape[-1]
+    if problem.indices is not None:
+        return 2 * problem.indices.numel() * q.shape[-2] * channels
     return 2 * _pairs(q, k, problem, new_keys) * q.shape[-2] * channels
 
 

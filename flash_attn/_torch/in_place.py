@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flash_attn._core import checks
-from flash_attn._problem import Problem
+from flash_attn._problem import Problem, result_dtype
 from flash_attn._torch import arguments, autograd, dispatch, operators, passes, schema
 from flash_attn._torch.buffers import empty_lse
 
@@ -17,8 +17,8 @@ from flash_attn._torch.buffers import empty_lse
 def check(out: Tensor, q: Tensor, value_dim: int, inputs: Iterable[Tensor | None]) -> None:
     """All that a tracer can see too. `passes.forward` looks at the memory."""
     arguments.check_tensor("out", out, q)
-    if out.dtype is not q.dtype:
-        raise TypeError(f"out is {out.dtype}, but must have the result's dtype, {q.dtype}")
+    if out.dtype is not (dtype := result_dtype(q.dtype)):
+        raise TypeError(f"out is {out.dtype}, but must have the result's dtype, {dtype}")
     arguments.match_sizes(out, q, q.dim() - 2)
     checks.check_shape("out", out.shape, (*q.shape[:-1], value_dim), "of the result")
     if torch.is_grad_enabled():

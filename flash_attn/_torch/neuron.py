@@ -21,12 +21,12 @@ from flash_attn._torch.kvcache import operator as cache_operator
 from flash_attn.backends.portable_append import Update
 
 _HINTS = {
-    **dict.fromkeys(("q", "k", "v", "k_cache", "v_cache", "out", "lse", "dout"), Tensor),
     "dlse": Tensor | None,
     "needs_dbias": bool,
     "backend": str | None,
     **typing.get_type_hints(Problem),
     **typing.get_type_hints(Update),
+    **dict.fromkeys(("q", "k", "v", "k_cache", "v_cache", "out", "lse", "dout"), Tensor),
 }
 
 

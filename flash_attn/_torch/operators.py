@@ -70,11 +70,9 @@ def forward_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, T
 
 
 def backward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
-    dout, dlse, q, k, v, out, lse, needs_dbias, *rest = arguments
+    lse, needs_dbias, *rest = arguments[6:]
     problem, backend = schema.unflatten(rest)
-    gradients = empty_gradients(q, k, v, lse, problem.bias if needs_dbias else None)
-    delta = passes.backward(dout, dlse, q, k, v, out, lse, problem, gradients, backend)
-    dq, dk, dv, dbias = gradients
+    (dq, dk, dv, dbias), delta = passes.new_gradients(arguments[:7], problem, needs_dbias, backend)
     return dq, dk, dv, lse.new_empty(0) if dbias is None else dbias, delta
 
 

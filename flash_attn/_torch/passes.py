@@ -6,6 +6,7 @@ Only a compiler for Neuron traces them, and it has no indices to check.
 from __future__ import annotations
 
 from math import inf
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +14,13 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from flash_attn._core.checks import MAX_ROWS
-from flash_attn._problem import Gradients, Problem, indices, sizes
+from flash_attn._problem import FP8, Gradients, Problem, indices, sizes
 from flash_attn._torch import arguments, overlap, private
-from flash_attn._torch.buffers import empty_like, empty_lse, empty_results
+from flash_attn._torch.buffers import empty_gradients, empty_like, empty_lse, empty_results
 from flash_attn.backends import portable_append, selection
 from flash_attn.backends.portable_append import Update
+
+NO_FP8_BACKWARD = "attention in FP8 (float8_e4m3fn) has no backward; train in 16 bits"
 
 
 def forward(
@@ -48,7 +51,9 @@ def forward(
         selection.note("forward", plan.name)
     try:
         if out is None:
-            out, lse = empty_results(q, plan.value_dim, with_lse, plan.gpu)
+            if plan.attend and not update and (found := plan.attend(q, k, v, problem, with_lse)):
+                return *found, plan
+            out, lse = empty_results(q, plan.value_dim, with_lse, plan.gpu, plan.dtype)
         else:
             overlap.check_out(out, _named_inputs(q, k, v, problem, update, plan))
             increment_version(out)
@@ -56,6 +61,10 @@ def forward(
         if update is None:
             plan.backend.forward(q, k, v, problem, out, lse)
         else:
+            if problem.k_descale is not problem.v_descale and not is_compiling():
+                portable_append.check_latent_descales(k, v, problem)
+            if update.v is None:
+                update = portable_append.with_latent_values(update, k, v)
             plan.append_and_attend(q, k, v, update, problem, out, lse)
     except Exception:
         # Rare causes are named only now, which keeps their checks out of a good call's time.
@@ -90,6 +99,47 @@ def backward(
     plan: selection.Plan | None = None,
 ) -> Tensor:
     """Fills `gradients` and returns delta. `plan` is the forward's, if that is known."""
+    problem, plan = _plan_backward(q, k, v, problem, forced, plan)
+    return _fill(dout, dlse, q, k, v, out, lse, problem, gradients, plan)
+
+
+def new_gradients(
+    tensors: tuple[Any, ...],
+    problem: Problem,
+    needs_dbias: bool,
+    forced: str | None = None,
+    plan: selection.Plan | None = None,
+    with_delta: bool = True,
+) -> tuple[Gradients, Tensor]:
+    """`backward` of its first seven arguments, without buffers. An unwanted delta may be None."""
+    dout, dlse, q, k, v, out, lse = tensors
+    problem, plan = _plan_backward(q, k, v, problem, forced, plan)
+    if plan.differentiate and dlse is None and not needs_dbias:
+        delta = empty_like(lse, plan.gpu) if with_delta else None
+        if found := plan.differentiate(dout, q, k, v, out, lse, problem, delta):
+            return found, delta  # type: ignore[return-value]
+    gradients = empty_gradients(q, k, v, lse, problem.bias if needs_dbias else None, plan.gpu)
+    return gradients, _fill(dout, dlse, q, k, v, out, lse, problem, gradients, plan)
+
+
+def why_forward_only(k: Tensor, problem: Problem) -> str | None:
+    if k.dtype is FP8:
+        return NO_FP8_BACKWARD
+    if problem.qv is not None:
+        return "attention with qv has no backward; to train, join qv to q and v to k"
+    if problem.indices is not None:
+        return "attention with indices has no backward; to train, give flash_attn_func a mask"
+    return None
+
+
+def _plan_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    problem: Problem,
+    forced: str | None,
+    plan: selection.Plan | None,
+) -> tuple[Problem, selection.Plan]:
     if not (
         problem.block_table is problem.cache_batch_idx is None
         and problem.leftpad_k is problem.tree_mask is None
@@ -103,10 +153,29 @@ def backward(
         forced, plan = plan.name if plan else forced, None  # the forward may not have needed it
     if plan is None:
         plan = selection.select(q, k, v, problem, forced)
+    if plan.backward_refusal:
+        if reason := why_forward_only(k, problem):
+            raise NotImplementedError(reason)
+        plan = selection.select_for_backward(q, k, v, problem, plan)
     if plan.has_indices and indices.checks_enabled(q) and not is_compiling():
         indices.check(q, k, problem)
     if selection.recorders:
         selection.note("backward", plan.name)
+    return problem, plan
+
+
+def _fill(
+    dout: Tensor,
+    dlse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    problem: Problem,
+    gradients: Gradients,
+    plan: selection.Plan,
+) -> Tensor:
     delta, dbias = empty_like(lse, plan.gpu), gradients.dbias
     if dbias is not None and dbias.shape[3] <= 1:
         gradients = gradients._replace(dbias=None)

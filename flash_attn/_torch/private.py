@@ -55,6 +55,11 @@ empty_strided = _find("torch._C:_dynamo.guards._empty_strided_cuda", _empty_stri
 current_gpu = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)
 spin = _find("torch.cuda:_sleep", _keep_gpu_busy)
 
+# False for the gradients of `is_grads_batched`, which look like plain tensors.
+has_storage = _find("torch._C:_has_storage", lambda tensor: False)
+# How a view was made, which `can_rewrite_history` needs. None if torch does not tell.
+creation_meta = _find("torch._C:_autograd._get_creation_meta")
+
 _check = _find("torch:_check", bool)
 _base_apply = _find("torch._C:_FunctionBase.__dict__", {}).get("apply")
 _unwrap = _find("torch._C:_functorch.unwrap_if_dead")
@@ -81,6 +86,13 @@ def may_have_tangents(values: Iterable[object]) -> bool:
     if _has_dual_level:
         return forward_ad._current_level >= 0
     return any(forward_ad.unpack_dual(x).tangent is not None for x in values if torch.is_tensor(x))
+
+
+def can_rewrite_history(x: Tensor) -> bool:
+    """Whether autograd lets an operation overwrite x, which requires a gradient."""
+    if x._base is None:
+        return not x.is_leaf
+    return not x._base.is_leaf and creation_meta(x).name == "DEFAULT"
 
 
 def assume_equal(size: int, other: int) -> None:

@@ -2,7 +2,7 @@
 
 Saved programs hold arguments by position. So the fields of the first release come first, then the
 backend, and then every later field, with its default. An append's rotary positions came later too,
-and lie between the last two.
+and lie between the last two. An append without values passes an empty vector in their place.
 """
 
 from __future__ import annotations
@@ -41,14 +41,17 @@ def unflatten(arguments: Sequence[Any]) -> tuple[Problem, str | None]:
 def flatten_append(
     update: Sequence[Any], problem: Sequence[Any], backend: str | None
 ) -> tuple[Any, ...]:
-    *released, positions = update
-    return (*released, *problem[:_RELEASED], backend, positions, *problem[_RELEASED:])
+    k, v, *released, positions = update
+    v = k.new_empty(0) if v is None else v
+    return (k, v, *released, *problem[:_RELEASED], backend, positions, *problem[_RELEASED:])
 
 
 def unflatten_append(arguments: Sequence[Any]) -> tuple[Update, Problem, str | None]:
     update, rest = list(arguments[:_RELEASED_OF_UPDATE]), list(arguments[_RELEASED_OF_UPDATE:])
     if len(rest) > _RELEASED + 1:
         update.append(rest.pop(_RELEASED + 1))
+    if update[1].dim() == 1:
+        update[1] = None
     return Update(*update), *unflatten(rest)
 
 
@@ -62,7 +65,8 @@ def _declarations(record: Any) -> list[str]:
 
 PROBLEM = ", ".join(_declarations(Problem))
 PROBLEM_AND_BACKEND = ", ".join(flatten(_declarations(Problem), "str? backend"))
-APPEND = ", ".join(flatten_append(_declarations(Update), _declarations(Problem), "str? backend"))
+_UPDATE = [x.replace("Tensor? v", "Tensor v") for x in _declarations(Update)]
+APPEND = ", ".join(flatten_append(_UPDATE, _declarations(Problem), "str? backend"))
 
 _NAMES = " ".join(flatten(Problem._fields, "backend"))
 _APPEND_NAMES = " ".join(flatten_append(Update._fields, Problem._fields, "backend"))

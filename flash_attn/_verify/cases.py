@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flash_attn._problem import Problem, lse_dtype
+from flash_attn import masks
+from flash_attn._problem import FP8, Problem, lse_dtype
 from flash_attn._torch import passes
 from flash_attn._torch.buffers import empty_gradients, empty_results
 from flash_attn._torch.rng import draw_rng_state
@@ -46,11 +47,18 @@ class Case:
     bias_dtype: torch.dtype | None = None  # None: as q
     bias_holes: bool = False  # -inf or False in scattered places, whole rows and whole tiles
     segments: str | None = None  # "sorted" or "interleaved"
+    mask: str | None = None  # its dimensions: "bh", with 1 for each that broadcasts
+    mask_kind: str = "dense"  # or "intervals", or "blocks" and their size, as in "blocks48"
+    chunk: int = 0
     sink: bool = False
     dropout_p: float = 0.0
     deterministic: bool = False
     lse_gradient: bool = False
     num_splits: int = 0  # of a packed call
+    # These have no backward.
+    qv: bool = False
+    latent: bool = False  # V is a view of K
+    fp8: str = ""  # the tensors in e4m3, each with a descale: "kv" or "qkv"
 
     # What only a `Problem` can say, but for the used lengths of a packed call in PyTorch.
     bounds: tuple[int | None, int | None] | None = None
@@ -66,7 +74,8 @@ class Case:
     @property
     def public(self) -> bool:
         """Whether the public functions of both frameworks can express it."""
-        return self.public_in_torch and not (self.q_used or self.k_used or self.num_splits)
+        only_torch = self.q_used or self.k_used or self.num_splits or self.qv or self.fp8
+        return self.public_in_torch and not only_torch
 
     @property
     def public_in_torch(self) -> bool:
@@ -134,6 +143,26 @@ def build(case: Case, device: torch.device | str = "cpu") -> Inputs:
         tensors["sink"] = normal(heads, dtype=wide) + 2
     if case.dropout_p:
         tensors["rng_state"] = torch.randint(-(2**62), 2**62, (2,), generator=generator)
+    if case.mask:
+        mask = _mask(case, [sizes[letter] for letter in case.mask + "qk"], generator)
+        tensors.update(
+            mask_cells=mask.cells, mask_bitmaps=mask.bitmaps, mask_intervals=mask.intervals
+        )
+
+    if case.qv:
+        qv = tokens(q_side, heads, value_dim)
+        tensors["qv"] = (4 * qv).to(FP8) if "q" in case.fp8 else qv
+    if case.fp8:
+        q, k, v = (
+            (4 * x).to(FP8) if letter in case.fp8 else x
+            for letter, x in zip("qkv", (q, k, v), strict=True)
+        )
+        for letter in case.fp8:
+            tensors[f"{letter}_descale"] = 0.1 + 0.3 * torch.rand(
+                batch, kv_heads, generator=generator
+            )
+    if case.latent:
+        v = k[..., :value_dim]
 
     left, right = case.window[0], 0 if case.causal else case.window[1]
     lower, upper = case.bounds or (None if left < 0 else -left, None if right < 0 else right)
@@ -141,7 +170,7 @@ def build(case: Case, device: torch.device | str = "cpu") -> Inputs:
     offset_names = ("batch_offset", "head_offset", "row_offset", "col_offset")
     fields.update(zip(offset_names, case.offsets, strict=True))
     problem = Problem(
-        case.head_dim**-0.5 if case.scale is None else case.scale,
+        (case.head_dim + case.qv * value_dim) ** -0.5 if case.scale is None else case.scale,
         lower,
         upper,
         case.bottom_right,
@@ -149,6 +178,7 @@ def build(case: Case, device: torch.device | str = "cpu") -> Inputs:
         dropout_p=case.dropout_p,
         deterministic=case.deterministic,
         num_splits=case.num_splits,
+        attention_chunk=case.chunk,
         **fields,
     )
     return Inputs(q, k, v, problem, dout, dlse)
@@ -169,11 +199,17 @@ def keywords(case: Case, problem: Problem) -> dict[str, Any]:
         "learnable_sink": problem.sink,
         "return_lse": True,
     }
-    for name in ("bias", "seqused_q", "seqused_k"):
+    for name in ("bias", "seqused_q", "seqused_k", "qv", "q_descale", "k_descale", "v_descale"):
         if (tensor := getattr(problem, name)) is not None:
             options[name] = tensor
     if case.num_splits:
         options["num_splits"] = case.num_splits
+    if case.chunk:
+        options["attention_chunk"] = case.chunk
+    if problem.mask_cells is not None:
+        lengths: Any = case.q_length, case.q_length if case.k_length is None else case.k_length
+        stored = problem.mask_cells, problem.mask_bitmaps, problem.mask_intervals
+        options["mask"] = masks.Mask(*stored, *lengths)
     if case.segments:
         options["segment_ids"] = (problem.segment_ids_q, problem.segment_ids_k)
     return options
@@ -292,6 +328,31 @@ def _bias(case: Case, shape: list[int], generator: torch.Generator) -> Tensor:
         return keeps
     values = values.masked_fill(~keeps, -inf) if case.bias_holes else values
     return values.to(case.bias_dtype or case.dtype)
+
+
+def _mask(case: Case, shape: list[int], generator: torch.Generator) -> masks.Mask:
+    """With empty, full and partial cells, and queries and keys that take no part."""
+    batch, heads, queries, keys = shape
+
+    def draw(low: int, high: int, *sizes: int) -> Tensor:
+        return torch.randint(low, high, (batch, heads, *sizes), generator=generator)
+
+    def runs(values: Tensor, dim: int, size: int, length: int) -> Tensor:
+        return values.index_select(dim, torch.arange(length) // size)
+
+    if case.mask_kind == "intervals":
+        starts = draw(-queries // 3, queries + 1, keys // 80 + 1, 2)
+        ends = starts + draw(0, queries * 2 // 3 + 1, keys // 80 + 1, 2)
+        starts, ends = (runs(x, 2, 80, keys) + draw(0, 5, keys, 2) for x in (starts, ends))
+        return masks.from_intervals(starts, ends, queries)
+    if case.mask_kind.startswith("blocks"):
+        size = int(case.mask_kind.removeprefix("blocks"))
+        rows, columns = -(-queries // size), -(-keys // size)
+        return masks.from_block_indices(draw(-1, columns, rows, columns // 2 + 1), size, *shape[2:])
+    odds = runs(runs(draw(0, 3, queries // 64 + 1, keys // 64 + 1), 2, 64, queries), 3, 64, keys)
+    scattered = draw(0, 2, queries, keys).bool()
+    scattered[:, :, 3::17] = scattered[..., 5::23] = False
+    return masks.from_dense((odds == 2) | (odds == 1) & scattered)
 
 
 def _segment_ids(case: Case, length: int, generator: torch.Generator) -> Tensor:

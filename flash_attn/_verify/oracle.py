@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flash_attn._problem import Problem, dropout, lse_dtype
+from flash_attn._core.cells import CELL, WORD_BITS
+from flash_attn._problem import FP8, Problem, dropout, lse_dtype, result_dtype
 
 
 class Results(NamedTuple):
@@ -47,16 +48,19 @@ def reference(
     *,
     rows: Tensor | None = None,
     dtype: torch.dtype = torch.float64,
+    fp8_weights: bool = False,
 ) -> Results:
     """The results in `dtype`, with gradients if `dout` is given.
 
     `rows` holds distinct indices into q's token dimension, and limits the work to those queries:
     `out`, `lse` and `dq` then have only these rows, and the other gradients are those of a `dout`
-    and `dlse` that are zero elsewhere.
+    and `dlse` that are zero elsewhere. `fp8_weights` rounds 256 * exp(score - maximum) to e4m3.
     """
     wide = lse_dtype(dtype)
     tokens = torch.arange(q.shape[-3], device=q.device) if rows is None else rows.to(q.device)
-    leaves = {"dq": q[..., tokens, :, :].to(dtype), "dk": k.to(dtype), "dv": v.to(dtype)}
+    if problem.qv is not None:
+        q = torch.cat([q.to(dtype), problem.qv.to(dtype)], -1)
+    leaves = {"dq": q.to(dtype)[..., tokens, :, :], "dk": k.to(dtype), "dv": v.to(dtype)}
     if problem.bias is not None and problem.bias.is_floating_point():
         leaves["dbias"] = problem.bias.to(wide if dtype is torch.float64 else problem.bias.dtype)
     if problem.sink is not None:
@@ -66,7 +70,7 @@ def reference(
 
     with torch.enable_grad(), torch.autocast(q.device.type, enabled=False):
         out, lse = _attention(
-            leaves["dq"], leaves["dk"], leaves["dv"], problem, tokens, q.shape[-3]
+            leaves["dq"], leaves["dk"], leaves["dv"], problem, tokens, q.shape[-3], fp8_weights
         )
         if dout is None:
             return Results(out, lse)
@@ -94,12 +98,23 @@ def compare(
 
     The largest error may be twice that of plain PyTorch in q's dtype (three times for gradients),
     plus one rounding of the result, plus a floor in proportion to the inputs.
+
+    FP8 inputs count at their true values, so the format's own error is no part of this. If q is
+    FP8, plain PyTorch runs in bfloat16 and rounds its weights to e4m3, and the root of the mean
+    squared error is bounded in the same way as the largest.
     """
     exact = reference(q, k, v, problem, dout, dlse, rows=rows)
-    plain = exact
+    plain, dtype = exact, result_dtype(q.dtype)
     if q.dtype is not torch.float64:
-        plain = reference(q, k, v, problem, dout, dlse, rows=rows, dtype=q.dtype)
-    floor = (1e-12 if q.dtype is torch.float64 else 1e-5) * max(map(_magnitude, (q, k, v)))
+        plain = reference(
+            q, k, v, problem, dout, dlse, rows=rows, dtype=dtype, fp8_weights=q.dtype is FP8
+        )
+    descales = problem.q_descale, problem.k_descale, problem.v_descale
+    sizes = (
+        _magnitude(x) * (1.0 if descale is None else _magnitude(descale))
+        for x, descale in zip((q, k, v), descales, strict=True)
+    )
+    floor = (1e-12 if q.dtype is torch.float64 else 1e-5) * max(sizes)
     comparisons = []
     for name, found, expected, baseline in zip(Results._fields, actual, exact, plain, strict=True):
         if found is None:
@@ -111,12 +126,15 @@ def compare(
             found = found.index_select(-1 if name == "lse" else -3, rows.to(found.device))
         factor = 2 if name in ("out", "lse") else 3
         # A bias may be coarser than q, and its gradient is rounded to its own dtype.
-        dtypes = {"lse": [found.dtype], "dbias": [found.dtype, q.dtype]}.get(name, [q.dtype])
-        rounding = max(torch.finfo(dtype).eps for dtype in dtypes) / 2
+        dtypes = {"lse": [found.dtype], "dbias": [found.dtype, dtype]}.get(name, [dtype])
+        rounding = max(torch.finfo(each).eps for each in dtypes) / 2
         # Where plain PyTorch overflows, it earns the result no allowance.
         plain_error = _magnitude(baseline - expected)
         allowed = factor * plain_error + rounding * _magnitude(expected) + floor
         comparisons.append(Comparison(name, _largest_error(found, expected), allowed))
+        if q.dtype is FP8 and name == "out" and comparisons[-1].ok:
+            allowed = factor * _rms(baseline - expected) + rounding * _rms(expected) + floor
+            comparisons.append(Comparison("out's RMS", _rms(found - expected), allowed))
     return comparisons
 
 
@@ -140,7 +158,12 @@ def verify(
 
 def _magnitude(tensor: Tensor) -> float:
     """The largest finite absolute value."""
-    return float(tensor.detach().nan_to_num(0.0, 0.0, 0.0).abs().max()) if tensor.numel() else 0.0
+    tensor = tensor.detach().bfloat16() if tensor.dtype is FP8 else tensor.detach()
+    return float(tensor.nan_to_num(0.0, 0.0, 0.0).abs().max()) if tensor.numel() else 0.0
+
+
+def _rms(tensor: Tensor) -> float:
+    return float(tensor.nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt()) if tensor.numel() else 0.0
 
 
 def _largest_error(found: Tensor, expected: Tensor) -> float:
@@ -161,7 +184,13 @@ class _Group(NamedTuple):
 
 
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, problem: Problem, tokens: Tensor, token_count: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    problem: Problem,
+    tokens: Tensor,
+    token_count: int,
+    fp8_weights: bool,
 ) -> tuple[Tensor, Tensor]:
     """`q` holds the queries numbered `tokens`, out of `token_count`."""
     packed = q.dim() == 3
@@ -172,9 +201,20 @@ def _attention(
         positions = tokens - group.q_start
         owned = ((positions >= 0) & (positions < group.q_length)).nonzero()[:, 0]
         batch = slice(None) if packed else group.batch
-        results = _attend(q[batch, owned], positions[owned], group, problem)
-        out[batch, owned], lse[batch, :, owned] = results
+        for rows in [owned] if problem.indices is None else owned[:, None]:
+            if problem.indices is not None:
+                group = _chosen(group, k, v, problem.indices, tokens[rows[0]])
+            results = _attend(q[batch, rows], positions[rows], group, problem, fp8_weights)
+            out[batch, rows], lse[batch, :, rows] = results
     return (out[0], lse[0]) if packed else (out, lse)
+
+
+def _chosen(group: _Group, k: Tensor, v: Tensor, indices: Tensor, token: Tensor) -> _Group:
+    """The group with one token's own keys."""
+    slots = (indices if indices.dim() == 2 else indices[group.batch.start])[token].long()
+    slots = slots[slots != -1]
+    keys, values = (x[None, slots // x.shape[1], slots % x.shape[1]] for x in (k, v))
+    return group._replace(k=keys, v=values)
 
 
 def _groups(k: Tensor, v: Tensor, problem: Problem, batch: int, rows: int) -> Iterator[_Group]:
@@ -185,11 +225,13 @@ def _groups(k: Tensor, v: Tensor, problem: Problem, batch: int, rows: int) -> It
     q_used, k_used = listed(problem.seqused_q), listed(problem.seqused_k)
     homes, leftpad = listed(problem.cache_batch_idx), listed(problem.leftpad_k)
     table = problem.block_table
-    if not (q_starts or q_used or k_used or homes or leftpad) and table is None:
+    if not (q_starts or q_used or k_used or homes or leftpad) and table is problem.indices is None:
         yield _Group(slice(0, batch), 0, rows, k[:batch], v[:batch])
         return
 
     def owned(tensor: Tensor, b: int) -> Tensor:
+        if problem.indices is not None:
+            return tensor[:0]
         if k_starts:
             slots = tensor[k_starts[b] : k_starts[b + 1]]
         elif table is not None:  # entries past the used length may be anything
@@ -204,10 +246,17 @@ def _groups(k: Tensor, v: Tensor, problem: Problem, batch: int, rows: int) -> It
         yield _Group(slice(b, b + 1), start, length, owned(k, b), owned(v, b))
 
 
-def _attend(q: Tensor, i: Tensor, group: _Group, problem: Problem) -> tuple[Tensor, Tensor]:
+def _attend(
+    q: Tensor, i: Tensor, group: _Group, problem: Problem, fp8_weights: bool
+) -> tuple[Tensor, Tensor]:
     """Attention of the queries at positions `i`."""
     heads, k_length, wide = q.shape[2], group.k.shape[1], lse_dtype(q.dtype)
-    k, v = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (group.k, group.v))
+    q = _true_values(q, problem.q_descale, group)
+    k = _true_values(group.k, problem.k_descale, group)
+    v = _true_values(group.v, problem.v_descale, group)
+    if problem.qv is not None:  # q has it as further channels
+        k = torch.cat([k, v], -1)
+    k, v = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (k, v))
     j = torch.arange(k_length, device=q.device)
     distance = j - i[:, None] - (k_length - group.q_length if problem.bottom_right else 0)
 
@@ -224,6 +273,10 @@ def _attend(q: Tensor, i: Tensor, group: _Group, problem: Problem) -> tuple[Tens
         visible = visible & (distance >= problem.lower)
     if problem.upper is not None:
         visible = visible & (distance <= problem.upper)
+    if chunk := problem.attention_chunk:
+        visible = visible & (j // chunk == (j - distance) // chunk)
+    if problem.mask_cells is not None:
+        visible = visible & _mask_keeps(problem, group.batch, i[:, None], j)
     if problem.segment_ids_q is not None and problem.segment_ids_k is not None:
         q_ids, k_ids = problem.segment_ids_q[group.batch, i], problem.segment_ids_k[group.batch, j]
         visible = visible & (q_ids[:, None, :, None] == k_ids[:, None, None, :])
@@ -245,11 +298,34 @@ def _attend(q: Tensor, i: Tensor, group: _Group, problem: Problem) -> tuple[Tens
     keyless = (logits == -inf).all(-1, keepdim=True)
     logits = logits.masked_fill(keyless, 0.0)
     lse = logits.logsumexp(-1).masked_fill(keyless[..., 0], -inf)
-    weights = logits.softmax(-1).masked_fill(keyless, 0.0)[..., :-1].to(q.dtype)
+    weights = logits.softmax(-1)
+    if fp8_weights:
+        unit = weights.amax(-1, keepdim=True) / 256
+        weights = (weights / unit).to(FP8).to(wide) * unit
+    weights = weights.masked_fill(keyless, 0.0)[..., :-1].to(q.dtype)
     if problem.rng_state is not None:
         dropped = dropout_mask(problem, group.batch, heads, i, j)
         weights = weights.masked_fill(dropped, 0.0) / (1 - problem.dropout_p)
     return torch.einsum("bhij,bjhd->bihd", weights, v), lse
+
+
+def _true_values(x: Tensor, descale: Tensor | None, group: _Group) -> Tensor:
+    if descale is None:
+        return x
+    by_key_head = x.unflatten(2, (descale.shape[1], -1))
+    return (by_key_head * descale[group.batch, None, :, None, None]).flatten(2, 3).to(x.dtype)
+
+
+def _mask_keeps(problem: Problem, batch: slice, i: Tensor, j: Tensor) -> Tensor:
+    cells, bitmaps, intervals = problem.mask_cells, problem.mask_bitmaps, problem.mask_intervals
+    assert cells is not None
+    own = batch if len(cells) > 1 else slice(None)
+    if intervals is not None:
+        starts, ends = intervals[own, :, None, j].unbind(-1)
+        return ((starts <= i[..., None]) & (i[..., None] < ends)).any(-1)
+    assert bitmaps is not None
+    words = bitmaps[cells[own, :, i // CELL, j // CELL], 0, i % CELL, j % CELL // WORD_BITS]
+    return (words >> j % WORD_BITS & 1).bool()
 
 
 def dropout_mask(problem: Problem, batch: slice, heads: int, i: Tensor, j: Tensor) -> Tensor:

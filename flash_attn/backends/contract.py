@@ -23,11 +23,17 @@ class Backend(Protocol):
 
     A backend may also have any of these:
 
-    - `length_refusal(q, k, problem)`, if it takes less than docs/limits.md allows. It is the one
+    - `length_refusal(q, k, v, problem)`, if it takes less than docs/limits.md allows. It is the one
       refusal that is asked on every call.
     - `distrust(device, needs)`, a refusal that forcing the backend overrides. It may test the
       kernels on first use, and wait for that.
+    - `backward_refusal(needs)`, if its backward takes less than its forward, for `tiled` to run.
     - `append_and_attend`, in place of `portable_append.append_and_attend`.
+    - `attend(q, k, v, problem, with_lse)`, which returns `out` and the LSE, and
+      `differentiate(dout, q, k, v, out, lse, problem, delta)`, which returns `Gradients` and fills
+      `delta` unless that is None. They spare a copy where kernels allocate their own results, so
+      they are tried first if the caller has no buffers, no dlse and no use for dbias. Results are
+      contiguous and no views. Either may return None instead, and the pass then runs.
     """
 
     def machine_refusal(self, device: torch.device, needs: Needs) -> str | None:

@@ -13,19 +13,22 @@ import torch
 from torch import Tensor
 
 from flash_attn._core import checks
-from flash_attn._problem import Problem, extents, indices, sizes
+from flash_attn._problem import FP8, Problem, descales, extents, indices, is_latent, sizes
 from flash_attn._problem.extents import capacity
 from flash_attn._problem.rotary import rotate
+
+LONE_KEYS = "k and v must be given together, unless v_cache is a view of k_cache's first channels"
 
 
 class Update(NamedTuple):
     """What a call adds to the cache. With packed queries, k and v lie in the same rows as they.
 
     The rotary tables are contiguous, and so is `positions`: int32 (B, Sn), or (T) if packed.
+    k and v have q's dtype. Without v the cache is latent, and a backend sees that only in FP8.
     """
 
     k: Tensor
-    v: Tensor
+    v: Tensor | None
     cos: Tensor | None
     sin: Tensor | None
     interleaved: bool
@@ -34,7 +37,9 @@ class Update(NamedTuple):
 
 def queries_advance(problem: Problem) -> bool:
     """Whether queries take successive rotary positions, rather than all the first new one."""
-    return problem.lower is not None or problem.upper is not None
+    return problem.attention_chunk > 0 or not (
+        problem.lower is problem.upper is problem.indices is None
+    )
 
 
 def check_ends(q: Tensor, k_cache: Tensor, problem: Problem, count: Tensor | int = 0) -> None:
@@ -81,6 +86,32 @@ def check(q: Tensor, k_cache: Tensor, update: Update, problem: Problem) -> None:
     indices.check(q, k_cache, problem._replace(seqused_k=old_ends + tokens.count))
 
 
+def check_latent_descales(k_cache: Tensor, v_cache: Tensor, problem: Problem) -> None:
+    """Of an append with a descale. A latent cache stores K and V once, so at one scale."""
+    if not is_latent(k_cache, v_cache):
+        return
+    of_k, of_v = problem.k_descale, problem.v_descale
+    if of_k is None or of_v is None:
+        fault = f"{'k' if of_k is None else 'v'}_descale is None"
+    elif indices.checks_enabled(k_cache) and not of_k.allclose(of_v, 0, 0, equal_nan=True):
+        fault = "they differ"
+    else:
+        return
+    raise ValueError(
+        "v_cache is a view of k_cache, so an append needs equal k_descale and v_descale, "
+        f"but {fault}"
+    )
+
+
+def with_latent_values(update: Update, k_cache: Tensor, v_cache: Tensor) -> Update:
+    """Of one without v. In FP8 it stays so, since v would be divided by another descale."""
+    if k_cache.numel() and not is_latent(k_cache, v_cache):
+        raise ValueError(LONE_KEYS)
+    if k_cache.dtype is FP8:
+        return update
+    return update._replace(v=update.k[..., : v_cache.shape[-1]])
+
+
 def of(backend: Any) -> Callable[..., None]:
     """A backend's own `append_and_attend`, or else the one below on its forward."""
     portable = functools.partial(append_and_attend, backend.forward)
@@ -99,7 +130,19 @@ def append_and_attend(
 ) -> None:
     """`append`, and then a backend's `forward`."""
     q, ends = append(q, k_cache, v_cache, update, problem)
-    forward(q, k_cache, v_cache, problem._replace(seqused_k=ends), out, lse)
+    forward(q, k_cache, v_cache, after(problem, ends), out, lse)
+
+
+def after(problem: Problem, ends: Tensor) -> Problem:
+    """The problem that follows an append with these new ends."""
+    if (chosen := problem.indices) is None:
+        return problem._replace(seqused_k=ends)
+    if len(ends):
+        owner: Any = (slice(None), None)
+        if (starts := problem.cu_seqlens_q) is not None:
+            owner = extents.owners(starts, torch.arange(len(chosen), device=ends.device))[0]
+        chosen = chosen.masked_fill(ends[owner][..., None] < 0, checks.INT32_MAX)
+    return problem._replace(indices=chosen, seqused_k=None, block_table=None, cache_batch_idx=None)
 
 
 def append(
@@ -111,6 +154,8 @@ def append(
     if len(old_ends) == 0:
         return q, old_ends.int()
     k, tokens, room = update.k, _Tokens(update, problem), capacity(k_cache, table)
+    quantises = k_cache.dtype is FP8 and k.dtype is not FP8
+    k = k.float() if quantises else k  # so that it is rounded once
     first_slots = 0 if problem.leftpad_k is None else problem.leftpad_k
     new_ends = old_ends + tokens.count
     fits = (old_ends >= first_slots) & (new_ends <= room) & (first_slots >= 0)
@@ -140,7 +185,16 @@ def append(
         else:
             pages = tokens.owner.expand_as(slots)
         wanted = wanted & (pages >= 0) & (pages < len(k_cache))
-        _write((k_cache, v_cache), (k, update.v), pages, slots, wanted)
+        writes = []
+        for cache, new, descale in (
+            (k_cache, k, problem.k_descale),
+            (v_cache, update.v, problem.v_descale),
+        ):
+            if new is not None and quantises:
+                new = descales.quantised(new, descales.of_tokens(descale, new, problem))
+            if new is not None:
+                writes.append((cache, new))
+        _write(writes, pages, slots, wanted)
     return q, torch.where(fits | _pads(old_ends, tokens.count), new_ends, -1).int()
 
 
@@ -189,8 +243,7 @@ def _rotary_span(q: Tensor, tokens: _Tokens, problem: Problem) -> Tensor | int:
 
 
 def _write(
-    caches: tuple[Tensor, Tensor],
-    tokens: tuple[Tensor, Tensor],
+    writes: list[tuple[Tensor, Tensor]],
     pages: Tensor,
     slots: Tensor,
     wanted: Tensor,
@@ -200,6 +253,11 @@ def _write(
     wanted = wanted.flatten()
     numbers = torch.arange(len(wanted), device=wanted.device)
     source = torch.where(wanted, numbers, wanted.int().argmax())
-    address = pages.flatten()[source].clamp(0, len(caches[0]) - 1).long(), slots.flatten()[source]
-    for cache, new in zip(caches, tokens, strict=True):
+    address = (
+        pages.flatten()[source].clamp(0, len(writes[0][0]) - 1).long(),
+        slots.flatten()[source],
+    )
+    for cache, new in writes:
+        if cache.dtype is FP8:  # which few of PyTorch's kernels take
+            cache, new = cache.view(torch.uint8), new.view(torch.uint8)
         cache[address] = torch.where(wanted.any(), new.flatten(0, -3)[source], cache[address])

@@ -19,13 +19,13 @@ from flash_attn._core.environment import (
     triton_on_amd,
 )
 from flash_attn._core.warnings import FallbackWarning
-from flash_attn._problem import tensor_fields
-from flash_attn.backends import portable_append
+from flash_attn._problem import result_dtype, tensor_fields
+from flash_attn.backends import orders, portable_append
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from flash_attn._problem import Problem
+    from flash_attn._problem import Gradients, Problem
     from flash_attn.backends.contract import Backend
 
 # Name -> (module, attribute). Without an attribute the module is the backend.
@@ -48,6 +48,8 @@ class Verdict(NamedTuple):
     refusal: str | None
     # Whether another call with the same needs must get it too.
     lasting: bool = True
+    # Whether the backend has no kernel for such a call anywhere, so that no remedy would bring it.
+    by_design: bool = False
 
 
 class Run(NamedTuple):
@@ -61,8 +63,13 @@ class Plan(NamedTuple):
     name: str
     backend: Backend
     append_and_attend: Callable[..., None]
-    length_refusal: Callable[[Tensor, Tensor, Problem], str | None] | None
+    attend: Callable[..., tuple[Tensor, Tensor] | None] | None
+    differentiate: Callable[..., Gradients | None] | None
+    length_refusal: Callable[[Tensor, Tensor, Tensor, Problem], str | None] | None
+    # Why this backend cannot run the backward too.
+    backward_refusal: str | None
     gpu: int | None
+    dtype: torch.dtype  # of `out`
     value_dim: int
     has_indices: bool
     tensor_fields: tuple[int, ...]
@@ -85,14 +92,19 @@ def select(q: Tensor, k: Tensor, v: Tensor, problem: Problem, forced: str | None
     needed = features.features_of(problem)
     key = q.device, q.dtype, k.dtype, q.shape[-1], v.shape[-1], needed, forced, triton_on_amd()
     plan = _plans.get(key)
-    if plan is not None and not (plan.length_refusal and plan.length_refusal(q, k, problem)):
+    if plan is None and (own_order := orders.of_call(q, k, v, problem)):
+        key += (own_order,)  # type: ignore[assignment]
+        plan = _plans.get(key)
+    if plan is not None and not (plan.length_refusal and plan.length_refusal(q, k, v, problem)):
         return plan
 
     refused: list[Verdict] = []
     for verdict in _verdicts(q, k, v, problem, forced):
         if verdict.refusal is None:
-            plan = _make_plan(verdict.name, q, v, problem)
-            _warn_once(verdict.name, [each for each in refused if each.name != _SHORTCUT])
+            plan = _make_plan(verdict.name, q, k, v, problem)
+            # A device's own kernels are no fallback, whatever a call tries before them.
+            if forced or verdict.name != order(q.device)[0]:
+                _warn_once(verdict.name, [each for each in refused if each.name != _SHORTCUT])
             if all(earlier.lasting for earlier in refused):
                 _plans[key] = plan
             return plan
@@ -102,6 +114,12 @@ def select(q: Tensor, k: Tensor, v: Tensor, problem: Problem, forced: str | None
             )
         refused.append(verdict)
     raise RuntimeError(f"no backend can take this call. {_reasons(refused)}")
+
+
+def select_for_backward(q: Tensor, k: Tensor, v: Tensor, problem: Problem, forward: Plan) -> Plan:
+    """For a call whose `forward` has a `backward_refusal`."""
+    _warn_once("tiled", [Verdict(forward.name, forward.backward_refusal)])
+    return select(q, k, v, problem, "tiled")
 
 
 def explain(
@@ -114,7 +132,7 @@ def explain(
 def refusal(backend: Backend, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
     """Why the backend cannot take the call even if it is forced, or None."""
     needs = capabilities.needs_of(q, k, v, problem)
-    return _lasting_refusal(backend, q.device, needs) or _length_refusal(backend, q, k, problem)
+    return _lasting_refusal(backend, q.device, needs) or _length_refusal(backend, q, k, v, problem)
 
 
 def forget_plans() -> None:
@@ -123,10 +141,10 @@ def forget_plans() -> None:
 
 
 def order(device: torch.device) -> tuple[str, ...]:
-    """The backends that a device tries, fastest first."""
+    """The backends that a device tries, fastest first, unless the call has its own order."""
     names = _orders.get(device)
     if names is None:
-        names = _orders[device] = _device_order(device)
+        names = _orders[device] = orders.of_device(device)
     return names[1:] if names[0] == "hip" and is_on(triton_on_amd()) else names
 
 
@@ -174,20 +192,6 @@ def substitute(name: str, backend: Backend) -> Iterator[None]:
         forget_plans()
 
 
-def _device_order(device: torch.device) -> tuple[str, ...]:
-    if device.type == "cuda":
-        if torch.version.hip:
-            return ("hip", "triton", "tiled")
-        major, _ = torch.cuda.get_device_capability(device)
-        if major == 9:
-            return ("sm90", "triton", "tiled")
-        if major >= 8:
-            return ("sm80", "triton", "tiled")
-    if device.type in ("neuron", "xla"):
-        return ("neuron", "tiled")
-    return ("aten", "tiled") if device.type == "cpu" else ("tiled",)
-
-
 def _import(name: str) -> Backend | str:
     path, attribute = _LOCATIONS[name]
     try:
@@ -200,7 +204,8 @@ def _import(name: str) -> Backend | str:
 
 def _verdicts(q: Tensor, k: Tensor, v: Tensor, problem: Problem, forced: str) -> Iterator[Verdict]:
     needs = capabilities.needs_of(q, k, v, problem)
-    names, insists = order(q.device), bool(forced) and not is_preference(forced)
+    names = orders.of_call(q, k, v, problem) or order(q.device)
+    insists = bool(forced) and not is_preference(forced)
     if forced:
         names = (forced,) if insists else tuple(dict.fromkeys((*preferred(forced), *names)))
         for name in names:
@@ -210,9 +215,9 @@ def _verdicts(q: Tensor, k: Tensor, v: Tensor, problem: Problem, forced: str) ->
         if isinstance(backend, str):
             yield Verdict(name, backend)
         elif reason := _lasting_refusal(backend, q.device, needs):
-            yield Verdict(name, reason)
+            yield Verdict(name, reason, by_design=_is_by_design(backend, q.device, needs))
         else:
-            reason = _length_refusal(backend, q, k, problem)
+            reason = _length_refusal(backend, q, k, v, problem)
             if reason is None and not insists and hasattr(backend, "distrust"):
                 reason = backend.distrust(q.device, needs)
             yield Verdict(name, reason, lasting=False)
@@ -225,18 +230,39 @@ def _lasting_refusal(
     return reason or capabilities.refusal(backend.capabilities(), needs)
 
 
-def _length_refusal(backend: Backend, q: Tensor, k: Tensor, problem: Problem) -> str | None:
-    return backend.length_refusal(q, k, problem) if hasattr(backend, "length_refusal") else None
+def _is_by_design(backend: Backend, device: torch.device, needs: capabilities.Needs) -> bool:
+    """Of a lasting refusal. A cast, or other arguments, would lift most; not so these."""
+    if backend.machine_refusal(device, needs):
+        return False
+    return _is_forward_only(needs) or not any(x.holds_heads(needs) for x in backend.capabilities())
 
 
-def _make_plan(name: str, q: Tensor, v: Tensor, problem: Problem) -> Plan:
+def _is_forward_only(needs: capabilities.Needs) -> bool:
+    return needs.types.kv == capabilities.FP8 or not features.INFERENCE.isdisjoint(needs.features)
+
+
+def _length_refusal(
+    backend: Backend, q: Tensor, k: Tensor, v: Tensor, problem: Problem
+) -> str | None:
+    return backend.length_refusal(q, k, v, problem) if hasattr(backend, "length_refusal") else None
+
+
+def _make_plan(name: str, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Plan:
     backend: Any = _loaded[name]
+    needs = capabilities.needs_of(q, k, v, problem)
+    no_backward = "no backend has one" if _is_forward_only(needs) else None
+    if no_backward is None and hasattr(backend, "backward_refusal"):
+        no_backward = backend.backward_refusal(needs)
     return Plan(
         name,
         backend,
         append_and_attend=portable_append.of(backend),
+        attend=getattr(backend, "attend", None),
+        differentiate=getattr(backend, "differentiate", None),
         length_refusal=getattr(backend, "length_refusal", None),
+        backward_refusal=no_backward,
         gpu=q.get_device() if q.is_cuda else None,
+        dtype=result_dtype(q.dtype),
         value_dim=v.shape[-1],
         has_indices=not features.INDICES.isdisjoint(features.features_of(problem)),
         tensor_fields=tensor_fields(problem),
@@ -246,8 +272,10 @@ def _make_plan(name: str, q: Tensor, v: Tensor, problem: Problem) -> Plan:
 def _warn_once(name: str, refused: list[Verdict]) -> None:
     if refused and (reasons := _reasons(refused)) not in _warned:
         _warned.add(reasons)
-        message = f"flash_attn uses the slower {name!r} backend. {reasons}"
-        warnings.warn(message, FallbackWarning, stacklevel=3)
+        used = f"the slower {name!r} backend"
+        if all(each.by_design for each in refused):
+            used = f"the {name!r} backend, the fastest that it has for this call on this device"
+        warnings.warn(f"flash_attn uses {used}. {reasons}", FallbackWarning, stacklevel=3)
 
 
 def _reasons(refused: list[Verdict]) -> str:

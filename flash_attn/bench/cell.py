@@ -6,12 +6,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from flash_attn.bench.mask_rules import RULES, Rule
+
 GROUPS = ("fwd", "bwd", "decode")
 SERVE, RANDOM_SERVE = "serve", "random-serve"
+# Wide heads, and FP8.
+WIDE = ("wide-mla", "wide-d512", "wide-sparse", "kv8", "fp8")
 # Scored against the peers, and plotted, each apart from the others.
 SCORE_GROUPS = (
     *GROUPS,
-    *("awkward-fwd", "awkward-bwd", SERVE, "model", "model-fp32"),
+    *("awkward-fwd", "awkward-bwd", SERVE, "model", "model-fp32", "mask"),
+    *WIDE,
     *("random-fwd", "random-bwd", RANDOM_SERVE),
 )
 DROPOUT_P = 0.1
@@ -51,6 +56,12 @@ class Cell:
     page_size: int = PAGE_SIZE
     # The pool has at least so many pages, used or not.
     pool_pages: int = 0
+    # The tensors in e4m3: "kv" or "qkv".
+    fp8: str = ""
+    # Whether V is a view of K.
+    latent: bool = False
+    # If not 0, each token attends to so many of its sequence's keys, given as `indices`.
+    chosen: int = 0
     # The group that it is summed up in, if that is not its pass.
     family: str = ""
     # A forward whose inputs require gradients, so that autograd prepares a backward.
@@ -77,7 +88,7 @@ class Cell:
     @property
     def serves(self) -> bool:
         """Whether it is an engine's paged call, for which peers may read a dense cache."""
-        return self.family in (SERVE, RANDOM_SERVE)
+        return self.family in (SERVE, RANDOM_SERVE) or (self.decodes and self.family in WIDE)
 
     @property
     def group(self) -> str:
@@ -98,6 +109,10 @@ class Cell:
     @property
     def softcap(self) -> float:
         return SOFTCAP if "softcap" in self.extras else 0.0
+
+    @property
+    def mask_rule(self) -> Rule | None:
+        return RULES.get(self.extra)
 
     @property
     def unit(self) -> str:
@@ -136,7 +151,10 @@ class Cell:
     def kv_bytes(self) -> int:
         reach = self.window_left + self.seqlen_q if self.window_left >= 0 else self.seqlen_k
         keys = sum(min(length, reach) for _, length in self.sequences())
-        return keys * self.kv_heads * self._bytes_of_two_rows()
+        if self.chosen:
+            keys = sum(min(rows * self.chosen, length) for rows, length in self.sequences())
+        channels = self.head_dim + (0 if self.latent else self.value_dim)
+        return keys * self.kv_heads * channels * (1 if self.fp8 else BYTES_PER_ELEMENT[self.dtype])
 
     def moved_bytes(self) -> int:
         """Of q, k, v and out, and in a backward of their gradients and a bias's too."""
@@ -156,6 +174,10 @@ class Cell:
         return (self.head_dim + self.value_dim) * BYTES_PER_ELEMENT[self.dtype]
 
     def _visible_pairs(self, queries: int, keys: int) -> int:
+        if self.chosen:
+            return queries * self.chosen
+        if rule := self.mask_rule:
+            return sum(rule.seen(query, keys) for query in range(queries))
         pairs = 0
         for diagonal in range(keys - queries, keys):
             first = max(diagonal - self.window_left, 0) if self.window_left >= 0 else 0
@@ -166,5 +188,6 @@ class Cell:
 
 def floor_us(*cells: Cell) -> float:
     """The least time for their work on an H100: its FLOPs or its bytes, whichever takes longer."""
-    flops, moved = sum(map(Cell.flops, cells)), sum(map(Cell.moved_bytes, cells))
+    flops = sum(cell.flops() / (2 if cell.fp8 == "qkv" else 1) for cell in cells)
+    moved = sum(map(Cell.moved_bytes, cells))
     return max(flops / PEAK_FLOPS_PER_US, moved / PEAK_BYTES_PER_US)

@@ -8,7 +8,7 @@ import random
 from dataclasses import replace
 from importlib import resources
 
-from flash_attn.bench.cell import SERVE, Cell
+from flash_attn.bench.cell import SERVE, WIDE, Cell
 from flash_attn.bench.random_cells import log_uniform
 
 EXTRAS = ("dropout", "bias", "deterministic", "decode", "paged")
@@ -59,7 +59,16 @@ def gpu_cells() -> list[Cell]:
     ]
     skewed = Cell("paged16-skewed", False, 64, 1, 131072, 32, 8, 128, extra="paged")
     skewed = replace(skewed, cache_lengths=(131072,) + (1024,) * 63)
-    return [*recorded, *segmented, skewed, *survey_cells(), *awkward_cells()]
+    return [*recorded, *segmented, skewed, *survey_cells(), *sparse_cells(), *awkward_cells()]
+
+
+def sparse_cells() -> list[Cell]:
+    """DeepSeek-V3.2's, whose tokens choose 2048 keys of 32k."""
+    prefill = Cell("wide-sparse-prefill", False, 1, 4096, 32768, 128, 1, 576, extra="paged")
+    prefill = replace(
+        prefill, head_dim_v=512, page_size=64, latent=True, chosen=2048, family="wide-sparse"
+    )
+    return [prefill, replace(prefill, name="wide-sparse-decode", batch=128, seqlen_q=1)]
 
 
 def awkward_cells() -> list[Cell]:
@@ -95,15 +104,23 @@ def _survey_cell(row: dict[str, str]) -> Cell:
         head_dim_v=int(row["head_dim_v"]),
         family="model",
         query_lengths=MIXED_QUERIES.get(row["cell"], ()),
-        surveyed_us={row["best_peer"]: float(row["best_us"])},
+        surveyed_us={row["best_peer"]: float(row["best_us"])} if row["best_peer"] else {},
     )
     if cell.name in RAGGED_KEYS:
         shortest, longest, seed = RAGGED_KEYS[cell.name]
         draws = random.Random(seed)
         lengths = (log_uniform(draws, shortest, longest) for _ in range(cell.batch))
         cell = replace(cell, cache_lengths=tuple(lengths))
+    if cell.mask_rule:
+        return replace(cell, family="mask")
+    if cell.extra in ("mla", "kv8", "fp8"):
+        fp8 = {"kv8": "kv", "fp8": "qkv"}.get(cell.extra, "")
+        cell = replace(cell, extra="", fp8=fp8, latent=cell.extra == "mla")
     if row["page"]:
-        return replace(cell, family=SERVE, extra="paged", page_size=int(row["page"]))
+        cell = replace(cell, family=SERVE, extra="paged", page_size=int(row["page"]))
+    for family in WIDE:
+        if cell.name.startswith(family):
+            return replace(cell, family=family)
     return replace(cell, family="model-fp32", dtype="float32") if cell.extra == "fp32" else cell
 
 

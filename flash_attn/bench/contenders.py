@@ -7,7 +7,7 @@ import importlib.metadata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import flash_attn
 from flash_attn.bench import aiter_calls, serving_calls
 from flash_attn.bench.attention import Attention
+from flash_attn.bench.cell import Cell
 from flash_attn.bench.workload import Workload
 
 _AITER_TRITON = "aiter.ops.triton.attention"
@@ -34,6 +35,8 @@ def ours(work: Workload, backend: str | None) -> Attention:
         return Attention(partial(flash_attn.flash_attn_varlen_func, *arguments, **options))
     if cell.decodes:
         options |= {"cache_seqlens": work.cache_seqlens, "block_table": work.block_table}
+        if cell.chosen:
+            options["indices"] = work.indices()
         if cell.extra == "append":
             options |= _last_tokens(work)
         return Attention(partial(flash_attn.flash_attn_with_kvcache, *qkv, **options))
@@ -83,6 +86,7 @@ def available_peers(device: torch.device) -> tuple[str, ...]:
         }
         return ("fa2", "efficient", *(name for name, found in here.items() if found))
     optional = {"fa3": _fa3_module(backward=False), "fa4": _import("flash_attn.cute")}
+    optional |= {"flex": _import("triton"), "flexfa4": optional["fa4"]}
     return ("cudnn", "fa2", "efficient", *(name for name, module in optional.items() if module))
 
 
@@ -90,6 +94,8 @@ def peer(name: str, work: Workload) -> list[Attention]:
     """The forms in which the peer can make the call: none, if it lacks what the cell needs."""
     cell = work.cell
     if work.segment_ids is not None or (cell.cache_lengths and cell.extra in ("decode", "append")):
+        return []
+    if cell.fp8 or cell.latent:  # scored against the survey's records
         return []
     calls: dict[str, Callable[[Workload], list[Attention]]] = {
         "aiter": _aiter,
@@ -100,6 +106,8 @@ def peer(name: str, work: Workload) -> list[Attention]:
         "fa2": _fa2,
         "fa3": _fa3,
         "fa4": _fa4,
+        "flex": partial(_flex, None),
+        "flexfa4": partial(_flex, {"BACKEND": "FLASH"}),
         "sdpa": _sdpa,
     }
     return calls[name](work)
@@ -165,6 +173,29 @@ def _fa2(work: Workload) -> list[Attention]:
     operator = torch.ops.aten._flash_attention_forward.default
     call = partial(operator, *tensors, *longest, cell.dropout_p, cell.causal, False, **window)
     return [Attention(call)]
+
+
+def _flex(kernel_options: dict[str, Any] | None, work: Workload) -> list[Attention]:
+    """Compiled FlexAttention, with a `BlockMask` made beforehand."""
+    if (rule := work.cell.mask_rule) is None:
+        return []
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    q, k, v = (tensor.transpose(1, 2) for tensor in (work.q, work.k, work.v))
+    block_mask = create_block_mask(rule.mask_mod(), None, None, q.shape[2], k.shape[2], q.device)
+    options = {"block_mask": block_mask, "kernel_options": kernel_options}
+    call = partial(_compiled_flex(work.cell), q, k, v, **options)
+    dout = None if work.dout is None else work.dout.transpose(1, 2)
+    return [Attention(call, nullcontext, lambda out: out.transpose(1, 2), (q, k, v, dout))]
+
+
+@lru_cache(maxsize=1)
+def _compiled_flex(cell: Cell) -> Callable[..., Any]:
+    """Afresh for each cell, since a function is compiled only so many times."""
+    from torch.nn.attention.flex_attention import flex_attention
+
+    torch.compiler.reset()
+    return torch.compile(flex_attention, fullgraph=True, dynamic=False)
 
 
 def _ck(work: Workload) -> list[Attention]:

@@ -77,6 +77,7 @@ def training_pairs() -> list[Cell]:
         "softcap": _pair(call(2, 8192, 16, 128, extra="softcap"), extra=""),
         "alibi": _pair(call(2, 8192, 16, 64, extra="alibi"), extra=""),
         "segment-ids": _pair(call(2, 8192, 16, 64, causal=True, extra="one-segment"), extra=""),
+        "causal-mask": _pair(call(2, 8192, 16, 128, extra="mask-causal"), extra="", causal=True),
     }
     passes = [*(forward | both).items(), *((n, _backward(c)) for n, c in (backward | both).items())]
     return [_named(cell, "training", name) for name, cell in passes]

@@ -16,6 +16,7 @@ COLOURS = {
     "fa3": "#0072b2",
     "fa4": "#56b4e9",
     "efficient": "#f0e442",
+    "flex": "#882255",
     "flexfa4": "#cc79a7",
     "ck": "#cc79a7",
     "aiter": "#0072b2",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flash_attn._problem import Problem
+from flash_attn._problem import FP8, Problem, result_dtype
 from flash_attn._verify import oracle
 from flash_attn.bench.cell import Cell
 from flash_attn.bench.workload import Workload
@@ -47,7 +47,7 @@ def verify(
     """`results` is `out`, or the leaves' gradients. `own_mask`: the dropout mask is unknown."""
     cell = work.cell
     # A right result is off by about a quarter of eps, and dropout by sqrt(p / (1 - p)).
-    allowed = max(2 * torch.finfo(work.q.dtype).eps, 1e-4)
+    allowed = max(2 * torch.finfo(result_dtype(work.q.dtype)).eps, 1e-4)
     if own_mask:
         allowed += 1.5 * (cell.dropout_p / (1 - cell.dropout_p)) ** 0.5
     for name, result in zip(samples[0].expected, results, strict=True):
@@ -76,6 +76,8 @@ def _sample(work: Workload, sequence: int, kv_head: int, rng_state: Tensor | Non
     device = work.q.device if work.q.is_cuda else torch.device("cpu")
 
     def part(tensor: Tensor, paged: bool = False) -> Tensor:
+        if tensor.dtype is FP8:  # which few of PyTorch's kernels take
+            return part(tensor.view(torch.uint8), paged).view(FP8).half()
         return _part(work, tensor.detach(), sequence, kv_head, paged).to(device)
 
     paged = work.block_table is not None
@@ -110,6 +112,9 @@ def _problem(
     bias = work.bias
     if bias is not None:
         bias = bias.detach().expand(cell.batch, cell.heads, -1, -1)[None, sequence, heads]
+    if rule := cell.mask_rule:  # written out, so that a builder's fault shows too
+        i, j = (torch.arange(n, dtype=torch.int32, device=device) for n in cell.sequences()[0])
+        bias = rule.keeps(i[:, None], j)[None, None]
     return Problem(
         scale=cell.head_dim**-0.5,
         lower=-cell.window_left if cell.window_left >= 0 else None,
@@ -122,6 +127,7 @@ def _problem(
         rng_state=None if rng_state is None else rng_state.to(device),
         batch_offset=sequence,
         head_offset=heads.start,
+        indices=work.chosen_keys[None, sequence].to(device) if cell.chosen else None,
     )
 
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from flash_attn import masks
+from flash_attn._problem import FP8
 from flash_attn.bench.cell import Cell
 
 # A row's maximum then grows by 8 in every 128 keys, so a softmax rescales in every block.
@@ -47,7 +49,8 @@ class Workload:
 
     def score_options(self) -> dict[str, Any]:
         """What changes the scores of a dense call, as `flash_attn_func` names it."""
-        options = {"bias": self.bias, "alibi_slopes": self.slopes, "learnable_sink": self.sink}
+        options: dict[str, Any] = {"bias": self.bias, "mask": self.mask}
+        options |= {"alibi_slopes": self.slopes, "learnable_sink": self.sink}
         options = {name: tensor for name, tensor in options.items() if tensor is not None}
         return options | ({"softcap": self.cell.softcap} if self.cell.softcap else {})
 
@@ -61,6 +64,27 @@ class Workload:
 
     def key_starts(self) -> Tensor:
         return _starts([keys for _, keys in self.cell.sequences()], self.q.device)
+
+    @cached_property
+    def mask(self) -> masks.Mask | None:
+        if (rule := self.cell.mask_rule) is None:
+            return None
+        lengths = self.cell.seqlen_q, self.cell.seqlen_k
+        return masks.from_mask_mod(rule.mask_mod(), None, None, *lengths, self.q.device)
+
+    @cached_property
+    def chosen_keys(self) -> Tensor:
+        """Each token's distinct keys, counted within its sequence: (B, Sq, n)."""
+        cell = self.cell
+        draws = torch.rand(cell.batch, cell.seqlen_q, cell.seqlen_k, device=self.q.device)
+        return draws.topk(cell.chosen).indices
+
+    def indices(self) -> Tensor:
+        """`chosen_keys` as slots of the cache."""
+        assert self.block_table is not None
+        keys, size = self.chosen_keys.flatten(1), self.cell.page_size
+        slots = self.block_table.gather(1, keys // size) * size + keys % size
+        return slots.view_as(self.chosen_keys).int()
 
     @cached_property
     def dense_cache(self) -> tuple[Tensor, Tensor]:
@@ -105,7 +129,9 @@ def make_workload(cell: Cell, device: torch.device) -> Workload:
 
     q = normal(*q_rows, cell.heads, cell.head_dim)
     k = normal(*k_rows, cell.kv_heads, cell.head_dim)
-    v = normal(*k_rows, cell.kv_heads, cell.value_dim)
+    v = k[..., : cell.value_dim] if cell.latent else normal(*k_rows, cell.kv_heads, cell.value_dim)
+    if cell.fp8:
+        q, k, v = q.to(FP8) if "q" in cell.fp8 else q, k.to(FP8), v.to(FP8)
     if extras & {"rising", "falling"}:
         _tilt_scores(q, k, SCORE_SLOPE if "rising" in extras else -SCORE_SLOPE)
     for leaf in (q, k, v):

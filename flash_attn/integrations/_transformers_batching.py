@@ -41,6 +41,12 @@ def admit(implementation: str) -> None:
         if not (is_ours(config) and _has_plain_pages(config)):
             original(config, *arguments, **keywords)
 
+    # 5.17 clears its inputs on one stream and fills them on another. On a busy GPU the fill wins.
+    def reset_and_wait(original: Any, buffers: Any) -> None:
+        original(buffers)
+        torch.accelerator.synchronize(buffers.compute_stream.device)
+
+    _wrap(continuous_batching.input_outputs.ContinuousBatchingAsyncIOs, "reset", reset_and_wait)
     _wrap(continuous_batching.ContinuousBatchingManager, "switch_to_cb_friendly_attn", switch)
     for module in (continuous_batching.initialization, continuous_batching.cache):
         _wrap(module, "is_flash_attention_requested", needs_no_mask)

@@ -1,13 +1,15 @@
 """Describes a transformers attention mask by our options, instead of writing it out.
 
 transformers composes a mask from small closures. Those that `_read` knows become a window and
-segment IDs, or a range of a static cache's slots. Any other mask is written out by transformers, so
-it costs memory but is still right.
+segment IDs, or a range of a static cache's slots. Any other becomes a `flash_attn.masks.Mask`. That
+takes values on the host, so under a compiler transformers writes it out, as it does a single row,
+a small overlay, and any for a device whose kernels take none.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
@@ -16,6 +18,8 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from flash_attn import masks
+from flash_attn.integrations import _transformers_patterns as patterns
 from flash_attn.integrations._transformers_packing import (
     DocumentFinder,
     PositionedOffset,
@@ -24,6 +28,8 @@ from flash_attn.integrations._transformers_packing import (
     split_into_chunks,
 )
 
+# Storing a function takes longer than writing it out, and waits for the device. It saves memory.
+_MOST_WRITTEN_PAIRS = 2**26
 _NOT_A_TENSOR = (
     "this model computes with its attention mask outside transformers' attention interface, so it "
     "cannot use flash_attn.integrations.transformers; choose attn_implementation='sdpa' or 'eager'"
@@ -44,11 +50,20 @@ class Mask:
     documents: Tensor | None = None  # (B, Sq) IDs, of the queries and of the first Sq keys
     real_keys: Tensor | None = None  # (B, used_keys), False for padding
     written_out: Tensor | None = None  # (B, 1, Sq, Sk), bool or additive
+    pattern: masks.Mask | None = None  # with the padding in it
     blind: Tensor | None = None  # (B, 1, Sq), True for queries that see no key, like left padding
     finder: DocumentFinder | None = None  # if a layer's positions may still separate documents
     # One query on a static cache sees a range of slots, which only the device knows. int32 (B).
     slot_starts: Tensor | None = None
     slot_ends: Tensor | None = None
+    # Of eager attention's mask, if the model is to join additive columns to this one.
+    additive: torch.dtype | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.additive is None:
+            raise AttributeError
+        return self.additive
 
     def to(self, device: Any, non_blocking: bool = False) -> Mask:
         """For models that are spread over several devices."""
@@ -57,7 +72,7 @@ class Mask:
         moved: dict[str, Any] = {
             name: value.to(device, non_blocking=non_blocking)
             for name, value in vars(self).items()
-            if isinstance(value, Tensor)
+            if isinstance(value, (Tensor, masks.Mask))
         }
         return dataclasses.replace(self, home=device, **moved)
 
@@ -66,6 +81,8 @@ class Mask:
         keys = torch.arange(self.shape[3], device=self.home)
         if self.written_out is not None:
             keep = self.written_out
+        elif self.pattern is not None:
+            keep = self.pattern.to_dense()
         elif self.slot_ends is not None:
             first = 0 if self.slot_starts is None else self.slot_starts.view(-1, 1, 1, 1)
             keep = (keys >= first) & (keys < self.slot_ends.view(-1, 1, 1, 1))
@@ -106,7 +123,7 @@ class Mask:
             return self
         count = len(range(self.shape[2])[rows])
         shape = (*self.shape[:2], count, self.shape[3])
-        if self.written_out is not None or self.documents is not None:
+        if any(x is not None for x in (self.written_out, self.pattern, self.documents)):
             return from_tensor(self.write_out()[index], shape)
         blind = None if self.blind is None else self.blind[..., rows]
         return dataclasses.replace(self, shape=shape, blind=blind)
@@ -179,12 +196,12 @@ def build_mask(
                 documents = split_into_chunks(documents, chunk)
                 mask_function = masking_utils.causal_mask_function
 
-    mask, terms = None, _read(mask_function)
+    mask, terms, device = None, _read(mask_function), options.get("device", "cpu")
     if terms is not None and not isinstance(kv_offset, Tensor):
         describe = _describe_step if isinstance(q_offset, Tensor) else _describe
-        mask = describe(
-            terms, shape, q_offset, kv_offset, attention_mask, options.get("device", "cpu")
-        )
+        mask = describe(terms, shape, q_offset, kv_offset, attention_mask, device)
+    if mask is None and q_length > 1 and _takes_patterns(device):
+        mask = _store(mask_function, terms, shape, q_offset, kv_offset, attention_mask, device)
     if mask is None:
         options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
         written_out = masking_utils.sdpa_mask(
@@ -194,6 +211,9 @@ def build_mask(
         mask = from_tensor(written_out, shape)
     if mask.blind is not None and can_read(mask.blind) and not mask.blind.any():
         mask = dataclasses.replace(mask, blind=None)
+    layer_types = getattr(options.get("config"), "layer_types", None) or ()
+    if any("compressed" in kind for kind in layer_types):  # as DeepSeek-V4's are
+        mask = dataclasses.replace(mask, additive=options.get("dtype"))
     if mask.documents is not None or (documents is None and finder is None):
         return mask
     return dataclasses.replace(mask, documents=documents, finder=finder)
@@ -228,6 +248,8 @@ def _describe(
     device: torch.device | str,
 ) -> Mask | None:
     _, _, q_length, kv_length = shape
+    if any(kind == "chunks" for kind, _ in terms):
+        return None
     left = [value for kind, value in terms if kind == "left"]
     right = [value for kind, value in terms if kind == "right"]
     documents = [value for kind, value in terms if kind == "documents"]
@@ -289,6 +311,38 @@ def _describe_step(
     return Mask(shape, kv_length, device, slot_starts=starts, slot_ends=ends)
 
 
+def _takes_patterns(device: torch.device | str) -> bool:
+    """The kernels for AMD and Neuron take a bias, but no `masks.Mask`."""
+    probe = torch.empty(0, device=device)
+    return (probe.is_cpu or (probe.is_cuda and not torch.version.hip)) and can_read(probe)
+
+
+def _store(
+    function: Callable[..., Any],
+    terms: list[tuple[str, Any]] | None,
+    shape: tuple[int, int, int, int],
+    q_offset: Any,
+    kv_offset: Any,
+    padding: Tensor | None,
+    device: torch.device | str,
+) -> Mask | None:
+    """None if it is better written out."""
+    terms = terms or []
+    is_chunked = [kind for kind, _ in terms] == ["chunks", "right"] and terms[1][1] == 0
+    if not is_chunked and math.prod(shape) <= _MOST_WRITTEN_PAIRS:
+        return None
+    if padding is not None:
+        padding = masking_utils.prepare_padding_mask(padding, shape[3], kv_offset)
+        padding = padding[:, kv_offset : kv_offset + shape[3]].bool()
+    call = shape, q_offset, kv_offset, padding
+    if is_chunked:
+        size, left_padding = terms[0][1]
+        pattern = patterns.of_causal_chunks(size, left_padding.to(device), *call)
+    else:
+        pattern = patterns.of_function(function, device, *call)
+    return Mask(shape, shape[3], device, pattern=pattern, blind=patterns.blind_queries(pattern))
+
+
 def _key_ranges(
     queries: int, keys: int, window: tuple[int, int], device: torch.device | str
 ) -> tuple[Tensor, Tensor]:
@@ -323,6 +377,8 @@ def _read(function: Any) -> list[tuple[str, Any]] | None:
         return [("left", argument("sliding_window") - 1)]
     if factory == "sliding_window_bidirectional_overlay":
         return [("left", argument("sliding_window")), ("right", argument("sliding_window"))]
+    if factory == "chunked_overlay":
+        return [("chunks", (argument("chunk_size"), argument("left_padding")))]
     if factory == "packed_sequence_mask_function":
         return [("documents", argument("packed_sequence_mask"))]
     if factory == "and_masks":
@@ -343,6 +399,7 @@ def _closure_codes() -> dict[Any, str]:
         "and_masks": ("mask_functions",),
         "sliding_window_overlay": ("sliding_window",),
         "sliding_window_bidirectional_overlay": ("sliding_window",),
+        "chunked_overlay": ("chunk_size", "left_padding"),
         "packed_sequence_mask_function": ("packed_sequence_mask",),
         "remap_positions_for_packed_sequence": ("mask_function", "position_ids"),
     }

@@ -24,6 +24,15 @@ def prepare(model_class: type, implementation: str) -> None:
                 _open_packed_route(inspect.unwrap(vars(value)["forward"]), implementation)
 
 
+def masks_indices(layer: object) -> bool:
+    """Whether its model writes the `indices` that it passes into the mask too, as DeepSeek-V3.2.
+
+    An indexer is no sign of that: in transformers 5.17 such layers do it only for eager and sdpa.
+    """
+    homes = [sys.modules.get(base.__module__) for base in type(layer).__mro__]
+    return any(hasattr(home, "build_attention_mask_from_topk") for home in homes)
+
+
 def _refuse(table: str, implementation: str, /, *arguments: Any, **keywords: Any) -> NoReturn:
     raise NotImplementedError(
         f"this model takes its attention from {table}, outside transformers' attention interface, "

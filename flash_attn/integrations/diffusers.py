@@ -6,6 +6,8 @@ docs/migrating.md and docs/context-parallelism.md are the reference.
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.functional import pad
 
+from flash_attn import fp8 as quantised
 from flash_attn.distributed import context_parallel_attention, gather_sequence
 from flash_attn.flash_attn_interface import flash_attn_func
 from flash_attn.integrations import _diffusers_processors as redirection
@@ -25,16 +28,22 @@ from flash_attn.integrations._swallowed_rows import level
 __all__ = ["enable"]
 
 _NAME = "flash_attn_portable"
+_FP8_ON_ONE_DEVICE = "fp8 cannot be combined with context parallelism"
 
 
-def enable(model: nn.Module, context_parallel: ContextParallelConfig | None = None) -> None:
+def enable(
+    model: nn.Module, context_parallel: ContextParallelConfig | None = None, *, fp8: bool = False
+) -> None:
     """Puts `model`'s attention on `flash_attn`. `model.reset_attention_backend()` undoes that.
 
     Args:
         model: A diffusers model, such as a pipeline's `transformer` or `unet`.
         context_parallel: Also splits the sequence across ranks. It stands in for
             `model.enable_parallelism(config=...)`, which serves as well but needs an accelerator.
+        fp8: Attends through `flash_attn.fp8.attention`, which is approximate and has no backward.
     """
+    if fp8 and context_parallel is not None:
+        raise ValueError(_FP8_ON_ONE_DEVICE)
     if not isinstance(model, nn.Module):
         raise TypeError(
             "model must be a torch.nn.Module, such as a pipeline's transformer, "
@@ -54,10 +63,13 @@ def enable(model: nn.Module, context_parallel: ContextParallelConfig | None = No
         )
     if context_parallel is not None:
         _split_sequence(model, processors, context_parallel)
+    backend, heads_first = _BACKEND, _heads_first_attention
+    if fp8:
+        backend, heads_first = _FP8_BACKEND, _heads_first_fp8_attention
     for processor in direct:
-        redirection.redirect(processor.__class__, _BACKEND, _heads_first_attention)
+        redirection.redirect(processor.__class__, backend, heads_first)
     for processor in free + direct:
-        processor._attention_backend = _BACKEND
+        processor._attention_backend = backend
     if others:
         warnings.warn(f"{others} cannot take another backend, and stays as it is", stacklevel=2)
 
@@ -115,6 +127,7 @@ def _attention(
     enable_gqa: bool = False,
     return_lse: bool = False,
     _parallel_config: ParallelConfig | None = None,
+    _fp8: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """A diffusers attention backend, with the meaning of its "native" one."""
     if not enable_gqa and key.shape[2] not in (1, query.shape[2]):
@@ -127,8 +140,13 @@ def _attention(
         attn_mask = attn_mask[:, None, None]
     options = {"dropout_p": dropout_p, "softmax_scale": scale, "return_lse": return_lse}
     config = None if _parallel_config is None else _parallel_config.context_parallel_config
+    if _fp8 and options.pop("dropout_p"):
+        raise ValueError("fp8 is for inference, and takes no dropout_p; call model.eval()")
     if config is None:
-        results = _on_one_device(query, key, value, attn_mask, is_causal, options)
+        attend = quantised.attention if _fp8 else flash_attn_func
+        results = _on_one_device(attend, query, key, value, attn_mask, is_causal, options)
+    elif _fp8:
+        raise ValueError(_FP8_ON_ONE_DEVICE)
     elif is_causal:
         raise ValueError(
             "is_causal cannot be combined with ContextParallelConfig, because diffusers does not "
@@ -148,6 +166,7 @@ def _heads_first_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    _fp8: bool = False,
 ) -> Tensor:
     """`scaled_dot_product_attention`, for (B, H, S, D) or its last dimensions."""
     q, k, v = (x[(None,) * (4 - x.dim())].transpose(1, 2) for x in (query, key, value))
@@ -155,19 +174,25 @@ def _heads_first_attention(
     q, k, v = (x.expand(batch, *x.shape[1:]) for x in (q, k, v))
     if attn_mask is not None and attn_mask.dim() == 2:  # which diffusers would read as padding
         attn_mask = attn_mask[None]
-    out: Any = _attention(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    out: Any = _attention(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, _fp8=_fp8)
     return out.transpose(1, 2)[(0,) * (4 - max(query.dim(), key.dim()))]
 
 
 def _on_one_device(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, options: dict[str, Any]
+    attend: Callable[..., Any],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    options: dict[str, Any],
 ) -> Any:
     if not causal:
-        return flash_attn_func(q, k, v, bias=mask, **options)
+        return attend(q, k, v, bias=mask, **options)
     # PyTorch's diagonal starts at the first key, and ours ends at the last.
     queries = q.shape[1]
     k, v, mask = k[:, :queries], v[:, :queries], None if mask is None else mask[..., :queries]
-    return flash_attn_func(q, k, v, window_size=(-1, queries - k.shape[1]), bias=mask, **options)
+    return attend(q, k, v, window_size=(-1, queries - k.shape[1]), bias=mask, **options)
 
 
 @torch.compiler.disable
@@ -228,15 +253,19 @@ def _with_spare_heads(
     return pad(q, (0, 0, 0, spare)), pad(k, (0, 0, 0, spare_kv)), pad(v, (0, 0, 0, spare_kv)), mask
 
 
-def _register() -> Any:
+def _register(name: str, attention: Callable[..., Any]) -> Any:
     """Adds a member to diffusers' closed enum, since taking one over would affect other models."""
-    member: Any = str.__new__(AttentionBackendName, _NAME)
-    member._name_, member._value_ = _NAME.upper(), _NAME
-    setattr(AttentionBackendName, member._name_, member)
-    AttentionBackendName._member_map_[member._name_] = member
-    AttentionBackendName._value2member_map_[_NAME] = member
-    _AttentionBackendRegistry.register(member, supports_context_parallel=True)(_attention)
-    return member
+    if (member := AttentionBackendName._value2member_map_.get(name)) is not None:
+        return member
+    added: Any = str.__new__(AttentionBackendName, name)
+    added._name_, added._value_ = name.upper(), name
+    setattr(AttentionBackendName, added._name_, added)
+    AttentionBackendName._member_map_[added._name_] = added
+    AttentionBackendName._value2member_map_[name] = added
+    _AttentionBackendRegistry.register(added, supports_context_parallel=name == _NAME)(attention)
+    return added
 
 
-_BACKEND = AttentionBackendName._value2member_map_.get(_NAME) or _register()
+_BACKEND = _register(_NAME, _attention)
+_FP8_BACKEND = _register(f"{_NAME}_fp8", partial(_attention, _fp8=True))
+_heads_first_fp8_attention = partial(_heads_first_attention, _fp8=True)

@@ -89,6 +89,8 @@ def _attention(
         _check_paged(attention_mask, dropout, position_bias, others)
         others.update(cu_seq_lens_q=cu_seq_lens_q, cu_seq_lens_k=cu_seq_lens_k)
         return batching.attend(module, query, key, value, others, sliding_window, options), None
+    if "indices" in others and isinstance(attention_mask, Tensor) and models.masks_indices(module):
+        del others["indices"]
     _check_others(others)
     if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together")
@@ -117,7 +119,7 @@ def _attention(
     documents: tuple[Tensor, Tensor] | None
     if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
         starts = cu_seq_lens_q.to(q.device), cu_seq_lens_k.to(q.device)
-        if bias is None and mask.real_keys is None:
+        if bias is mask.real_keys is mask.pattern is None:
             tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
             out = flash_attn_varlen_func(*tokens, *starts, None, None, **options)
             return out.unflatten(0, q.shape[:2]), None
@@ -125,7 +127,7 @@ def _attention(
     else:
         documents = _packed_documents(mask, module, position_ids, q)
     segment_ids = _segment_ids(documents, mask.real_keys, q)
-    out = flash_attn_func(q, k, v, bias=bias, segment_ids=segment_ids, **options)
+    out = flash_attn_func(q, k, v, bias=bias, segment_ids=segment_ids, mask=mask.pattern, **options)
     if mask.blind is not None and s_aux is None:  # a sink takes all of such a row's weight
         out = _fill_blind_rows(out, mask.blind, _blind_result(module, query, key, value, scaling))
     return out, None

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn._problem.rotary import overwrite, rotate
-from flash_attn._torch import private
-from flash_attn.ops.triton.rotary import apply_rotary
+from flash_attn._problem.rotary import rotate
+from flash_attn.ops.triton._fused_rotary import Span, is_watched
+from flash_attn.ops.triton.rotary import _rotate_stacked, apply_rotary
 
 __all__ = [
     "RotaryEmbedding",
@@ -81,11 +81,9 @@ def apply_rotary_emb_qkv_(
             f"num_heads_q + 2 * key heads, head size), not {tuple(qkv.shape)} with "
             f"num_heads_q = {num_heads_q}"
         )
-    q, k, v = qkv.clone().flatten(2, -2).split([num_heads_q, kv_heads, kv_heads], 2)
-    q = apply_rotary(q, cos, sin, seqlen_offsets, interleaved=interleaved)
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    k = apply_rotary(k, cos_k, sin_k, seqlen_offsets, interleaved=interleaved)
-    return overwrite(qkv, torch.cat((q, k, v), 2).reshape(qkv.shape))
+    spans = Span(num_heads_q, cos, sin), Span(kv_heads, cos_k, sin_k)
+    return _rotate_stacked(qkv, spans, seqlen_offsets, interleaved)
 
 
 def apply_rotary_emb_kv_(
@@ -100,8 +98,7 @@ def apply_rotary_emb_kv_(
         raise ValueError(
             f"kv must have shape (batch, length, 2, heads, head size), not {tuple(kv.shape)}"
         )
-    k = apply_rotary(kv[:, :, 0].clone(), cos, sin, seqlen_offsets, interleaved=interleaved)
-    return overwrite(kv, torch.stack((k, kv[:, :, 1]), 2))
+    return _rotate_stacked(kv, (Span(kv.shape[3], cos, sin),), seqlen_offsets, interleaved)
 
 
 class RotaryEmbedding(torch.nn.Module):
@@ -222,7 +219,7 @@ class RotaryEmbedding(torch.nn.Module):
         if old is None or not fits or (old.device, old.dtype) != (device, dtype):
             self._seq_len_cached = max(seqlen, self._seq_len_cached)
             # What a trace makes may be fake, unwritten, or overwritten by the next replay.
-            is_traced = is_compiling or is_capturing or _is_watched()
+            is_traced = is_compiling or is_capturing or is_watched()
             if is_traced or self.inv_freq.requires_grad:
                 self._compute_tables(device, dtype)
                 self._tables_are_stale = True
@@ -258,7 +255,3 @@ def _are_frequencies(values: Tensor) -> bool:
 def _is_capturing(device: torch.device | str | None) -> bool:
     is_gpu = device is not None and torch.device(device).type == "cuda"
     return is_gpu and torch.cuda.is_current_stream_capturing()
-
-
-def _is_watched() -> bool:
-    return bool(private.dispatch_modes() or private.transforms_active() or private.jit_tracing())

@@ -3,7 +3,7 @@
 SMALL reaches every option in a few tiles, for emulated backends. STANDARD crosses tiles of 64, 128
 and 192 raggedly. LARGE has more tiles than a GPU has multiprocessors. WIDE is fp32, fp64 and heads
 above 256, which native kernels refuse. SPLIT has so few tiles of queries that a GPU divides
-their keys.
+their keys. PATTERNED has chunks and masks, which not every backend takes.
 """
 
 import itertools
@@ -178,6 +178,8 @@ def _large():
         yield sized.but(name=f"large-d{d}-v{dv}")
         yield sized.but(name=f"large-d{d}-v{dv}-gqa-causal", kv_heads=2, causal=True)
         yield sized.but(name=f"large-d{d}-v{dv}-deterministic", causal=True, deterministic=True)
+    for d in (32, 80, 160):
+        yield many.but(name=f"large-d{d}-gqa-causal", head_dim=d, kv_heads=2, causal=True)
     many = many.but(head_dim=128)
     yield many.but(name="large-gqa-many-tiles", batch=4, heads=16, kv_heads=8, causal=True)
     yield many.but(name="large-mqa-deterministic", kv_heads=1, deterministic=True)
@@ -199,6 +201,7 @@ def _wide():
         yield _BASE.but(name=f"{name}-causal", dtype=dtype, causal=True)
         yield _BASE.but(name=f"{name}-combined", dtype=dtype, kv_heads=1, **DENSE_OPTIONS)
         yield _PACKED.but(name=f"{name}-packed-combined", dtype=dtype, **PACKED_OPTIONS)
+    yield _BASE.but(name="mask-fp32", mask="1h", dtype=FP32, window=(200, 30))
     yield Case("d320", 150, 170, head_dim=320, causal=True)
     yield Case("d512", 150, 170, head_dim=512, dtype=FP16)
 
@@ -252,7 +255,63 @@ def _split():
     yield Case("split-packed-one-query", (1,), (9000,), heads=8, kv_heads=2, head_dim=128)
 
 
+def _patterned():
+    """Those that begin with "mask-small" or "chunk-small" suit an emulated backend."""
+    small = Case("", 150, 200, batch=1, heads=1, mask="11")
+    grouped = small.but(q_length=100, k_length=135, batch=2, heads=4, kv_heads=2, mask="bh")
+    for kind in ("dense", "intervals", "blocks48"):
+        yield small.but(name=f"mask-small-{kind}", mask_kind=kind, q_length=200, k_length=270)
+        yield grouped.but(name=f"mask-small-{kind}-gqa-causal", mask_kind=kind, causal=True)
+    yield small.but(name="mask-small-all-options", mask="1h", heads=2, chunk=170, **DENSE_OPTIONS)
+    yield small.but(name="mask-small-window", window=(40, 70), mask_kind="blocks64", k_length=300)
+    yield small.but(name="mask-small-few-queries", q_length=3, k_length=1100, heads=2, kv_heads=1)
+    yield small.but(name="mask-small-used", batch=2, mask="b1", q_used=(70, 0), k_used=(131, 9))
+    yield small.but(name="mask-small-no-keys", k_length=0)
+    yield small.but(name="mask-small-no-queries", q_length=0, mask_kind="intervals")
+    small = small.but(mask=None, chunk=48)
+    yield small.but(name="chunk-small")
+    yield small.but(name="chunk-small-keyless-rows", k_length=70, heads=3, kv_heads=1, causal=True)
+    yield small.but(name="chunk-small-top-left", bottom_right=False, window=(20, 30))
+    packed = small.but(q_length=(33, 0, 140, 1, 4), k_length=(100, 5, 140, 99, 0), spare_tokens=3)
+    yield packed.but(name="chunk-small-packed", causal=True, **PACKED_OPTIONS)
+
+    for i, kind in enumerate(("dense", "intervals", "blocks64", "blocks128", "blocks20")):
+        masked = Case("", 700, 833, heads=4, kv_heads=2, mask_kind=kind, head_dim=128)
+        for dims, causal in (("11", False), ("bh", True), (("b1", "1h")[i % 2], False)):
+            yield masked.but(
+                name=f"mask-{kind}-{dims}{'-causal' * causal}", mask=dims, causal=causal
+            )
+    for kind in ("dense", "intervals"):
+        masked = _BASE.but(mask="bh", mask_kind=kind, kv_heads=1)
+        yield masked.but(name=f"mask-{kind}-combined", deterministic=True, **DENSE_OPTIONS)
+        yield masked.but(name=f"mask-{kind}-d256-fp16", head_dim=256, dtype=FP16)
+        yield masked.but(name=f"mask-{kind}-long", q_length=70, k_length=17000, batch=1)
+    for chunk in (1, 64, 100, 256, 2**29):
+        yield _BASE.but(name=f"chunk-{chunk}", chunk=chunk, q_length=450, head_dim=128)
+        yield _PACKED.but(name=f"chunk-{chunk}-packed-causal", chunk=chunk, causal=True, kv_heads=1)
+    used = {"batch": 3, "q_used": (333, 130, 0), "k_used": (129, 0, 401)}
+    yield _BASE.but(name="chunk-used-combined", chunk=90, **used, **DENSE_OPTIONS)
+    yield _PACKED.but(name="chunk-fixed-splits", chunk=300, num_splits=3)
+
+
+def _inference():
+    """Forward only."""
+    mla = Case("", 9, 150, heads=8, kv_heads=1, head_dim=576, value_dim=512, causal=True)
+    yield mla.but(name="latent", latent=True, sink=True)
+    yield mla.but(name="latent-apart", q_length=(1, 0, 7), k_length=(70, 3, 7))
+    yield mla.but(name="qv", head_dim=64, qv=True, q_length=(1, 12), k_length=(99, 12))
+    grouped = Case("", 70, 200, heads=4, kv_heads=2, head_dim=128, causal=True)
+    packed = grouped.but(q_length=(33, 0, 70, 1), k_length=(100, 5, 70, 0), spare_tokens=3)
+    for fp8 in ("kv", "qkv"):
+        yield grouped.but(name=f"fp8-{fp8}", fp8=fp8, window=(90, 0), sink=True)
+        yield packed.but(name=f"fp8-{fp8}-packed", fp8=fp8)
+    yield grouped.but(name="fp8-combined", fp8="qkv", head_dim=40, qv=True, **DENSE_OPTIONS)
+
+
+INFERENCE = list(_inference())
 STANDARD = [*_head_sizes(), *_shapes_and_masks(), *_options(), *_biases(), *_problems()]
 LARGE = list(_large())
 WIDE = list(_wide())
 SPLIT = list(_split())
+PATTERNED = list(_patterned())
+SMALL_PATTERNED = [case for case in PATTERNED if "-small" in case.name]

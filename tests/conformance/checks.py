@@ -6,7 +6,7 @@ A backend is given by name. `selection.substitute` puts an emulated one under it
 import torch
 
 from conformance.lacking import fitted
-from flash_attn._problem import Gradients, lse_dtype
+from flash_attn._problem import Gradients, lse_dtype, result_dtype
 from flash_attn._verify import cases, oracle
 from flash_attn._verify.cases import Case
 from flash_attn._verify.oracle import Results
@@ -39,7 +39,7 @@ def check_case(case, backend, device="cpu", backward=True):
         assert runs == [("forward", backend), ("backward", backend)][: 1 + backward]
     else:
         results = cases.run_backend(load(backend), inputs, backward)
-    assert results.out.dtype == case.dtype and results.out.is_contiguous()
+    assert results.out.dtype == result_dtype(inputs.q.dtype) and results.out.is_contiguous()
     assert results.lse.dtype == lse_dtype(case.dtype) and results.lse.is_contiguous()
     oracle.verify(results, *inputs[: 6 if backward else 4])
     keyless = (results.lse == -torch.inf).mT

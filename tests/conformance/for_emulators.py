@@ -1,9 +1,13 @@
 """The cases that an emulated backend runs: each test with its arguments."""
 
 import torch
+from masking import test_calls as masking
 
+from conformance import catalog
 from conformance import test_field_cases as field
 from conformance import test_large_scores as large_scores
+
+CASES = catalog.SMALL + catalog.STANDARD + catalog.PATTERNED
 
 FIELD_CASES = [
     (field.test_rows_without_keys, 2, 3),
@@ -20,6 +24,14 @@ FIELD_CASES = [
     (field.test_misaligned_views, "offset"),
     (field.test_misaligned_views, "narrowed"),
     (field.test_recomputation_keeps_the_mask, "non-reentrant", 1.0),
+]
+
+PATTERNED_CALLS = [
+    (masking.test_what_takes_no_part_gives_zeros,),
+    (masking.test_empty_cells_are_skipped,),
+    (masking.test_large_scores_have_the_gradients_of_a_bool_bias,),
+    (masking.test_pages_before_the_chunk_may_be_gone,),
+    *((masking.test_chunks_of_a_cache, name, n) for name in masking.CHUNKED_CACHES for n in (0, 2)),
 ]
 
 LARGE_SCORES = [

@@ -6,6 +6,13 @@ def lacks(backend):
     return features | {"num_splits", "tree_mask"} if backend == "aten" else set()
 
 
+def lacks_patterns(backend):
+    """Calls with chunks, a mask, or a latent, sparse or FP8 cache have no such stand-in."""
+    if backend in ("tiled", "triton"):
+        return set()
+    return {"inference"} | (set() if backend in ("sm90", "sm80") else {"attention_chunk", "mask"})
+
+
 def fitted(case, backend):
     if not lacks(backend):
         return case

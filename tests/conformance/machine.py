@@ -8,7 +8,7 @@ COMPACT_BYTES = 99 << 10
 @functools.cache
 def gpu_backends():
     """Those that the GPU tries, where one that is not built fails its tests, and sm80 on a Hopper
-    that it was built for."""
+    that it was built for. aten takes too little there, and has tests/aten_gpu instead."""
     try:
         import torch
     except ImportError:
@@ -18,7 +18,7 @@ def gpu_backends():
     from flash_attn.backends import selection
     from flash_attn.backends.native import nvidia
 
-    names = selection.order(torch.device("cuda", 0))
+    names = tuple(name for name in selection.order(torch.device("cuda", 0)) if name != "aten")
     if "sm90" in names and not nvidia.sm80.machine_refusal(torch.device("cuda", 0)):
         return ("sm90", "sm80", *names[1:])
     return names

@@ -10,6 +10,7 @@ from flash_attn.backends import selection
 
 # Without its option, a case of such a name would only repeat another.
 ONLY_FOR = {"segments": "segment_ids", "dropout": "dropout", "softcap": "softcap"}
+ONLY_FOR |= {"mask": "mask", "chunk": "attention_chunk"}
 
 
 def each(listed):
@@ -25,6 +26,23 @@ def each(listed):
 @each(catalog.SMALL + catalog.STANDARD)
 def test_case(backend, device, case):
     check_case(fitted(case, backend), backend, device)
+
+
+@each(catalog.PATTERNED)
+def test_patterned_case(backend, device, case):
+    check_case(case, backend, device)
+
+
+@pytest.mark.needs("inference")
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(x, id=x.name, marks=[pytest.mark.variant] * (not x.name.endswith("packed")))
+        for x in catalog.INFERENCE
+    ],
+)
+def test_inference_case(backend, device, case):
+    check_case(case, backend, device, backward=False)
 
 
 @pytest.mark.gpu

@@ -131,6 +131,23 @@ def test_every_option_and_the_same_dropout_mask(workers, bias_shape, compiler):
     workers.run(with_options, bias_shape, compiler)
 
 
+def with_masks():
+    torch.manual_seed(0)
+    tensors = {"q": normal(3, 9, 4, 8), "k": normal(3, 9, 2, 8), "v": normal(3, 9, 2, 8)}
+    by_intervals = flash_attn.masks.from_intervals(*torch.randint(9, (2, 3, 4, 9, 2)), 9)
+    for mask in (by_intervals, flash_attn.masks.from_dense(by_intervals.to_dense()[:1])):
+
+        def attend(q, k, v, mask=mask):
+            options = {"mask": mask, "attention_chunk": 6, "learnable_sink": torch.zeros(4)}
+            return flash_attn.flash_attn_func(q, k, v, **options, return_lse=True)
+
+        compare(attend, tensors, dict.fromkeys("qkv", (BATCH, HEADS)), [BATCH, HEADS])
+
+
+def test_masks_follow_the_batch_and_the_heads(workers):
+    workers.run(with_masks)
+
+
 def dropped_with_own_seeds():
     torch.manual_seed(0)
     x = spread(normal(1, 16, 2, 8), [R, HEADS])

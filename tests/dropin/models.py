@@ -75,6 +75,35 @@ _CONFIGS = {
         "global_head_dim": 16,
         "hidden_size_per_layer_input": 0,
     },
+    "deepseek_v32": {
+        **_SHARED,
+        "eos_token_id": None,
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 32,
+        "q_lora_rank": 32,
+        "index_topk": 9,
+        "index_n_heads": 8,
+    },
+    "deepseek_v4": {
+        **_SHARED,
+        "eos_token_id": None,
+        "num_hidden_layers": 3,
+        "layer_types": [
+            "sliding_attention",
+            "compressed_sparse_attention",
+            "heavily_compressed_attention",
+        ],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+        "sliding_window": 7,
+        "moe_intermediate_size": 16,
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 2,
+        "q_lora_rank": 32,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "index_topk": 3,
+        "index_n_heads": 16,
+    },
     "moshi": {**_DECODER, "ffn_dim": 64},
     "kolibri1_1": {
         **_DECODER,
@@ -129,7 +158,7 @@ def check_against_eager(kind, implementation, layout, device, **extras):
     inputs, dtype = batch(layout, device), working_dtype(device)
     model = build(kind, implementation, device, dtype)
     calls = {"t5": 3 * LAYERS, "t5gemma2": 2 * LAYERS, "recurrent_gemma": 1}.get(kind, LAYERS)
-    with our_kernels(device, calls, calls):
+    with our_kernels(device, calls, calls, "mask" if kind == "llama4_text" else None):
         found = results(model, inputs, **extras)
     apart = layout == "packed"  # eager attention does not separate every model's documents
     exact = results(build(kind, "eager", device), inputs, apart)

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from conformance.lacking import lacks_patterns
 
 from flash_attn.backends import selection
 
@@ -20,11 +21,15 @@ def randn(*shape, device="cpu", grad=False):
 
 
 @contextlib.contextmanager
-def our_kernels(device, forward, backward=0):
-    """Asserts that exactly these passes ran, and on a GPU that its first backend ran them."""
+def our_kernels(device, forward, backward=0, feature=None):
+    """Asserts that exactly these passes ran, and on a GPU that its first backend ran them.
+
+    With a `feature`, that is the first backend which has it.
+    """
     with selection.record() as runs:
         yield
     order = selection.order(torch.empty(0, device=device).device)
+    order = [name for name in order if feature not in lacks_patterns(name)]
     assert sorted(run.direction for run in runs) == ["backward"] * backward + ["forward"] * forward
     assert {run.backend for run in runs} <= set(order if device == "cpu" else order[:1])
 

@@ -47,6 +47,22 @@ def unet():
     return model, {"sample": torch.randn(2, 4, 8, 8), "encoder_attention_mask": real}, 2
 
 
+def flux():
+    """Its processors take a backend."""
+    model = diffusers.FluxTransformer2DModel(
+        in_channels=4,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=12,
+        pooled_projection_dim=4,
+        axes_dims_rope=(4, 6, 6),
+    )
+    inputs = {"hidden_states": torch.randn(2, 9, 4), "pooled_projections": torch.randn(2, 4)}
+    return model, inputs | {"img_ids": torch.randn(9, 3), "txt_ids": torch.zeros(TEXT[1], 3)}, 2
+
+
 def build(kind, device="cpu", dtype=torch.float32):
     """The model, its inputs and its calls of attention. All values are exact in bf16."""
     torch.manual_seed(0)
@@ -131,3 +147,18 @@ def test_what_cannot_be_served_is_named():
     model.set_default_attn_processor()  # which knows the processors by their classes
     with pytest.raises(ValueError, match=r"it has AttnProcessor\)"):
         enable(model)
+
+
+@pytest.mark.parametrize("kind", [sd3, unet, flux])
+@torch.no_grad()
+def test_fp8_is_a_switch(kind):
+    model, inputs, calls = build(kind)
+    exact = model(**inputs).sample
+    enable(model, fp8=True)
+    with our_kernels("cpu", calls):
+        error = (model(**inputs).sample - exact).norm() / exact.norm()
+    assert 1e-4 < error < 0.05
+    enable(model)
+    torch.testing.assert_close(model(**inputs).sample, exact, atol=1e-5, rtol=1e-4)
+    with pytest.raises(ValueError, match="fp8 cannot be combined"):
+        enable(model, diffusers.ContextParallelConfig(ring_degree=2), fp8=True)

@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 
-from dropin.models import batch, build
+from dropin.models import batch, build, results
+from dropin.support import our_kernels
 from dropin.test_transformers_serving import CAUSAL_LM, generate_batch
 from dropin.test_transformers_unusual import NAME, assert_as_eager
 from flash_attn.integrations import _transformers_batching
@@ -33,3 +34,24 @@ def test_a_compiled_step_appends_to_overlapping_pages(monkeypatch):
 
     monkeypatch.setattr(_transformers_batching, "attend", compiled_if_paged)
     torch.testing.assert_close(generate_batch(model), expected)
+
+
+@pytest.mark.parametrize("layout", ["full", "left"])
+@pytest.mark.parametrize("kind", ["deepseek_v32", "deepseek_v4"])
+def test_deepseek_trains_and_generates_as_eager(kind, layout):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("upgrade transformers")
+
+    def run(implementation):
+        model = build(kind, implementation, auto=CAUSAL_LM).eval()
+        options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+        logits = model.generate(**batch(layout), max_new_tokens=5, **options).logits
+        return {"logits": torch.stack(logits), **results(model.model, batch(layout))}
+
+    layers = build(kind, NAME).config.num_hidden_layers
+    with our_kernels("cpu", 6 * layers, layers):
+        found = run(NAME)
+    torch.testing.assert_close(found, run("eager"), atol=1e-3, rtol=1e-3)
+    if kind == "deepseek_v4":  # the other makes its masks itself
+        with pytest.raises(NotImplementedError, match="layers choose their keys"):
+            build(kind, NAME)(**batch("packed"), use_cache=False)

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from dropin.support import DEVICES
 from flash_attn._problem import indices
+from flash_attn.bench import rotary as benchmark
 from flash_attn.layers import rotary
 from flash_attn.ops.triton.rotary import apply_rotary
 
@@ -117,3 +118,9 @@ def test_unchecked_bad_indices_give_nan(monkeypatch):
     out = apply_rotary(x, COS, SIN, 18, torch.tensor([0, 3]))
     assert out.isnan().flatten(1).all(1).tolist() == [False, False, True]
     assert apply_rotary(x, COS, SIN, 0, torch.tensor([0, 4])).isnan().all()
+
+
+def test_the_benchmark_times_every_variant(capsys):
+    benchmark.main(["--device", "cpu", "--length", "8", "--heads", "1", "--rounds", "1"])
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[4:]]
+    assert len(rows) == 6 and all(float(cell) > 0 for row in rows for cell in row[1:])

@@ -187,3 +187,12 @@ def test_timing_example(capsys):
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
     assert [row[0] for row in rows] == ["sdpa", NAME]
     assert float(rows[0][-1]) == pytest.approx(float(rows[1][-1]), abs=0.02)
+
+
+def test_indices_beside_a_mask_that_lacks_them_are_refused():
+    model, tokens = build("llama", NAME), batch("full")["input_ids"]
+    for layer in model.layers:
+        layer.self_attn.indexer = None  # as in layers that leave their indices to the attention
+    everything = torch.ones(len(tokens), 1, tokens.shape[1], tokens.shape[1], dtype=torch.bool)
+    with pytest.raises(NotImplementedError, match="'indices'"):
+        model(tokens, attention_mask=everything, indices=torch.zeros(1))

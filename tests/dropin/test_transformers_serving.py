@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from transformers.generation.continuous_batching import model_runner
+from transformers.generation.continuous_batching import input_outputs, model_runner
 
 from dropin.models import LAYERS, LENGTH, VOCABULARY, batch, build
 from dropin.support import DEVICES, assert_as_accurate, our_kernels, working_dtype
@@ -87,6 +87,30 @@ def test_generate_batch_with_padded_steps(kind, device, monkeypatch):
     tokens, logprobs = generate_batch(model, max_requests_per_batch=4)
     peer, exact = (eager_logprobs(kind, tokens, device, x) for x in (dtype, torch.float32))
     assert_as_accurate({"out": logprobs}, peer, exact)
+
+
+def test_a_reset_of_the_inputs_is_awaited(monkeypatch):
+    buffers, synchronize = mock.Mock(io_pairs=[]), mock.Mock()
+    monkeypatch.setattr(torch.accelerator, "synchronize", synchronize)
+    input_outputs.ContinuousBatchingAsyncIOs.reset(buffers)
+    synchronize.assert_called_with(buffers.compute_stream.device)
+
+
+@pytest.mark.gpu
+def test_generate_batch_waits_for_a_slow_reset_of_its_inputs(monkeypatch):
+    reset = input_outputs.HostDeviceIOPair.reset
+
+    def late_reset(pair):
+        torch.cuda._sleep(200_000_000)
+        reset(pair)
+
+    monkeypatch.setattr(input_outputs.HostDeviceIOPair, "reset", late_reset)
+    model = build("llama", NAME, "cuda", torch.bfloat16, CAUSAL_LM)
+    tokens, logprobs = generate_batch(model, use_async_batching=True, max_requests_per_batch=4)
+    dtypes = torch.bfloat16, torch.float32
+    assert_as_accurate(
+        {"out": logprobs}, *(eager_logprobs("llama", tokens, "cuda", x) for x in dtypes)
+    )
 
 
 def test_other_implementations_are_left_to_transformers(calls):

@@ -169,3 +169,14 @@ def test_an_lse_of_zero_is_told_from_a_row_without_keys():
     out, lse = flash_attn_func(q, q, v, causal=True, bias=keeps, return_lse=True, backend="aten")
     assert lse.flatten().tolist() == [0, -torch.inf, 0]
     assert torch.equal(out, v * torch.tensor([1, 0, 1])[:, None, None])
+
+
+def test_a_plain_call_returns_the_kernels_own_memory(monkeypatch):
+    made = []
+    for name in ("forward", "backward"):
+        run = getattr(cpu_kernel, name)
+        monkeypatch.setattr(cpu_kernel, name, lambda *x, run=run: made.append(run(*x)) or made[-1])
+    results, inputs = cases.run_public(FP32, cases.build(FP32), "aten")
+    oracle.verify(results, *inputs)
+    for found, own in zip((results.out, *results[2:5]), (made[0][0], *made[1]), strict=True):
+        assert found.data_ptr() == own.data_ptr()

@@ -31,13 +31,16 @@ CLASSIFIED = {
     "sink": (X, "learnable_sink"),
     "rng_state": (X, "dropout"),
     "leftpad_k": (X, "cache_leftpad"),
-    **{name: (1, name) for name in ("softcap", "deterministic", "num_splits")},
+    **{name: (1, name) for name in ("softcap", "deterministic", "num_splits", "attention_chunk")},
+    "mask_cells": (X, "mask"),
     **{name: (X, name) for name in ("seqused_q", "seqused_k", "alibi_slopes", "bias")},
     **{name: (X, name) for name in ("block_table", "cache_batch_idx", "tree_mask")},
+    **{name: (X, name) for name in ("qv", "indices")},
+    **{f"{letter}_descale": (X, "descale") for letter in "qkv"},
     **{f"{axis}_offset": (1, "offsets") for axis in ("batch", "head", "row", "col")},
 }
 # These are set exactly when a classified field is.
-COMPANIONS = {"segment_ids_k", "dropout_p"}
+COMPANIONS = {"segment_ids_k", "dropout_p", "mask_bitmaps", "mask_intervals"}
 KNOWN = {feature for _, feature in CLASSIFIED.values()}
 
 
@@ -62,7 +65,10 @@ def test_the_trials_have_every_feature():
         {**x.options(8), **dict.fromkeys(x.arrays, X)} for x in trials.COMMON + trials.TORCH_ONLY
     )
     tried = {name for each in fields for name in features.features_of(Problem(**each))}
-    assert tried == KNOWN - {"deterministic"}  # which every backward is also tried with
+    # Every backward is also tried as deterministic. The others need a trial once a kernel has them.
+    assert tried == KNOWN - {"deterministic"} - features.INFERENCE
+    for name in (*KERNELS, "neuron"):
+        assert not any(each.features & features.INFERENCE for each in declaration(name))
 
 
 @pytest.mark.parametrize("name", KERNELS)

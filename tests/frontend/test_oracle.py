@@ -67,4 +67,5 @@ def test_one_key_too_many_is_noticed():
 
 def test_case_names_are_unique():
     names = [c.name for c in catalog.SMALL + catalog.STANDARD + catalog.LARGE + catalog.WIDE]
+    names += [c.name for c in catalog.PATTERNED]
     assert len(set(names)) == len(names)

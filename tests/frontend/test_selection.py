@@ -65,7 +65,7 @@ def chosen(q=X, v=X, **options):
         ("cuda", (9, 0), None, "sm90 triton tiled"),
         ("cuda", (8, 6), None, "sm80 triton tiled"),
         ("cuda", (10, 0), None, "sm80 triton tiled"),
-        ("cuda", (7, 5), None, "tiled"),
+        ("cuda", (7, 5), None, "aten tiled"),
         ("cuda", (9, 4), "7.0", "hip triton tiled"),
         ("xla", None, None, "neuron tiled"),
         ("mps", None, None, "tiled"),

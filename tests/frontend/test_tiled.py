@@ -29,7 +29,9 @@ def small_tiles(request, monkeypatch):
     monkeypatch.setattr(layout, "is_readable", lambda _: request.param == "skipping")
 
 
-@pytest.mark.parametrize("case", catalog.SMALL, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", catalog.SMALL + catalog.SMALL_PATTERNED, ids=lambda case: case.name
+)
 def test_many_tiles(small_tiles, case):
     check_case(
         case.but(

@@ -57,7 +57,27 @@ struct Query {
     return x.offset(sequence, keys.start + column, head / problem.group());
   }
   int64_t statistic() const { return problem.statistic_index(sequence, head, queries.start + row); }
-  Interval visible() const { return make_band(problem, queries.length, keys.length).seen_by(row); }
+  Interval visible() const {
+    return make_band(problem, queries.length, keys.length, true).seen_by(row);
+  }
+  bool mask_keeps(int column) const {
+    constexpr int kCell = CellMask::kCell;
+    const CellMask& mask = problem.mask;
+    const int plane = sequence % mask.batch * mask.heads + head % mask.heads;
+    const int cell_row = plane * ceil_div(problem.queries.rows, kCell) + row / kCell;
+    const int code = mask.cells[cell_row * ceil_div(problem.keys.rows, kCell) + column / kCell];
+    if (code < CellMask::kPartial) return code == CellMask::kFull;
+    if (mask.bitmaps) {
+      const uint32_t* words = mask.bitmaps + (code * 2 * kCell + row % kCell) * 2;
+      return words[column % kCell / 32] >> column % 32 & 1;
+    }
+    const int32_t* ends =
+        mask.intervals + (plane * problem.keys.rows + column) * mask.interval_count * 2;
+    for (int i = 0; i < mask.interval_count; ++i) {
+      if (ends[2 * i] <= row && row < ends[2 * i + 1]) return true;
+    }
+    return false;
+  }
   float read(const HeadTensor& x, int64_t index) const {
     return load(x.data, problem.types.q, index);
   }
@@ -92,6 +112,7 @@ struct Query {
             problem.keys.segment_ids[sequence * problem.keys.rows + column]) {
       score = -INFINITY;
     }
+    if (problem.mask.cells && !mask_keeps(column)) score = -INFINITY;
     return {score, derivative};
   }
 

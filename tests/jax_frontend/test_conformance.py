@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from conformance.catalog import LARGE, SMALL, STANDARD, WIDE
+from conformance.catalog import LARGE, SMALL, SMALL_PATTERNED, STANDARD, WIDE
 
 from flash_attn._verify import cases, oracle
 from flash_attn.backends import selection
@@ -16,6 +16,7 @@ from flash_attn.jax._api.arguments import rng_state
 from flash_attn.jax._backends.operands import _PROBLEM_ARRAYS
 from flash_attn.jax._backends.problem import Problem
 from flash_attn.jax._transforms.autodiff import attend
+from flash_attn.masks import Mask
 
 from .support import normals, to_jax, to_torch, torch_rng_state, verify, with_gradients
 
@@ -55,6 +56,7 @@ def jax_problem(case, problem, key):
         softcap=case.softcap,
         dropout_p=case.dropout_p,
         deterministic=case.deterministic,
+        attention_chunk=case.chunk,
         rng_state=rng_state(key) if case.dropout_p else None,
         dropout_origin=jnp.array(case.offsets, jnp.int32) if case.dropout_p else None,
         **{name: to_jax(x) for name, x in arrays.items()},
@@ -68,6 +70,10 @@ def call(case, q, k, v, problem, key, backend):
     shared = (case.dropout_p, case.scale, case.causal, case.window, case.softcap, slopes)
     options = {"deterministic": case.deterministic, "learnable_sink": problem.sink}
     options |= {"return_lse": True, "backend": backend, "dropout_rng": key}
+    options["attention_chunk"] = case.chunk
+    if case.mask:
+        stored = problem.mask_cells, problem.mask_bitmaps, problem.mask_intervals
+        options["mask"] = Mask(*stored, q.shape[1], k.shape[1])
     if case.packed:
         starts = (problem.cu_seqlens_q, problem.cu_seqlens_k)
         return flash_attn_varlen_func(q, k, v, *starts, 1, 1, *shared, **options)
@@ -108,13 +114,19 @@ def test_small(case, jax_backend):
     check(case, jax_backend)
 
 
+@each([case for case in SMALL_PATTERNED if "blocks48" not in case.name])
+@pytest.mark.parametrize("backend", ["unfused", "host"])
+def test_patterned(case, backend, host_kernels):
+    check(case, backend)
+
+
 @each([case for case in WIDE if "combined" in case.name or case.name == "d320"])
 def test_wide_calls_are_unfused_by_default(case):
     check(case, None)
 
 
 @pytest.mark.gpu
-@each(STANDARD, LARGE)
+@each(STANDARD, LARGE, SMALL_PATTERNED)
 def test_fused_equals_pytorch(case):
     case, inputs, results = check(case, "fused", "cuda")
     name = selection.order(inputs.q.device)[0]

@@ -12,6 +12,7 @@ from flash_attn.jax._backends.problem import Problem
 X = jnp.zeros((1, 4, 1, 8), jnp.bfloat16)
 # Set exactly when a classified field is, or never seen by a backend.
 COMPANIONS = {"segment_ids_k", "dropout_p", "dropout_origin", "checkpoint_name"}
+COMPANIONS |= {"mask_bitmaps", "mask_intervals"}
 
 
 @pytest.mark.parametrize("field", dataclasses.fields(Problem), ids=lambda field: field.name)

@@ -178,18 +178,19 @@ def test_amd_kernels_check_themselves_inside_a_trace(host_backend, fault):
     backend = OnTheHost("host", "host", "cpu")
     jax.eval_shape(lambda x: verdicts.append(selection.refusal(backend, x, x, x, Problem())), ONE)
     if fault:
-        assert f"is wrong for float16 at head sizes (64, 64), in a {fault} call" in verdicts[0]
+        assert f"is wrong for float16 at head sizes (32, 32), in a {fault} call" in verdicts[0]
     else:
         assert verdicts == [None]
 
 
 @pytest.mark.parametrize(
-    ("capability", "name"), [("8.0", "sm80"), ("9.0", "sm90"), ("12.0", "sm80")]
+    ("capability", "names"),
+    [("8.0", "sm80"), ("9.0", "sm90"), ("10.0", "cudnn sm80"), ("12.0", "sm80")],
 )
-def test_each_nvidia_gpu_tries_its_own_kernels(monkeypatch, capability, name):
+def test_each_nvidia_gpu_tries_its_own_kernels(monkeypatch, capability, names):
     gpu = SimpleNamespace(compute_capability=capability)
     monkeypatch.setattr(selection, "local_devices", lambda platform: [gpu] * (platform == "cuda"))
-    assert selection.candidates(None, "backend") == [name]
+    assert selection.candidates(None, "backend") == names.split()
 
 
 def test_sm80_asks_the_handlers_for_its_kernels(host_backend):

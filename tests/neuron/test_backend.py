@@ -55,7 +55,7 @@ def test_refusals_name_their_cause(launches, monkeypatch):
 )
 def test_sizes_that_cannot_compile_are_refused_by_name(q_shape, k_shape, bias_shape, cause):
     q, k = (unknown(*shape, 128) for shape in (q_shape, k_shape))
-    refusal = neuron.length_refusal(q, k, Problem(1.0, bias=bias_shape and unknown(*bias_shape)))
+    refusal = neuron.length_refusal(q, k, k, Problem(1.0, bias=bias_shape and unknown(*bias_shape)))
     assert cause in refusal if cause else refusal is None
 
 
@@ -64,7 +64,7 @@ def test_short_packed_sequences_are_refused_only_if_one_could_take_too_many_step
     sequences, refused
 ):
     x = unknown(16 * sequences, 1, 32)
-    refusal = neuron.length_refusal(x, x, packed_problem([16] * sequences))
+    refusal = neuron.length_refusal(x, x, x, packed_problem([16] * sequences))
     assert "steps for one head" in refusal if refused else refusal is None
 
 
@@ -72,7 +72,7 @@ def test_sequences_that_share_a_cache_each_count_its_keys():
     q, cache = unknown(2**16, 1, 32), unknown(1, 3 * 2**19, 1, 32)
     rows = unknown(2**15, dtype=torch.int32)
     problem = packed_problem([2] * 2**15, cache_batch_idx=rows)._replace(cu_seqlens_k=None)
-    assert "steps for one head" in neuron.length_refusal(q, cache, problem)
+    assert "steps for one head" in neuron.length_refusal(q, cache, cache, problem)
 
 
 @pytest.mark.parametrize("rate", [2**-16, 0.3, 0.999])

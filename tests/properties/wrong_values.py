@@ -6,6 +6,7 @@ import numpy
 import torch
 from hypothesis import strategies as st
 
+from flash_attn import masks
 from flash_attn.backends.selection import NAMES
 
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -44,6 +45,11 @@ _NEGATIVE = st.floats(max_value=0, exclude_max=True).filter(bool)
 _MISPLACED = st.sampled_from([True, numpy.True_, torch.tensor(True), (-1, -1), torch.ones(4)])
 _NOT_A_FLAG = st.sampled_from([0.125, -1, 2, math.nan, (-1, -1), [True], torch.ones(4)])
 _NOT_AN_INTEGER = st.sampled_from([0.5, 2.0, math.inf, "1", (1,), True, torch.tensor(1.0)])
+_WRONG_MASKS = [
+    masks.from_dense(torch.ones(shape, dtype=torch.bool))
+    for shape in ((3, 4, 6, 6), (2, 2, 6, 6), (1, 6), (6, 7))
+]
+_WRONG_MASKS.append(masks.from_dense(torch.ones(6, 6, dtype=torch.bool)).to("meta"))
 
 _OPTIONS = {
     "dropout_p": _NOT_FINITE | _NEGATIVE | st.floats(min_value=1) | _MISPLACED,
@@ -56,6 +62,8 @@ _OPTIONS = {
         st.sampled_from([None, (1,), torch.ones(2), torch.tensor(3), torch.tensor([1, 2, 3])]),
     ),
     "num_splits": st.integers(max_value=-1) | st.integers(min_value=129) | _NOT_AN_INTEGER,
+    "attention_chunk": st.integers(max_value=-1) | _NOT_AN_INTEGER,
+    "mask": st.sampled_from([torch.ones(2, 4, 6, 6).bool(), False, *_WRONG_MASKS]),
     "backend": st.sampled_from([0, False, NAMES, "TILED", "cuda"]),
     **dict.fromkeys(("causal", "deterministic", "rotary_interleaved"), _NOT_A_FLAG),
     **dict.fromkeys(("return_lse", "return_attn_probs", "return_softmax_lse"), _NOT_A_FLAG),

@@ -183,6 +183,45 @@ def drafts(rng, space):
     return Serving(scenario, layouts | _layouts(rng, ("tree_mask", "rotary_positions")))
 
 
+def masked(rng, space):
+    case, layouts, _ = dense(rng, space)
+    kind = rng.choice(("dense", "intervals", "blocks64", f"blocks{rng.randint(7, 150)}"))
+    case = case.but(mask=rng.choice("b1") + rng.choice("h1"), mask_kind=kind)
+    if space.few_variants:
+        return Training(_without_transforms(case).but(bias=None, dropout_p=0.0), layouts)
+    return Training(case.but(chunk=_sometimes(rng, _length(rng, space)) or 0), layouts)
+
+
+def chunked(rng, space):
+    trial = rng.choice((dense, used_varlen, stacked, cache, paged_varlen, mixed_cache))(rng, space)
+    chunk = max(_length(rng, space), 1)
+    if isinstance(trial, Serving):
+        options = trial.scenario.options | {"attention_chunk": chunk}
+        return trial._replace(scenario=dataclasses.replace(trial.scenario, options=options))
+    case = trial.case.but(chunk=chunk)
+    if space.few_variants:
+        case = _without_transforms(case).but(bias=None, dropout_p=0.0)
+    return trial._replace(case=case)
+
+
+def inference(rng, space):
+    """Latent, sparse and FP8 caches."""
+    scenario, layouts, _ = rng.choice((cache, mixed_cache))(rng, space)
+    changes = {"qv": _coin(rng), "fp8": rng.choice(("", "kv", "kv", "qkv"))}
+    if changes["fp8"] == "qkv":
+        changes |= {"rotary_dim": 0, "positions": False}
+    if _sometimes(rng, True, odds=3):
+        head_dim, value_dim = rng.choice(((576, 512), (512, 512), (336, 272), (40, 19)))
+        changes |= {"head_dim": head_dim, "value_dim": value_dim, "latent": True, "qv": False}
+        changes |= {"rotary_dim": 0, "positions": False}
+        layouts = {name: x for name, x in layouts.items() if not name.endswith("_cache")}
+    if _sometimes(rng, True, odds=3):
+        options = scenario.options | {"causal": False, "window_size": (-1, -1)}
+        changes |= {"chosen": _length(rng, space), "leftpad": None, "alibi": False}
+        changes["options"] = options
+    return Serving(dataclasses.replace(scenario, **changes), layouts)
+
+
 TRAINING, SERVING = (dense, varlen, stacked), (cache, paged_varlen)
 KINDS = TRAINING + SERVING
 ENGINES = (mixed_cache, drafts, used_varlen)

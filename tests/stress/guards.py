@@ -9,6 +9,7 @@ import torch
 from conformance.checks import load
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from flash_attn._problem import is_latent
 from flash_attn.backends import selection
 
 GUARD_BYTES = 1 << 16
@@ -113,6 +114,8 @@ class _Pass(TorchDispatchMode):
 
 
 class _Guarded:
+    attend = differentiate = None  # so that results lie between guards too
+
     def __init__(self, backend, failing_allocation):
         self._backend, self._failing_allocation = backend, failing_allocation
         self._allocations = 0
@@ -129,7 +132,9 @@ class _Guarded:
 
     def forward(self, *arguments):
         guards = _Pass(self._count_allocation)
-        moved = map(guards.move, ("q", "k", "v", "problem"), arguments)
+        moved = [*map(guards.move, ("q", "k", "v", "problem"), arguments)]
+        if is_latent(*arguments[1:3]):
+            moved[2] = moved[1][..., : arguments[2].shape[-1]]
         results = guards.move_results(out=arguments[4], lse=arguments[5])
         guards.run(self._backend.forward, *moved, *results)
 
@@ -141,11 +146,15 @@ class _Guarded:
 
     def _append_and_attend(self, q, k_cache, v_cache, update, problem, out, lse):
         guards = _Pass(self._count_allocation)
+        keys = guards.move("k_cache", k_cache, writable=True)
+        values = keys[..., : v_cache.shape[-1]]
+        if not is_latent(k_cache, v_cache):
+            values = guards.move("v_cache", v_cache, writable=True)
         guards.run(
             self._backend.append_and_attend,
             guards.move("q", q),
-            guards.move("k_cache", k_cache, writable=True),
-            guards.move("v_cache", v_cache, writable=True),
+            keys,
+            values,
             guards.move("update", update),
             guards.move("problem", problem),
             *guards.move_results(out=out, lse=lse),

@@ -3,7 +3,7 @@
 import pytest
 
 from .corruption import check_corrupt_cache_indices, check_corrupt_mixes, check_corrupt_offsets
-from .draws import ENGINES
+from .draws import ENGINES, chunked, inference, masked
 from .trials import check_random_calls
 
 
@@ -16,6 +16,23 @@ def test_random_calls(backend, device, times, seed):
 def test_random_calls_of_engines(backend, device, times):
     count = 6 if backend == "triton" else times(90, 15)  # which compiles for most of them
     check_random_calls(backend, device, count, kinds=ENGINES)
+
+
+@pytest.mark.needs("mask")
+def test_random_calls_with_masks(backend, device, times):
+    check_random_calls(backend, device, times(100, 15), kinds=(masked,))
+
+
+@pytest.mark.needs("attention_chunk")
+def test_random_calls_with_chunks(backend, device, times):
+    count = 6 if backend == "triton" else times(100, 15)
+    check_random_calls(backend, device, count, kinds=(chunked,))
+
+
+@pytest.mark.variant
+@pytest.mark.needs("inference")
+def test_random_calls_of_latent_sparse_and_fp8_caches(backend, device, times):
+    check_random_calls(backend, device, times(100, 20), kinds=(inference,))
 
 
 def test_corrupt_offsets(backend, device, times):

@@ -8,7 +8,7 @@ from serving import calls
 from torch.utils._pytree import tree_map_only
 
 import flash_attn
-from flash_attn._problem import lse_dtype
+from flash_attn._problem import FP8, lse_dtype, result_dtype
 from flash_attn._verify import cases, oracle
 from flash_attn._verify.oracle import Results
 from flash_attn.backends import selection
@@ -82,9 +82,9 @@ def _misses(results, q, k, v, problem, dout, dlse):
     misses = {}
     for name, error, allowed in oracle.compare(results, q, k, v, problem, dout, dlse):
         if not error <= allowed:
-            exact = getattr(oracle.reference(q, k, v, problem, dout, dlse), name)
+            exact = getattr(oracle.reference(q, k, v, problem, dout, dlse), name.split("'")[0])
             if is_tiny(exact, q, k, v, problem):
-                allowed += _roundings(name, exact, q.dtype)
+                allowed += _roundings(name, exact, result_dtype(q.dtype))
         if not error <= allowed:
             misses[name] = f"{name} is off by {error:.3g} > {allowed:.3g}"
     return misses
@@ -154,10 +154,8 @@ def _check_serving(trial, backend, device):
         q, starts, results = _call_varlen(call, trial.packed_queries, backend)
         problem = problem._replace(cu_seqlens_q=starts)
     calls.assert_same(call["v_cache"], expected["v_cache"])
-    rounding = 4 * torch.finfo(q.dtype).eps * ("rotary_cos" in call)
-    torch.testing.assert_close(
-        call["k_cache"], expected["k_cache"], rtol=rounding, atol=rounding, equal_nan=True
-    )
+    rounding = torch.finfo(FP8).eps if trial.scenario.fp8 else 4 * torch.finfo(q.dtype).eps
+    calls.assert_same(call["k_cache"], expected["k_cache"], rounding * ("rotary_cos" in call))
     judge(Results(*results), q, call["k_cache"], call["v_cache"], problem)
 
 

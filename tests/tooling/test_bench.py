@@ -276,8 +276,8 @@ def test_a_refused_backend_is_a_failure(in_this_process, capsys):
 @pytest.mark.parametrize(
     ("arguments", "count"),
     [
-        ("", 141),
-        ("--pass decode", 28),
+        ("", 169),
+        ("--pass decode", 38),
         ("^d128 bias --pass fwd", 13),
         ("awkward", 26),
         ("^serve --measure rested", 16),

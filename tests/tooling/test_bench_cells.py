@@ -3,13 +3,14 @@
 import csv
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 import flash_attn
 from flash_attn._cli.main import main
-from flash_attn.bench import cells, measure, pairs, random_cells, report, runner
+from flash_attn.bench import cells, mask_rules, measure, pairs, random_cells, report, runner
 from flash_attn.bench.cell import Cell, floor_us
 from flash_attn.bench.plot import write_plot
 from flash_attn.bench.results import NEIGHBOUR, OURS, Machine, Result, Run, Settings
@@ -47,7 +48,16 @@ def shrunk(cell):
 
 def test_the_work_of_each_survey_cell_gives_its_recorded_floor():
     survey = cells.survey_cells()
-    assert Counter(c.score_group for c in survey) == {"serve": 16, "model": 36, "model-fp32": 2}
+    assert Counter(c.score_group for c in survey) == {
+        "serve": 16,
+        "model": 36,
+        "model-fp32": 2,
+        "mask": 10,
+        "wide-mla": 4,
+        "wide-d512": 5,
+        "kv8": 3,
+        "fp8": 4,
+    }
     for cell, row in zip(survey, cells.table("h100_survey.csv"), strict=True):
         in_bf16 = replace(cell, dtype="bfloat16")
         assert floor_us(in_bf16) == pytest.approx(float(row["floor_us"]), rel=0.006), cell.name
@@ -56,7 +66,7 @@ def test_the_work_of_each_survey_cell_gives_its_recorded_floor():
 def test_the_survey_is_scored_apart_and_as_a_whole(tmp_path):
     """Half of the best peers ran, and their times say nothing of the other records' drift."""
     results = []
-    for number, cell in enumerate(cells.survey_cells()):
+    for number, cell in enumerate(c for c in cells.survey_cells() if c.surveyed_us):
         ((peer, time),) = cell.surveyed_us.items()
         times = {OURS: time, peer: 2 * time} if number % 2 else {OURS: time / 2}
         results.append(Result(cell, "rested", "sm90", times))
@@ -66,6 +76,11 @@ def test_the_survey_is_scored_apart_and_as_a_whole(tmp_path):
         ["serve", "16", "of", "16", "2.000"],
         ["model", "36", "of", "36", "2.000"],
         ["model-fp32", "2", "of", "2", "2.000"],
+        ["mask", "10", "of", "10", "2.000"],
+        ["wide-mla", "4", "of", "4", "2.000"],
+        ["wide-d512", "4", "of", "4", "2.000"],
+        ["kv8", "3", "of", "3", "2.000"],
+        ["fp8", "4", "of", "4", "2.000"],
     ]
     write_plot(run, tmp_path / "sm90.png")
     assert (tmp_path / "sm90.png").stat().st_size
@@ -83,6 +98,13 @@ MODELS = {
 }
 
 
+MODELS |= {
+    cell.name: replace(cell, head_dim_v=8, chosen=min(cell.chosen, 5))
+    for cell in cells.gpu_cells()
+    if cell.name in ("wide-mla-h16", "wide-sparse-prefill", "kv8-draft4", "fp8-llama-8k")
+}
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_each_kind_of_model_cell_is_verified_and_timed(name):
     result = measure.measure(shrunk(MODELS[name]), "rested", ON_CPU)
@@ -97,6 +119,7 @@ def test_each_kind_of_model_cell_is_verified_and_timed(name):
         ({"extra": "softcap"}, "softcap"),
         ({"extra": "padding", "cache_lengths": (24, 9, 20)}, "bias"),
         ({"extra": "bias-bool"}, "bias"),
+        ({"extra": "mask-causal"}, "mask"),
     ],
     ids=str,
 )
@@ -110,6 +133,22 @@ def test_a_call_that_ignores_an_option_is_not_timed(monkeypatch, changes, droppe
     assert (
         "is off by" in measure.measure(replace(SMALL, **changes), "rested", ON_CPU).failures[OURS]
     )
+
+
+@pytest.mark.parametrize("name", mask_rules.RULES)
+def test_a_mask_rule_keeps_as_many_keys_as_it_counts(name):
+    rule, keys = mask_rules.RULES[name], torch.arange(16384)
+    counted = [rule.seen(query, len(keys)) for query in range(0, len(keys), 211)]
+    assert rule.keeps(keys[::211, None], keys).sum(1).tolist() == counted
+
+
+def test_flex_attention_is_a_peer_in_the_mask_cells_alone(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    cell = replace(SMALL, seqlen_q=256, seqlen_k=256, kv_heads=4, extra="mask-blocks128")
+    settings = replace(ON_CPU, peers=("sdpa", "flex"))
+    for extra, peer in ((cell.extra, "flex"), ("", "sdpa")):
+        result = measure.measure(replace(cell, extra=extra), "rested", settings)
+        assert result.failures == {} and result.times_us.keys() == {OURS, peer}
 
 
 def test_a_wrong_bias_gradient_is_not_timed(monkeypatch):

@@ -20,7 +20,7 @@ def test_a_row_of_other_types(tmp_path, monkeypatch, types, complaint):
     monkeypatch.setitem(kernel_table.ELEMENTS, "fp32", ("float32", "kFloat32"))
     row = replace(decode_kernels.KERNELS[0], types=types)
     monkeypatch.setattr(decode_kernels, "KERNELS", (row,))
-    *_, source = cuda_units.generate(tmp_path, ["sm_80"], [], "")
+    *_, source = cuda_units.generate(tmp_path, ["sm_80"], [], "decode")
     nvcc = compilers.find_nvcc(("sm_80",), compilers.find_host_compiler()).path
     flags = ["-std=c++20", "--expt-relaxed-constexpr", "-arch=sm_80", f"-I{cmake.SOURCE}/csrc"]
     command = [nvcc, *flags, "--ptx", source, "-o", tmp_path / "kernel.ptx"]

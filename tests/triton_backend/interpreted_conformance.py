@@ -7,6 +7,7 @@ from conformance import catalog, checks
 from conformance import test_large_scores as large_scores
 from distributed_attention import test_accumulate
 from frontend import test_merge
+from masking import test_calls
 
 from flash_attn import flash_attn_func
 from flash_attn._torch import merge
@@ -35,6 +36,7 @@ BY_NAME = {case.name: case for case in catalog.STANDARD}
 SMALL_BY_NAME = {case.name: case for case in catalog.SMALL}
 CASES = [
     *catalog.SMALL,
+    *catalog.SMALL_PATTERNED,
     *(BY_NAME[name] for name in sorted(FROM_STANDARD)),
     SMALL_BY_NAME["all-options"].but(name="all-options-fp32", batch=1, dtype=torch.float32),
     SMALL_BY_NAME["softcap"].but(name="softcap-huge-fp32", softcap=1e4, dtype=torch.float32),
@@ -99,6 +101,23 @@ def test_laps_are_right_and_change_no_short_sequence(monkeypatch):
     monkeypatch.setattr(_forward, "_LAP_KEYS", tl.constexpr(64))
     lse = checks.check_case(interpretable(case), "triton", backward=False).lse
     assert torch.equal(lse[:, :3], without.lse[:, :3])
+
+
+def test_masks(monkeypatch):
+    test_calls.test_what_takes_no_part_gives_zeros("triton", "cpu")
+    test_calls.test_empty_cells_are_skipped("triton", "cpu")
+    test_calls.test_large_scores_have_the_gradients_of_a_bool_bias("triton", "cpu")
+    test_calls.test_a_bad_block_index_spoils_its_own_rows("triton", "cpu", monkeypatch)
+    monkeypatch.setattr(_forward, "_MOST_KEYS_WITHOUT_LAPS", tl.constexpr(128))
+    monkeypatch.setattr(_forward, "_LAP_KEYS", tl.constexpr(64))
+    case = cases.Case("masked-laps", 3, 500, batch=1, heads=1, mask="11", mask_kind="blocks20")
+    checks.check_case(interpretable(case), "triton", backward=False)
+
+
+def test_chunks_of_caches():
+    for name, splits in zip(test_calls.CHUNKED_CACHES, (2, 0, 2, 0), strict=True):
+        test_calls.test_chunks_of_a_cache("triton", "cpu", name, splits)
+    test_calls.test_pages_before_the_chunk_may_be_gone("triton", "cpu")
 
 
 def test_the_merge_kernel(monkeypatch):

@@ -24,7 +24,7 @@ MATRIX_INSTRUCTIONS = {
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MANY = pytest.mark.cross_compile
 TRAINING = ("forward", "dq", "dkdv")
-WITHOUT_PRODUCTS = ("join", "merge", "plan")
+WITHOUT_PRODUCTS = ("join", "merge", "plan", "walk")
 
 
 def compile_ahead(*arguments):
@@ -57,6 +57,33 @@ def test_laps_and_trees_add_no_spill_to_the_steady_loop():
     for report in others:
         assert report["matrix"] == ["wgmma"], report
         assert report["steady_spills"] <= plain["steady_spills"], report
+
+
+def test_patterns_keep_the_pipelines_buffers_and_do_not_spill():
+    arguments = "sm90", "--width", "64", "--kernels", "forward", "dkdv"
+    plain = compile_ahead(*arguments)
+    for pattern in ("chunks", "bitmaps", "intervals"):
+        patterned = compile_ahead(*arguments, "--pattern", pattern)
+        for without, report in zip(plain, patterned, strict=True):
+            assert report["matrix"] == ["wgmma"] and report["shared"] == without["shared"], report
+            assert report["steady_spills"] == 0, report
+
+
+def test_latent_and_fp8_caches_compile_without_fp8_instructions():
+    for report in compile_ahead("sm80", "gfx942", "--kernels", "mla16", "kv8", "round"):
+        assert report["matrix"] == ["mma" if report["gpu"] == "sm80" else "v_mfma"], report
+        assert report.get("steady_spills", report.get("spills")) == 0, report
+
+
+def test_the_fp8_append_compiles():
+    reports = compile_ahead("sm80", "gfx942", "--kernels", "append")
+    assert [report["scratch"] for report in reports] == [0, 0]
+
+
+def test_a_latent_cache_takes_one_buffer_for_keys_and_values():
+    (report,) = compile_ahead("sm90", "--kernels", "mla128", "--tile", "64", "32", "8", "2")
+    queries_and_two_steps = (64 + 2 * 32) * 576 * 2
+    assert report["matrix"] == ["wgmma"] and report["shared"] < 1.1 * queries_and_two_steps
 
 
 def test_lifting_kernels_compile():
@@ -161,3 +188,15 @@ def test_leaner_variants_keep_the_grid():
     while variant := variant.leaner():
         loops.append((variant.rows, variant.step, variant.stages))
     assert loops == [(128, 64, 1), (128, 32, 1), (128, 16, 1)]
+
+
+def test_rotary_compiles():
+    reports = compile_ahead("sm90", "gfx942", "--kernels", "rotary", "positions")
+    assert [report["scratch"] for report in reports] == [0] * 4
+
+
+@MANY
+def test_what_completes_cudnn_compiles_for_blackwell():
+    kernels = ("delta", "search", "redo_dq", "redo_dkdv")
+    reports = compile_ahead("sm100", "--kernels", *kernels)
+    assert [bool(report["matrix"]) for report in reports] == [False, False, True, True]

@@ -16,7 +16,10 @@ FILES = [
     "interpreted_conformance.py",
     "interpreted_subnormals.py",
     "test_cache.py",
+    "test_rotary.py",
     "test_scheduling.py",
+    "test_walks.py",
+    "../aten_gpu/test_large_scores.py",
 ]
 
 
@@ -25,7 +28,7 @@ if not torch.cuda.is_available():
 
     @pytest.mark.parametrize("name", FILES)
     def test_in_the_interpreter(name):
-        command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).with_name(name))]
+        command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parent / name)]
         environment = os.environ | {"TRITON_INTERPRET": "1"}
         run = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-2000:]

@@ -187,7 +187,7 @@ def _forward(
 ) -> ForwardResults:
     scale = checks.softmax_scale(softmax_scale, q.shape[-1])
     out, lse, *signed = attend(
-        q, k, v, fields, dropout_p, scale, causal, window, softcap, deterministic=False,
+        q, k, v, fields, dropout_p, scale, causal, window, 0, softcap, deterministic=False,
         return_attn_probs=return_softmax, return_lse=not return_softmax, backend=None,
     )  # fmt: skip
     rng_state = fields["rng_state"] if "rng_state" in fields else q.new_zeros(2, dtype=torch.int64)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from flash_attn._core import checks
+from flash_attn._problem.mask import Mask
 from flash_attn._torch import arguments
 from flash_attn._torch.calls import attend, dense_fields, varlen_fields
 from flash_attn._torch.compat.stacked_autograd import STACK_DIM, stacked_attention
@@ -27,6 +28,8 @@ def flash_attn_qkvpacked_func(
     *,
     bias: Tensor | None = None,
     segment_ids: Tensor | tuple[Tensor, Tensor] | None = None,
+    mask: Mask | None = None,
+    attention_chunk: int = 0,
     learnable_sink: Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -34,11 +37,11 @@ def flash_attn_qkvpacked_func(
     """`flash_attn_func` on `qkv` of shape (B, S, 3, H, D)."""
     q, k, v = arguments.qkv(*_unstack("qkv", qkv, ("batch", "length")))
     checks.check_dense_shapes(q.shape, k.shape, v.shape)
-    fields = dense_fields(q, k, alibi_slopes, bias, segment_ids, learnable_sink)
+    fields = dense_fields(q, k, alibi_slopes, bias, segment_ids, learnable_sink, mask)
     return attend(
         q, k, v, fields, dropout_p, checks.softmax_scale(softmax_scale, q.shape[-1]), causal,
-        window_size, softcap, deterministic, return_attn_probs, return_lse, backend,
-        partial(stacked_attention, qkv),
+        window_size, attention_chunk, softcap, deterministic, return_attn_probs, return_lse,
+        backend, partial(stacked_attention, qkv),
     )  # fmt: skip
 
 
@@ -56,6 +59,8 @@ def flash_attn_kvpacked_func(
     *,
     bias: Tensor | None = None,
     segment_ids: Tensor | tuple[Tensor, Tensor] | None = None,
+    mask: Mask | None = None,
+    attention_chunk: int = 0,
     learnable_sink: Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -63,11 +68,11 @@ def flash_attn_kvpacked_func(
     """`flash_attn_func` on `kv` of shape (B, Sk, 2, Hk, D)."""
     q, k, v = arguments.qkv(q, *_unstack("kv", kv, ("batch", "length")))
     checks.check_dense_shapes(q.shape, k.shape, v.shape)
-    fields = dense_fields(q, k, alibi_slopes, bias, segment_ids, learnable_sink)
+    fields = dense_fields(q, k, alibi_slopes, bias, segment_ids, learnable_sink, mask)
     return attend(
         q, k, v, fields, dropout_p, checks.softmax_scale(softmax_scale, q.shape[-1]), causal,
-        window_size, softcap, deterministic, return_attn_probs, return_lse, backend,
-        partial(stacked_attention, kv),
+        window_size, attention_chunk, softcap, deterministic, return_attn_probs, return_lse,
+        backend, partial(stacked_attention, kv),
     )  # fmt: skip
 
 
@@ -86,6 +91,7 @@ def flash_attn_varlen_qkvpacked_func(
     *,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    attention_chunk: int = 0,
     learnable_sink: Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -98,8 +104,8 @@ def flash_attn_varlen_qkvpacked_func(
     )
     return attend(
         q, k, v, fields, dropout_p, checks.softmax_scale(softmax_scale, q.shape[-1]), causal,
-        window_size, softcap, deterministic, return_attn_probs, return_lse, backend,
-        partial(stacked_attention, qkv),
+        window_size, attention_chunk, softcap, deterministic, return_attn_probs, return_lse,
+        backend, partial(stacked_attention, qkv),
     )  # fmt: skip
 
 
@@ -121,6 +127,7 @@ def flash_attn_varlen_kvpacked_func(
     *,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    attention_chunk: int = 0,
     learnable_sink: Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -133,8 +140,8 @@ def flash_attn_varlen_kvpacked_func(
     )
     return attend(
         q, k, v, fields, dropout_p, checks.softmax_scale(softmax_scale, q.shape[-1]), causal,
-        window_size, softcap, deterministic, return_attn_probs, return_lse, backend,
-        partial(stacked_attention, kv),
+        window_size, attention_chunk, softcap, deterministic, return_attn_probs, return_lse,
+        backend, partial(stacked_attention, kv),
     )  # fmt: skip
 
 

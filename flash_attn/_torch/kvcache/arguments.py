@@ -6,33 +6,45 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from flash_attn._core import checks
+from flash_attn._problem import FP8
 from flash_attn._problem.extents import capacity
 from flash_attn._torch import arguments
-from flash_attn.backends.portable_append import Update
+from flash_attn.backends.portable_append import LONE_KEYS, Update
 
 _CACHE_LAYOUT = "(rows or pages, slots, heads, head size)"
 _NEW_LAYOUT = "(batch, new tokens, heads, head size)"
 _PACKED_LAYOUT = "(q's tokens, heads, head size)"
 
-# Reading a shape takes time, so these are read once: the batch size, the cache's rows or pages,
-# slots, heads and two head sizes, and q's tokens if they are packed.
-Sizes = tuple[int, int, int, int, int, int, int | None]
+# Reading a tensor's attributes takes time, so these are read once: the batch size, the cache's rows
+# or pages, slots, heads and two head sizes, q's tokens if they are packed, and the cache's device
+# and dtype.
+Sizes = tuple[int, int, int, int, int, int, int | None, torch.device, torch.dtype]
+
+_STRIDED, _INT32 = torch.strided, torch.int32
+_CACHE_DTYPES = arguments.FLOAT_DTYPES | {FP8}
 
 
 def sizes_of(q: Tensor, k_cache: Tensor, v_cache: Tensor, starts: Tensor | None) -> Sizes:
     """Checks the three against each other. `starts` is `cu_seqlens_q`."""
     if type(q) is not Tensor:
         arguments.check_is_tensor("q", q)
-    if not _are_ordinary(k_cache, v_cache, q):
+    device = q.device
+    # These are sure to pass `check_tensor`, which takes longer to say so.
+    if not (
+        type(k_cache) is type(v_cache) is Tensor
+        and k_cache.layout is v_cache.layout is _STRIDED
+        and k_cache.device == device == v_cache.device
+    ):
         arguments.check_tensor("k_cache", k_cache, q)
         arguments.check_tensor("v_cache", v_cache, q)
     dtype = k_cache.dtype
-    if dtype not in arguments.FLOAT_DTYPES or v_cache.dtype is not dtype:
+    if dtype not in _CACHE_DTYPES or v_cache.dtype is not dtype:
         raise TypeError(
-            "k_cache and v_cache must both be float16, bfloat16, float32 or float64, "
-            f"not {dtype} and {v_cache.dtype}"
+            "k_cache and v_cache must both be float16, bfloat16, float32 or float64, or both "
+            f"float8_e4m3fn, not {dtype} and {v_cache.dtype}"
         )
     q_shape, k_shape, v_shape = q.shape, k_cache.shape, v_cache.shape
     if starts is None and len(q_shape) == 4:
@@ -55,7 +67,7 @@ def sizes_of(q: Tensor, k_cache: Tensor, v_cache: Tensor, starts: Tensor | None)
     rows, slots, kv_heads, key_dim = k_shape
     value_dim = v_shape[3]
     checks.check_heads(heads, head_dim, kv_heads, key_dim, value_dim)
-    return batch, rows, slots, kv_heads, head_dim, value_dim, tokens
+    return batch, rows, slots, kv_heads, head_dim, value_dim, tokens, device, dtype
 
 
 def layout(
@@ -64,9 +76,10 @@ def layout(
     batch_idx: Tensor | None,
     leftpad: Tensor | None,
     table: Tensor | None,
+    needs_rows: bool,
 ) -> dict[str, Any]:
     """The fields of `Problem` that say where each sequence's slots lie."""
-    batch, rows, slots, _, _, _, _ = sizes
+    batch, rows, slots, _, _, _, _, _, _ = sizes
     fields: dict[str, Any] = {}
     if table is not None:
         if batch_idx is not None:
@@ -79,7 +92,7 @@ def layout(
             raise ValueError("k_cache has pages of 0 slots, but a page needs a slot")
     elif batch_idx is not None:
         fields["cache_batch_idx"] = arguments.per_sequence("cache_batch_idx", batch_idx, q, batch)
-    elif rows < batch:
+    elif rows < batch and needs_rows:
         raise ValueError(
             f"k_cache has {rows} rows, fewer than q's batch of {batch}; "
             "a paged cache needs block_table"
@@ -105,19 +118,35 @@ def update(
     if k is None and v is None:
         given = "rotary_cos and rotary_sin need" if positions is None else "rotary_positions needs"
         raise ValueError(f"{given} new k and v; rotate q yourself")
+    batch, rows, slots, heads, head_dim, value_dim, tokens, device, dtype = sizes
     if k is None or v is None:
-        raise ValueError("k and v must be given together")
-    if not _are_ordinary(k, v, q):
+        if k is None or value_dim > head_dim:
+            raise ValueError(LONE_KEYS)
+        if not (cos is sin is None):
+            raise ValueError(
+                "k and v must be given together with rotary_cos, which would turn V's channels "
+                "in a latent cache; rotate q and k yourself"
+            )
+        arguments.check_tensor("k", k, q)
+        values = k[..., :value_dim] if k.dim() else k
+        whole = update(
+            q, k_cache, v_cache, sizes, table, k, values, cos, sin, interleaved, positions
+        )
+        return whole._replace(v=None)
+    if not (
+        type(k) is type(v) is Tensor
+        and k.layout is v.layout is _STRIDED
+        and k.device == device == v.device
+    ):
         arguments.check_tensor("k", k, q)
         arguments.check_tensor("v", v, q)
-    batch, rows, _, heads, head_dim, value_dim, tokens = sizes
-    k_shape, v_shape = k.shape, v.shape
     if tokens is None:
-        count = k_shape[1] if len(k_shape) > 1 else 1
+        shape = k.shape
+        count = shape[1] if len(shape) > 1 else 1
         k_needed, v_needed = (batch, count, heads, head_dim), (batch, count, heads, value_dim)
-        if k_shape != k_needed or v_shape != v_needed:
-            checks.check_shape("k", k_shape, k_needed, _NEW_LAYOUT)
-            checks.check_shape("v", v_shape, v_needed, _NEW_LAYOUT)
+        if shape != k_needed or v.shape != v_needed:
+            checks.check_shape("k", shape, k_needed, _NEW_LAYOUT)
+            checks.check_shape("v", v.shape, v_needed, _NEW_LAYOUT)
     else:
         count = 0  # each sequence's lies on the device
         for name, new, channels in (("k", k, head_dim), ("v", v, value_dim)):
@@ -128,28 +157,40 @@ def update(
         _check_not_expanded("v_cache", v_cache)
     if rows == 0 and batch > 0:
         raise ValueError("k_cache has no rows or pages to append to")
-    if count > (room := capacity(k_cache, table)):
+    if count > (room := slots if table is None else slots * table.shape[1]):
         holder = "the cache" if table is None else "a row of block_table"
         raise ValueError(f"k has {count} tokens, but {holder} holds only {room}")
     if cos is not None or sin is not None:
         cos, sin = _rotary_tables(q, cos, sin)
     if positions is not None:
         positions = _rotary_positions(positions, q, k, cos)
-    if not (k.dtype is v.dtype is k_cache.dtype):
-        k, v = typed_like_cache("k", k, k_cache), typed_like_cache("v", v, k_cache)
+    if dtype is FP8:
+        k, v = _typed("k", k, q.dtype, "q's"), _typed("v", v, q.dtype, "q's")
+    elif not (k.dtype is v.dtype is dtype):
+        k, v = _typed("k", k, dtype), _typed("v", v, dtype)
     interleaved = interleaved is True or checks.flag("rotary_interleaved", interleaved)
-    return Update(k, v, cos, sin, interleaved, positions)
+    parts = k, v, cos, sin, interleaved, positions
+    return Update(*parts) if is_dynamo_compiling() else tuple.__new__(Update, parts)
 
 
 def ends(
     cache_seqlens: Any,
     q: Tensor,
-    batch: int,
+    sizes: Sizes,
     k_cache: Tensor,
     table: Tensor | None,
     new: Update | None,
 ) -> Tensor | None:
     """`cache_seqlens` as `Problem.seqused_k`."""
+    batch, _, _, _, _, _, _, device, _ = sizes
+    if (
+        type(cache_seqlens) is Tensor
+        and cache_seqlens.dtype is _INT32
+        and cache_seqlens.layout is _STRIDED
+        and cache_seqlens.device == device
+        and cache_seqlens.shape == (batch,)
+    ):
+        return cache_seqlens.contiguous()
     if isinstance(cache_seqlens, Tensor):
         return arguments.per_sequence("cache_seqlens", cache_seqlens, q, batch)
     if cache_seqlens is None:
@@ -188,22 +229,50 @@ def tree(mask: Tensor, q: Tensor) -> Tensor:
     return trees.contiguous()
 
 
-def typed_like_cache(name: str, tensor: Tensor, cache: Tensor) -> Tensor:
-    if tensor.dtype is cache.dtype:
+def chosen_keys(
+    value: Tensor, q: Tensor, fields: dict[str, Any], lower: int | None, upper: int | None
+) -> Tensor:
+    """`indices` as `Problem` has them."""
+    others = {
+        "causal or window_size": lower is not None or upper is not None,
+        "attention_chunk": bool(fields.get("attention_chunk")),
+        "tree_mask": "tree_mask" in fields,
+        "cache_leftpad": "leftpad_k" in fields,
+        "alibi_slopes": "alibi_slopes" in fields,
+    }
+    for name, is_given in others.items():
+        if is_given:
+            raise ValueError(
+                f"indices cannot be combined with {name}, since chosen keys have no positions; "
+                "put -1 in place of the keys to hide"
+            )
+    value = arguments.indices("indices", value, q)
+    arguments.match_sizes(value, q, q.dim() - 2)
+    meaning = "(batch, queries, keys)" if q.dim() == 4 else "(tokens, keys)"
+    count = value.shape[-1] if value.dim() else 1
+    checks.check_shape("indices", value.shape, (*q.shape[:-2], count), meaning)
+    return value
+
+
+def query(q: Tensor, cache_dtype: torch.dtype) -> Tensor:
+    """A q whose dtype is not the cache's."""
+    if cache_dtype is not FP8:
+        return _typed("q", q, cache_dtype)
+    if q.dtype not in arguments.FLOAT_DTYPES:
+        raise TypeError(
+            f"q must be float16, bfloat16, float32, float64 or float8_e4m3fn, not {q.dtype}"
+        )
+    return arguments.after_autocast(q)
+
+
+def _typed(name: str, tensor: Tensor, dtype: torch.dtype, whose: str = "the cache's") -> Tensor:
+    if tensor.dtype is dtype:
         return tensor
     # Autocast cannot cast the cache, which is written in place, so the cache's dtype wins.
-    if tensor.is_floating_point() and torch.is_autocast_enabled(tensor.device.type):
-        return tensor.to(cache.dtype)
-    raise TypeError(f"{name} is {tensor.dtype}, but must have the cache's dtype, {cache.dtype}")
-
-
-def _are_ordinary(k: Tensor, v: Tensor, q: Tensor) -> bool:
-    """Whether both are sure to pass `arguments.check_tensor`, which takes longer to say so."""
-    return (
-        type(k) is type(v) is Tensor
-        and k.layout is v.layout is torch.strided
-        and k.device == v.device == q.device
-    )
+    castable = tensor.dtype in arguments.FLOAT_DTYPES and dtype is not FP8
+    if castable and torch.is_autocast_enabled(tensor.device.type):
+        return tensor.to(dtype)
+    raise TypeError(f"{name} is {tensor.dtype}, but must have {whose} dtype, {dtype}")
 
 
 def _rotary_positions(positions: Tensor, q: Tensor, k: Tensor, cos: Tensor | None) -> Tensor:
@@ -226,9 +295,11 @@ def _rotary_tables(q: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[T
         raise ValueError("rotary_cos and rotary_sin must be given together")
     arguments.check_tensor("rotary_cos", cos, q)
     arguments.check_tensor("rotary_sin", sin, q)
+    if q.dtype is FP8:
+        raise TypeError("rotary_cos cannot turn a float8_e4m3fn q and k; pass them in 16 bits")
     if cos.dtype not in (q.dtype, torch.float32) or sin.dtype is not cos.dtype:
         raise TypeError(
-            f"rotary_cos and rotary_sin must both be {q.dtype} like the cache, or both float32, "
+            f"rotary_cos and rotary_sin must both be {q.dtype} like q, or both float32, "
             f"not {cos.dtype} and {sin.dtype}"
         )
     if cos.dim() != 2 or cos.shape[0] == 0 or not 0 < 2 * cos.shape[1] <= q.shape[-1]:

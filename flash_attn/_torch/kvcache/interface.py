@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from flash_attn._core import checks
-from flash_attn._problem import Problem
-from flash_attn._torch import arguments, in_place
+from flash_attn._problem import Problem, plain
+from flash_attn._torch import arguments, calls, in_place
 from flash_attn._torch.kvcache import arguments as cache_arguments
 from flash_attn._torch.kvcache.operator import attend
 from flash_attn.backends import selection
@@ -40,7 +40,13 @@ def flash_attn_with_kvcache(
     rotary_positions: Tensor | None = None,
     tree_mask: Tensor | None = None,
     out: Tensor | None = None,
+    attention_chunk: int = 0,
     learnable_sink: Tensor | None = None,
+    indices: Tensor | None = None,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     backend: str | None = None,
 ) -> Any:
     """Appends `k` and `v` to a cache in place, and attends to it. There is no backward.
@@ -48,12 +54,15 @@ def flash_attn_with_kvcache(
     Args:
         q: (B, Sq, H, D), or (T, H, D) with `cu_seqlens_q`.
         k_cache: (rows, slots, Hk, D), or (pages, page size, Hk, D) with `block_table`.
-        v_cache: Like k_cache, with head size Dv. Unused slots of both may hold anything.
+        v_cache: Like k_cache, with head size Dv. Unused slots of both may hold anything. It may be
+            `k_cache[..., :Dv]`, which is then read once. Both may be float8_e4m3fn.
         k: (B, Sn, Hk, D) new keys, written to the slots from `cache_seqlens` on.
-        v: (B, Sn, Hk, Dv) new values.
+            For an FP8 cache they have q's dtype, and are divided by `k_descale` and saturated.
+        v: (B, Sn, Hk, Dv) new values. It may be None if v_cache is a view of k_cache.
+            An append to such a cache in FP8 needs equal `k_descale` and `v_descale`.
         rotary_cos: (positions, R / 2). Rotates the first R channels of q and k. New key t is at
-            position cache_seqlens + t. So is query t if the call is causal or has a window;
-            otherwise every query is at cache_seqlens.
+            position cache_seqlens + t. So is query t if the call is causal or has a window,
+            chunks or `indices`; otherwise every query is at cache_seqlens.
         rotary_sin: Like rotary_cos.
         cache_seqlens: An integer or (B): the slots in use before the append. It is not advanced.
             None means all of them.
@@ -71,6 +80,9 @@ def flash_attn_with_kvcache(
         tree_mask: Bool (Sq, Sq) or (B, Sq, Sq), for Sq up to 64. Of the last Sq keys, a query sees
             only those that its row keeps. Not with `cu_seqlens_q`.
         out: Is overwritten with the result and returned. Not with gradients.
+        indices: (B, Sq, n), or (T, n) if packed: each token's own keys, as slots of the whole cache
+            (row or page * slots + slot). -1 is none. `cache_seqlens` and the tables then concern
+            only the append. Not with other masks or ALiBi.
 
     The other arguments are those of `flash_attn_func`.
 
@@ -78,11 +90,16 @@ def flash_attn_with_kvcache(
         `out` of shape (B, Sq, H, Dv) or (T, H, Dv), alone or with the LSE.
     """
     sizes = cache_arguments.sizes_of(q, k_cache, v_cache, cu_seqlens_q)
-    batch, rows, _, _, head_dim, value_dim, _ = sizes
-    if q.dtype is not k_cache.dtype:
-        q = cache_arguments.typed_like_cache("q", q, k_cache)
-    fields = cache_arguments.layout(q, sizes, cache_batch_idx, cache_leftpad, block_table)
+    batch, rows, _, _, head_dim, value_dim, _, _, dtype = sizes
+    if q.dtype is not dtype:
+        q = cache_arguments.query(q, dtype)
     # A decode step's time is the host's, so an option at its default costs no function call.
+    fields: dict[str, Any] = {}
+    if not (cache_batch_idx is cache_leftpad is block_table is None and rows >= batch):
+        needs_rows = indices is None or k is not None
+        fields = cache_arguments.layout(
+            q, sizes, cache_batch_idx, cache_leftpad, block_table, needs_rows
+        )
     update = None
     if not (k is v is rotary_cos is rotary_sin is rotary_positions is None):
         update = cache_arguments.update(
@@ -104,14 +121,22 @@ def flash_attn_with_kvcache(
         fields["tree_mask"] = cache_arguments.tree(tree_mask, q)
     if alibi_slopes is not None:
         fields["alibi_slopes"] = arguments.alibi_slopes(alibi_slopes, q, batch)
-    if learnable_sink is not None:
-        fields["sink"] = arguments.sink(learnable_sink, q)
+    floats: tuple[Tensor | None, ...] = ()
+    if not (learnable_sink is qv is q_descale is k_descale is v_descale is None):
+        floats = learnable_sink, qv, q_descale, k_descale, v_descale
+        fields.update(calls.inference_fields(q, k_cache, v_cache, batch, *floats[1:]))
+        if learnable_sink is not None:
+            fields["sink"] = arguments.sink(learnable_sink, q)
+        if qv is not None:
+            head_dim += value_dim
     if type(softcap) is not float or softcap != 0.0:
         fields["softcap"] = checks.softcap(softcap)
     if type(num_splits) is not int or num_splits != 0:
         fields["num_splits"] = checks.num_splits(num_splits)
+    if type(attention_chunk) is not int or attention_chunk:
+        fields["attention_chunk"] = checks.attention_chunk(attention_chunk)
     if out is not None:
-        inputs = k_cache, v_cache, k, v, rotary_cos, rotary_sin, learnable_sink
+        inputs = k_cache, v_cache, k, v, rotary_cos, rotary_sin, *floats
         in_place.check(out, q, value_dim, inputs)
     if backend is not None:
         selection.check_name(backend)
@@ -120,13 +145,22 @@ def flash_attn_with_kvcache(
     )
     scale = checks.softmax_scale(softmax_scale, head_dim)
     lower, upper = checks.diagonal_bounds(causal, window_size, rotary_cos is not None)
-    fields["seqused_k"] = cache_arguments.ends(
-        cache_seqlens, q, batch, k_cache, block_table, update
-    )
-    problem = Problem(scale, lower, upper, **fields)
-    if block_table is None and cache_batch_idx is None and rows > batch:
+    ends = cache_arguments.ends(cache_seqlens, q, sizes, k_cache, block_table, update)
+    if indices is not None:
+        fields["indices"] = cache_arguments.chosen_keys(indices, q, fields, lower, upper)
+        if update is None:
+            ends = None
+            fields.pop("block_table", None)
+            fields.pop("cache_batch_idx", None)
+    given: tuple[object, ...]
+    if fields:
+        problem = Problem(scale, lower, upper, seqused_k=ends, **fields)
+        given = (ends, *fields.values())
+    else:
+        problem, given = plain(scale, lower, upper, None, None, ends), (ends,)
+    if rows > batch and block_table is cache_batch_idx is indices is None:
         if type(k_cache) is not Tensor and update is not None:
             arguments.check_rows_unsharded(k_cache, v_cache)
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    out, lse = attend(q, k_cache, v_cache, update, problem, backend, with_lse, fields.values(), out)
+    out, lse = attend(q, k_cache, v_cache, update, problem, backend, with_lse, given, out, floats)
     return (out, lse) if with_lse else out

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from flash_attn._problem import Problem, indices
-from flash_attn._torch import autograd, dispatch, in_place, operators, passes, private, schema
+from flash_attn._torch import (
+    autograd,
+    dispatch,
+    forward_only,
+    in_place,
+    operators,
+    passes,
+    private,
+    schema,
+)
 from flash_attn.backends import portable_append
 from flash_attn.backends.portable_append import Update
 
@@ -22,25 +31,34 @@ def attend(
     problem: Problem,
     backend: str | None,
     with_lse: bool,
-    given: Collection[object],
+    given: tuple[object, ...],
     out: Tensor | None = None,
+    floats: tuple[Tensor | None, ...] = (),
 ) -> tuple[Tensor, Tensor]:
     """`out` and the LSE. Like any inference code it runs with gradients on, but has none.
 
-    `given` is that of `autograd.attention`, and `out` has passed `in_place.check`.
+    `given` is that of `autograd.attention`, and `out` has passed `in_place.check`. `floats` are
+    the problem's tensors that could require a gradient.
     """
-    inputs = (q, k_cache, v_cache, problem.sink, *(update[:4] if update else ()))
-    if torch.is_grad_enabled():
+    inputs: tuple[Tensor | None, ...]
+    if update is None:
+        inputs, positions = (q, k_cache, v_cache), None
+    else:
+        k, v, cos, sin, _, positions = update
+        inputs = (
+            (q, k_cache, v_cache, k, v) if cos is None else (q, k_cache, v_cache, k, v, cos, sin)
+        )
+    inputs += floats
+    if is_grad_enabled():
         for tensor in inputs:
             if tensor is not None and tensor.requires_grad:
-                tracked = [x for x in inputs if x is not None and x.requires_grad]
-                with torch.no_grad():
-                    results = attend(q, k_cache, v_cache, update, problem, backend, True, given)
-                return _WithoutBackward.apply(*results, *tracked)  # type: ignore[no-any-return]
+                call = q, k_cache, v_cache, update, problem, backend, True, given
+                message = passes.why_forward_only(k_cache, problem) or forward_only.CACHE
+                return forward_only.run(partial(attend, *call), inputs, message)
 
-    if out is not None or (update is not None and update.positions is not None):
-        given = (*given, out, update.positions if update else None)
-    way = dispatch.choose((*inputs, *given))
+    if out is not None or positions is not None:
+        given += (out, positions)
+    way = dispatch.choose(inputs + given)
     if way == dispatch.DIRECT:
         if update is None and indices.checks_enabled(q):
             portable_append.check_ends(q, k_cache, problem)
@@ -88,28 +106,3 @@ _operator_into = operators.define_mutating(
     lambda out, *arguments: append_kernel(*arguments, out=out)[1],
     in_place.fake_lse,
 )
-
-
-def _refuse_gradient(*_: Any) -> NoReturn:
-    raise NotImplementedError("flash_attn_with_kvcache has no backward; train with flash_attn_func")
-
-
-# An operator, so that a compiler can trace the backward and only running it raises.
-_missing_gradient = operators.define(
-    "missing_cache_gradient(Tensor dout, SymInt[] shape) -> Tensor",
-    _refuse_gradient,
-    lambda dout, shape: dout.new_empty(shape),
-)
-
-
-class _WithoutBackward(torch.autograd.Function):
-    """Makes a backward raise, where a detached result would drop part of a gradient in silence."""
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, lse: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.shapes = [x.shape for x in inputs]
-        return out.clone(), lse.clone()
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *[_missing_gradient(dout, shape) for shape in ctx.shapes]

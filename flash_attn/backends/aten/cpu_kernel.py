@@ -43,7 +43,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, strip: Strip, scale: float) -> tupl
         out, lse = out.reshape(q.shape), lse.reshape(q.shape[:3])
     if not lse.all():
         _settle_zeros(q, k, strip, scale, out, lse)
-    return out.transpose(1, 2)[..., :value_dim], lse.transpose(1, 2)
+    out = out.transpose(1, 2)
+    return out if value_dim == width else out[..., :value_dim], lse.transpose(1, 2)
 
 
 def backward(

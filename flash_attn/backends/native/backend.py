@@ -79,7 +79,7 @@ class NativeBackend:
         try:
             self.functions.append_and_attend(
                 self.name, q, k_cache, v_cache, problem, out, lse, *update,
-                queries_advance(problem), allocate, None,
+                update.cos is not None and queries_advance(problem), allocate, None,
             )  # fmt: skip
         except self.module.LayoutError:
             portable_append.append_and_attend(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import gcd
 from typing import Any
 
 import torch
@@ -48,7 +49,9 @@ def readable(x: Tensor) -> Tensor:
     """`x` if the kernels can address it, else an aligned copy with zero-padded heads."""
     buffer = writable(x)
     if buffer is not x:
-        buffer[..., : x.shape[-1]] = x
+        _copy(buffer[..., : x.shape[-1]], x)
+        if buffer.shape[-1] > x.shape[-1]:
+            buffer[..., x.shape[-1] :] = 0
     return buffer
 
 
@@ -59,9 +62,21 @@ def writable(x: Tensor) -> Tensor:
     aligned = x.data_ptr() % CHUNK_BYTES == 0 and all(step % chunk == 0 for step in outer_strides)
     if aligned and channel_stride == 1 and x.shape[-1] % chunk == 0:
         return x
-    return x.new_zeros(*x.shape[:-1], x.shape[-1] + -x.shape[-1] % chunk)
+    return x.new_empty(*x.shape[:-1], x.shape[-1] + -x.shape[-1] % chunk)
 
 
 def write_back(buffer: Tensor, x: Tensor) -> None:
     if buffer is not x:
-        x.copy_(buffer[..., : x.shape[-1]])
+        _copy(x, buffer[..., : x.shape[-1]])
+
+
+def _copy(to: Tensor, source: Tensor) -> None:
+    """In the widest words that both allow, since a strided copy's time goes by its elements."""
+    if to.stride(-1) == source.stride(-1) == 1:
+        places = (n for x in (to, source) for n in (x.storage_offset(), *x.stride()[:-1]))
+        size = to.element_size()
+        width = gcd(8, to.data_ptr(), source.data_ptr(), size * gcd(to.shape[-1], *places))
+        if width > size:
+            word = torch.int64 if width == 8 else torch.int32
+            to, source = to.view(word), source.view(word)
+    to.copy_(source)

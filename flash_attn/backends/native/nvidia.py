@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from flash_attn._core import trials
 from flash_attn._core.capabilities import Needs
 from flash_attn.backends.native.backend import NativeBackend
 from flash_attn.backends.native.self_check import SelfCheck
@@ -25,7 +26,7 @@ class Sm90Backend(NativeBackend):
 class Sm80Backend(NativeBackend):
     def __init__(self, name: str, vendor: str) -> None:
         super().__init__(name, vendor)
-        self._self_check = SelfCheck(self)
+        self._self_check = SelfCheck(self, trials.SM80_ONLY)
 
     def device_refusal(self, device: torch.device) -> str | None:
         if _capability(device) >= (8, 0):

@@ -38,7 +38,7 @@ def capabilities() -> tuple[Capability, ...]:
     return for_each_type(dtypes, features.TRAINING | features.CACHES, MAX_HEAD_DIM)
 
 
-def length_refusal(q: Array, k: Array, problem: Problem) -> str | None:
+def length_refusal(q: Array, k: Array, v: Array, problem: Problem) -> str | None:
     if 0 in q.shape or 0 in k.shape:
         return None
     bias_shape = None if problem.bias is None else problem.bias.shape

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flash_attn._problem import Problem, extents
+from flash_attn._problem import FP8, Problem, extents
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -103,6 +103,9 @@ class Layout:
             begin = torch.maximum(begin, self.diagonal + problem.lower)
         if problem.upper is not None:
             end = torch.minimum(end, self.diagonal + problem.upper + 1)
+        if chunk := problem.attention_chunk:
+            chunk_begin = self.diagonal - (self.diagonal - key_start[row_sequence]) % chunk
+            begin, end = torch.maximum(begin, chunk_begin), torch.minimum(end, chunk_begin + chunk)
         blind = self.unused_rows | (end <= begin)
         self._begin = torch.where(blind, self.column_count, begin)
         self._end = torch.where(blind, 0, end)
@@ -131,16 +134,19 @@ class Layout:
         if self.ragged and not is_readable(self._begin):
             return Reach(0, self.column_count, 0, 0)
         if self.ragged:
-            begins, ends = self._begin[:, rows].aminmax(), self._end[:, rows].aminmax()
-            return Reach(int(begins.min), int(ends.max), int(begins.max), int(ends.min))
+            begin, end = self._begin[:, rows].aminmax(), self._end[:, rows].aminmax()
+            return Reach(int(begin.min), int(end.max), int(begin.max), int(end.min))
         problem, columns = self.problem, self.column_count
         shift = columns - self.row_count if problem.bottom_right else 0
         first, last = rows.start + shift, rows.stop - 1 + shift
         lower = -last if problem.lower is None else problem.lower
         upper = columns - first if problem.upper is None else problem.upper
-        return Reach(
-            max(first + lower, 0), min(last + upper + 1, columns), last + lower, first + upper + 1
-        )
+        begins, ends = [first + lower, last + lower], [first + upper + 1, last + upper + 1]
+        if chunk := problem.attention_chunk:
+            for n, diagonal in enumerate((first, last)):
+                begins[n] = max(begins[n], diagonal - diagonal % chunk)
+                ends[n] = min(ends[n], diagonal - diagonal % chunk + chunk)
+        return Reach(max(begins[0], 0), min(ends[1], columns), begins[1], ends[0])
 
     def hidden(self, rows: slice, columns: slice) -> Tensor:
         """Broadcasts to (matrices, heads, rows, columns), as does `distance`."""
@@ -168,8 +174,15 @@ class Layout:
         if keys_or_values.shape[0] == 0:
             keys_or_values = keys_or_values.new_zeros(1, *keys_or_values.shape[1:])
         home, slots = self.addresses
-        tile = keys_or_values[home[:, columns], slots[:, columns]]
+        tile = gather(keys_or_values, home[:, columns], slots[:, columns])
         return tile.masked_fill_(self.unmapped[:, columns, None, None], torch.nan)
+
+
+def gather(cache: Tensor, pages: Tensor, slots: Tensor) -> Tensor:
+    """In a dtype that all of PyTorch's kernels take."""
+    if cache.dtype is FP8:
+        return cache.view(torch.uint8)[pages, slots].view(FP8).float()
+    return cache[pages, slots]
 
 
 def _segment_bounds(q_ids: Tensor, k_ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,8 +17,8 @@ from math import inf, nan
 import torch
 from torch import Tensor
 
-from flash_attn._problem import Gradients, Problem, batched, lse_dtype, sizes
-from flash_attn.backends.tiled import alone
+from flash_attn._problem import Gradients, Problem, batched, descales, lse_dtype, sizes
+from flash_attn.backends.tiled import alone, chosen
 from flash_attn.backends.tiled import layout as geometry
 from flash_attn.backends.tiled.sequences import call_of, parts, without_spare_slots
 from flash_attn.backends.tiled.softmax import Softmax, exp_, is_coarse
@@ -38,11 +38,17 @@ def forward(
     with _plain_arithmetic(q):
         lse = lse if q.dim() == 4 else lse[None]
         q, k, v, out = map(batched, (q, k, v, out))
-        if problem.num_splits:
-            alone.forward(_forward, q, k, v, problem, out, lse)
-            return
-        for own in parts(q, k, problem):
-            _forward(*call_of(own, q, k, v, problem), out[own], lse[own])
+        q = _folded_queries(q, problem)
+        result = out if problem.v_descale is None else torch.empty_like(out, dtype=lse.dtype)
+        if problem.indices is not None:
+            chosen.forward(_forward, q, k, v, problem, result, lse)
+        elif problem.num_splits:
+            alone.forward(_forward, q, k, v, problem, result, lse)
+        else:
+            for own in parts(q, k, problem):
+                _forward(*call_of(own, q, k, v, problem), result[own], lse[own])
+        if result is not out:
+            out.copy_(result.mul_(descales.of_tokens(problem.v_descale, out, problem)))
 
 
 def backward(
@@ -94,6 +100,19 @@ def signed_weights(q: Tensor, k: Tensor, problem: Problem) -> Tensor:
         return weights if dropped is None else torch.where(dropped, -weights, weights)
 
 
+def _folded_queries(q: Tensor, problem: Problem) -> Tensor:
+    """q with `qv` as further channels, and with every descale that a score has."""
+    if problem.qv is problem.q_descale is problem.k_descale is None:
+        return q
+    own = descales.of_tokens(problem.q_descale, q, problem)
+    wide = lse_dtype(q.dtype)
+    panels = [q.to(wide) * own * descales.of_tokens(problem.k_descale, q, problem)]
+    if problem.qv is not None:
+        qv = batched(problem.qv).to(wide)
+        panels.append(qv * own * descales.of_tokens(problem.v_descale, q, problem))
+    return torch.cat(panels, -1)
+
+
 def _forward(
     q: Tensor,
     k: Tensor,
@@ -113,6 +132,8 @@ def _forward(
 
         for tile in tiling.tiles(rows):
             k_tile, v_tile = tiling.keys(k, tile.columns), tiling.keys(v, tile.columns)
+            if q.shape[3] > k.shape[3]:
+                k_tile = torch.cat([k_tile, v_tile], -1)
             if layout.ragged:
                 k_tile, v_tile = k_tile + (v_tile * 0).sum(-1, keepdim=True), _cleaned(v_tile)
             weights, correction = softmax.add(tiling.scores(tile, scaled_q, k_tile)[0])

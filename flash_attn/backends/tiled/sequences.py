@@ -61,7 +61,7 @@ def problem_of(own: slice, problem: Problem) -> Problem:
     tensors = {name: x for name in _PER_SEQUENCE if (x := getattr(problem, name)) is not None}
     if problem.alibi_slopes is not None and problem.alibi_slopes.dim() == 2:
         tensors["alibi_slopes"] = problem.alibi_slopes
-    for name in ("bias", "tree_mask"):
+    for name in ("bias", "tree_mask", "mask_cells", "mask_intervals"):
         if (mask := getattr(problem, name)) is not None and len(mask) > 1:
             tensors[name] = mask
     fields: dict[str, Any] = {name: tensor[own] for name, tensor in tensors.items()}

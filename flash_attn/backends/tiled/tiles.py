@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import inf, isqrt
+from math import inf, isqrt, nan
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from flash_attn._problem import Problem, dropout, lse_dtype
 from flash_attn.backends.tiled import layout as geometry
+from flash_attn.backends.tiled.cells import Cells
 
 # Scores in one tile, over all heads. A CPU wants them in its cache, a GPU wants few launches.
 CPU_TILE_SCORES = 1 << 19
@@ -45,6 +46,9 @@ class Tiling:
         width = max(area // max(height, q.shape[3] // 4), MIN_TILE_SIDE)
         self._height, self._width = shape or (height, width)
 
+        self._cells = None
+        if problem.mask_cells is not None:
+            self._cells = Cells(problem.mask_cells, problem, layout.row_count)
         self._slopes = None
         if problem.alibi_slopes is not None:
             slopes = problem.alibi_slopes.to(self.dtype)
@@ -63,7 +67,10 @@ class Tiling:
     def tiles(self, rows: slice) -> Iterator[Tile]:
         """The tiles of these rows, without those that are known to be hidden altogether."""
         reach = self.layout.reach(rows)
-        for columns in _blocks(reach.begin, reach.end, self._width):
+        for block in _blocks(reach.begin, reach.end, self._width):
+            columns = block if self._cells is None else self._cells.trim(rows, block)
+            if columns is None:
+                continue
             inside = reach.shared_begin <= columns.start and columns.stop <= reach.shared_end
             tile = self.tile(rows, columns, inside)
             if tile.hidden is None or not (geometry.is_readable(tile.hidden) and tile.hidden.all()):
@@ -79,6 +86,8 @@ class Tiling:
             hidden = _either(hidden, ~part(problem.bias, rows, columns))
         if problem.tree_mask is not None:
             hidden = _either(hidden, self.layout.hidden_by_tree(problem.tree_mask, rows, columns))
+        if self._cells is not None and (by_mask := self._cells.hidden(rows, columns)) is not None:
+            hidden = _either(hidden, by_mask)
         return Tile(rows, columns, hidden)
 
     def queries(self, tensor: Tensor, rows: slice) -> Tensor:
@@ -107,6 +116,8 @@ class Tiling:
             scores.addcmul_(part(self._slopes, tile.rows, tile.columns), distance, value=-1)
         if problem.bias is not None and problem.bias.dtype is not torch.bool:
             scores += part(problem.bias, tile.rows, tile.columns)
+        if self._cells is not None and self._cells.spoiled is not None:
+            scores.masked_fill_(self._cells.spoiled[:, :, tile.rows], nan)
         if tile.hidden is not None:
             scores.masked_fill_(tile.hidden, -inf)
         return scores, tanh

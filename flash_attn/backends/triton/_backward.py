@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from flash_attn.backends.triton._bias_gradient import fill_bias_gradient
+from flash_attn.backends.triton._cells import entry_at, longest_first, places_of, step_at
 from flash_attn.backends.triton._coarse_lse import Sink, is_coarse, refine
 from flash_attn.backends.triton._device import describe
 from flash_attn.backends.triton._gradients import (
@@ -42,10 +43,12 @@ from flash_attn.backends.triton._schedule import (
     make_schedule,
     statistic_index,
 )
-from flash_attn.backends.triton._scores import Scoring, make_scoring
+from flash_attn.backends.triton._scores import Scoring, for_tiles, make_scoring
 from flash_attn.backends.triton._tiles import choose_variant
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from flash_attn._problem import Gradients, Problem
 
 
@@ -75,8 +78,9 @@ def run_backward(
     problem: Problem,
     delta: torch.Tensor,
     gradients: Gradients,
+    run: Callable[..., None] | None = None,
 ) -> None:
-    gpu = describe(q.device)
+    gpu, run = describe(q.device), run or launch
     lse = lse.float().contiguous()
     dlse = None if dlse is None else dlse.float().contiguous()
     scoring = make_scoring(q, k, problem)
@@ -88,13 +92,15 @@ def run_backward(
     dq = writable(gradients.dq)
     sink = Sink(problem.sink, int(problem.sink is not None))
     queries = QuerySide(dq, readable(out), lse, dlse, int(dlse is not None), delta, sink)
-    launch(dq_kernel, variant, count_programs(schedule), q.device, call, queries, scoring, schedule)
+    walking = for_tiles(scoring, problem, schedule)
+    run(dq_kernel, variant, count_programs(schedule), q.device, call, queries, walking, schedule)
 
     variant = choose_variant("dkdv", gpu, q, v, problem)
     assert statistics.span % variant.step == 0, "a step must not straddle the statistics' tiles"
     schedule = make_schedule(q, k, problem, k.shape[-2], variant.rows, by_keys=True)
     keys = KeySide(writable(gradients.dk), writable(gradients.dv))
-    launch(dkdv_kernel, variant, count_programs(schedule), q.device, call, keys, scoring, schedule)
+    walking = for_tiles(scoring, problem, schedule, by_keys=True)
+    run(dkdv_kernel, variant, count_programs(schedule), q.device, call, keys, walking, schedule)
 
     if gradients.dbias is not None:
         variant = choose_variant("dbias", gpu, q, v, problem)
@@ -110,6 +116,8 @@ def dq_kernel(
     call: Backward, side: QuerySide, scoring: Scoring, schedule: Schedule, variant: tl.constexpr
 ) -> None:
     work, head = locate(schedule, tl.program_id(0), True)
+    if variant.cells != "":
+        work = longest_first(scoring.mask.walks, schedule, tl.program_id(0), work, head)
     if work.first >= work.owned:
         return
 
@@ -135,6 +143,8 @@ def dq_kernel(
     begin, end = columns_to_visit(scoring.mask, schedule, work, False, variant)
     shifted = tl.max(is_coarse(divisor).to(tl.int32)) != 0
     state = head_of(head, shifted, call.statistics, scoring, schedule, work, variant)
+    mask = scoring.mask
+    begin, end = places_of(begin, end, state.matrix, mask, schedule, work, variant)
     if shifted:
         shift, divisor = refine(
             divisor, q, (begin, end), state, side.sink, call, scoring, schedule, work, variant
@@ -148,10 +158,13 @@ def dq_kernel(
 
     stats = (divisor, delta)
     dq = tl.zeros([variant.rows, variant.width], tl.float32)
-    for start in range(begin, end, variant.step):
-        k, v = load_side(call, work, start, head // scoring.group, True, variant.step, variant)
+    entry = entry_at(begin, end, state.matrix, mask, schedule, work, variant)
+    for place in range(begin, end, variant.step):
+        step = step_at(place, entry, variant)
+        entry = entry_at(place + variant.step, end, state.matrix, mask, schedule, work, variant)
+        k, v = load_side(call, work, step[0], head // scoring.group, True, variant.step, variant)
         dproducts = differentiate(
-            (q, dout), (k, v), stats, start, state, scoring, schedule, work, False, variant
+            (q, dout), (k, v), stats, step, state, scoring, schedule, work, False, variant
         )[2]
         dq = add_weighted(dq, dproducts, k, variant)
 
@@ -165,27 +178,34 @@ def dkdv_kernel(
 ) -> None:
     """Works on transposed scores, so that the weights are already the left operand."""
     work, key_head = locate(schedule, tl.program_id(0), False)
+    if variant.cells != "":
+        work = longest_first(scoring.mask.walks, schedule, tl.program_id(0), work, key_head)
     if work.first >= work.owned:
         return
 
     shifted = tl.load(call.statistics.any_shift) != 0
     k, v = load_side(call, work, work.first, key_head, True, variant.rows, variant)
-    begin, end = columns_to_visit(scoring.mask, schedule, work, True, variant)
+    mask = scoring.mask
+    first_query, query_end = columns_to_visit(mask, schedule, work, True, variant)
     dk = tl.zeros([variant.rows, variant.width], tl.float32)
     dv = tl.zeros([variant.rows, variant.width], tl.float32)
     for member in range(scoring.group):
         head = key_head * scoring.group + member
         state = head_of(head, shifted, call.statistics, scoring, schedule, work, variant)
         first_statistic = statistics_start(call.statistics, schedule, work, head)
-        for start in range(begin, end, variant.step):
-            q, dout = load_side(call, work, start, head, False, variant.step, variant)
-            index = first_statistic + start
+        begin, end = places_of(first_query, query_end, state.matrix, mask, schedule, work, variant)
+        entry = entry_at(begin, end, state.matrix, mask, schedule, work, variant)
+        for place in range(begin, end, variant.step):
+            step = step_at(place, entry, variant)
+            entry = entry_at(place + variant.step, end, state.matrix, mask, schedule, work, variant)
+            q, dout = load_side(call, work, step[0], head, False, variant.step, variant)
+            index = first_statistic + step[0]
             stats = (
                 tl.load(call.statistics.divisor + index + tl.arange(0, variant.step)),
                 tl.load(call.statistics.delta + index + tl.arange(0, variant.step)),
             )
             weights, _, dproducts = differentiate(
-                (k, v), (q, dout), stats, start, state, scoring, schedule, work, True, variant
+                (k, v), (q, dout), stats, step, state, scoring, schedule, work, True, variant
             )
             dv = add_weighted(dv, weights, dout, variant)
             dk = add_weighted(dk, dproducts, q, variant)

@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from flash_attn.backends.triton._cells import is_visited, matrix_of
 from flash_attn.backends.triton._gradients import (
     Backward,
     differentiate,
@@ -97,7 +98,13 @@ def dbias_kernel(
         begin = work.first + band.lower
         end = tl.minimum(work.first + variant.rows + band.upper, band.columns)
         total += work.fill
-        if (start < end) & (start + variant.step > begin):
+        visible = (start < end) & (start + variant.step > begin)
+        if variant.cells != "":
+            matrix = matrix_of(scoring.mask, work, head, variant)
+            visible &= is_visited(
+                scoring.mask.cells, matrix, work.first + tl.arange(0, variant.rows), start
+            )
+        if visible:
             query = work.first + tl.arange(0, variant.rows)
             used = query < work.query_length
             q, dout = load_side(call, work, work.first, head, False, variant.rows, variant)
@@ -106,16 +113,17 @@ def dbias_kernel(
             divisor = tl.load(call.statistics.divisor + index, mask=used, other=0.0)
             stats = (divisor, tl.load(call.statistics.delta + index, mask=used, other=0.0))
             state = head_of(head, shifted, call.statistics, scoring, schedule, work, variant)
+            step = start, visible  # any cell may be partial
             dscores = differentiate(
-                (q, dout), (k, v), stats, start, state, scoring, schedule, work, False, variant
+                (q, dout), (k, v), stats, step, state, scoring, schedule, work, False, variant
             )[1]
             total += tl.where(used[:, None], dscores, 0.0)
 
     shape = gradient.shape
     row = own.queries * variant.rows + tl.arange(0, variant.rows)
     column = own.keys * variant.step + tl.arange(0, variant.step)
-    matrix = (own.batch * shape.heads + own.heads).to(tl.int64) * shape.queries * shape.keys
-    result = gradient.data + matrix
+    offset = (own.batch * shape.heads + own.heads).to(tl.int64) * shape.queries * shape.keys
+    result = gradient.data + offset
     if shape.keys == 1:
         tl.store(result + row, tl.sum(total, 1), mask=row < shape.queries)
     elif shape.queries == 1:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from flash_attn._core.coarse_lse import AGREEMENT, COARSE
+from flash_attn.backends.triton._cells import entry_at, step_at
 from flash_attn.backends.triton._gradients import Backward, Head, load_side, scores_of
 from flash_attn.backends.triton._launch import Floats, Int
 from flash_attn.backends.triton._products import dot_rows
@@ -33,7 +34,7 @@ def is_coarse(lse: tl.tensor) -> tl.tensor:
 def refine(
     lse: tl.tensor,
     q: tl.tensor,
-    keys: tl.tuple,
+    places: tl.tuple,
     head: Head,
     sink: Sink,
     call: Backward,
@@ -50,10 +51,12 @@ def refine(
         row_sum += 1.0
     key_head = head.number // scoring.group
     # This loop is rare, so it gets no shared memory for a pipeline.
-    for start in tl.range(keys[0], keys[1], variant.step, num_stages=1):
-        k = load_side(call, work, start, key_head, True, variant.step, variant)[0]
+    for place in tl.range(places[0], places[1], variant.step, num_stages=1):
+        entry = entry_at(place, places[1], head.matrix, scoring.mask, schedule, work, variant)
+        step = step_at(place, entry, variant)
+        k = load_side(call, work, step[0], key_head, True, variant.step, variant)[0]
         products = dot_rows(q, k, variant)
-        scores = scores_of(products, start, head, scoring, schedule, work, False, variant)[0]
+        scores = scores_of(products, step, head, scoring, schedule, work, False, variant)[0]
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         base = tl.where(new_max == float("-inf"), 0.0, new_max)
         row_sum *= tl.exp2((row_max - base) * LOG2_E)

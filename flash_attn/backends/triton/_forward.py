@@ -16,11 +16,22 @@ import torch
 import triton
 import triton.language as tl
 
+from flash_attn.backends.triton._cells import (
+    entry_at,
+    hide_cells,
+    longest_first,
+    matrix_of,
+    places_of,
+    step_at,
+)
 from flash_attn.backends.triton._device import Gpu, describe
 from flash_attn.backends.triton._dropout import keeps, streams_of
+from flash_attn.backends.triton._fp8 import as_key, as_query, descale_of, widen
 from flash_attn.backends.triton._heads import (
     Heads,
     UnalignedHeads,
+    load_panel,
+    load_panel_tile,
     load_rows,
     load_tile,
     offset_of,
@@ -32,6 +43,7 @@ from flash_attn.backends.triton._heads import (
 )
 from flash_attn.backends.triton._launch import Floats, Int, Int32s, launch
 from flash_attn.backends.triton._mask import columns_to_visit, hidden_drafts, hide, hide_drafts
+from flash_attn.backends.triton._panels import Chosen, Extras, make_operands, needs_extras
 from flash_attn.backends.triton._plan import UNDIVIDED, Division, key_capacity
 from flash_attn.backends.triton._products import add_weighted, dot_rows
 from flash_attn.backends.triton._schedule import (
@@ -42,7 +54,14 @@ from flash_attn.backends.triton._schedule import (
     make_schedule,
     statistic_index,
 )
-from flash_attn.backends.triton._scores import LOG2_E, Scoring, make_scoring, slope_of, transform
+from flash_attn.backends.triton._scores import (
+    LOG2_E,
+    Scoring,
+    for_tiles,
+    make_scoring,
+    slope_of,
+    transform,
+)
 from flash_attn.backends.triton._splits import (
     Splits,
     fixed_pieces,
@@ -83,6 +102,21 @@ class Forward(NamedTuple):
     pages: Pages
 
 
+class ExtendedForward(NamedTuple):
+    """`Forward` and more, which only the variants that are `extended` are passed."""
+
+    q: Heads
+    k: Heads | UnalignedHeads
+    v: Heads | UnalignedHeads
+    out: Heads
+    lse: Floats
+    sink: Floats
+    has_sink: Int
+    heads_per_tile: Int
+    pages: Pages
+    extras: Extras
+
+
 class Rows(NamedTuple):
     """What a program knows of its tile."""
 
@@ -93,6 +127,11 @@ class Rows(NamedTuple):
     slope: tl.tensor
     streams: tl.tuple
     hidden_drafts: tl.tensor
+    matrix: tl.tensor
+    # The second panel, and for FP8 what each panel's products are multiplied by.
+    second_q: tl.tensor
+    factor: tl.tensor
+    second_factor: tl.tensor
 
 
 def run_forward(
@@ -110,20 +149,28 @@ def run_forward(
         return
 
     gpu = describe(q.device)
-    # Dropout draws the keys' bits per head, so a tile cannot mix heads.
-    group = heads // k.shape[-2] if problem.rng_state is None else 1
+    # Dropout draws the keys' bits per head, and a walk is one head's, so a tile cannot mix heads.
+    group = heads // k.shape[-2] if problem.rng_state is problem.mask_cells is None else 1
     pages = Pages()
     if (table := problem.block_table) is not None:
         pages = Pages(table, table.shape[1], k.shape[0], k.shape[1])
-    keys, values = readable_cache(k, v) if _reads_a_cache(problem) else (readable(k), readable(v))
-    inputs = readable(q), keys, values
+    is_cache, operands = _reads_a_cache(problem), None
+    if needs_extras(k, v, problem):
+        operands = make_operands(q, k, v, problem, gpu, is_cache)
+        inputs = operands[:3]
+    else:
+        keys, values = readable_cache(k, v) if is_cache else (readable(k), readable(v))
+        inputs = readable(q), keys, values
     result, sink = writable(out), problem.sink
     scoring = make_scoring(q, k, problem)
 
     for kernel, division in _choose_kernels(q, k, problem, group):
-        variant = choose_variant(kernel, gpu, q, v, problem)
+        if operands is None:
+            variant = choose_variant(kernel, gpu, q, v, problem)
+        else:
+            variant = operands.variant(kernel, gpu, problem)
         together = next(n for n in range(min(group, variant.rows), 0, -1) if group % n == 0)
-        span = variant.rows // together
+        span = 1 if variant.chosen else variant.rows // together
         schedule = make_schedule(q, k, problem, heads // together, span, division=division)
         if (programs := count_programs(schedule)) == 0:
             continue
@@ -135,25 +182,29 @@ def run_forward(
             most_keys = -(-schedule.key_rows // count)
         if most_keys > _MOST_KEYS_WITHOUT_LAPS.value:
             variant = dataclasses.replace(variant, laps=True)
-        if isinstance(keys, UnalignedHeads):
+        if isinstance(inputs[1], UnalignedHeads):
             variant = variant.for_unaligned_keys()
 
-        call = Forward(*inputs, result, lse, sink, int(sink is not None), together, pages)
+        common = *inputs, result, lse, sink, int(sink is not None), together, pages
+        call = Forward(*common) if operands is None else ExtendedForward(*common, operands.extras)
         splits = make_splits(count, problem, lse, result)
-        launch(forward_kernel, variant, programs * count, q.device, schedule, call, scoring, splits)
+        walking = for_tiles(scoring, problem, schedule)
+        launch(forward_kernel, variant, programs * count, q.device, schedule, call, walking, splits)
         if count > 1:
             join(splits, result, lse, schedule, variant)
     write_back(result, out)
 
 
 def _reads_a_cache(problem: Problem) -> bool:
-    indices = problem.block_table, problem.cache_batch_idx, problem.seqused_k
+    indices = problem.block_table, problem.cache_batch_idx, problem.seqused_k, problem.indices
     return problem.cu_seqlens_k is None and any(x is not None for x in indices)
 
 
 def _choose_kernels(
     q: torch.Tensor, k: torch.Tensor, problem: Problem, group: int
 ) -> tuple[tuple[str, Division], ...]:
+    if problem.indices is not None:  # a tile has one token
+        return (("decode" if group <= SMALLEST_TILE else "forward", UNDIVIDED),)
     short = SMALLEST_TILE // group
     if problem.num_splits:
         # A sequence's bits depend on its tile, so only its own queries may choose that.
@@ -216,6 +267,66 @@ def _load_step(
 
 
 @triton.jit
+def _choose(chosen: Chosen, work: Work, key: tl.tensor) -> tl.tensor:
+    """The slots of the tile's token."""
+    row = work.sequence * chosen.batch_stride + (work.query_start + work.first) * chosen.count
+    return tl.load(chosen.slots + row + key, mask=key < work.key_length, other=-1)
+
+
+@triton.jit
+def _load_keys(
+    tensor: Heads,
+    call: ExtendedForward,
+    work: Work,
+    start: tl.tensor,
+    head: tl.tensor,
+    width: tl.constexpr,
+    variant: tl.constexpr,
+) -> tl.tensor:
+    """`_load_step` for the extended variants."""
+    key = start + tl.arange(0, variant.step)
+    if variant.chosen:
+        chosen = call.extras.chosen
+        slot = _choose(chosen, work, key)
+        found, page = (slot >= 0) & (slot < chosen.room), 0
+        if not variant.regular:
+            page = slot // chosen.page_size
+            slot -= page * chosen.page_size
+        rows = load_panel(tensor, offset_of(tensor, page, slot, head), found, width)
+    elif variant.paged and not variant.regular:
+        page, slot, found = _look_up(call.pages, work, key)
+        rows = load_panel(tensor, offset_of(tensor, page, slot, head), found, width)
+    else:
+        page, slot, count = work.key_batch, work.key_start + start, work.key_length - start
+        if variant.paged:
+            page, slot, found = _look_up(call.pages, work, start)
+            count = tl.where(found, count, 0)
+        offset = offset_of(tensor, page, slot, head)
+        rows = load_panel_tile(tensor, offset, count, variant.step, width)
+    return rows
+
+
+@triton.jit
+def _products(
+    rows: Rows, call: ExtendedForward, work: Work, start: tl.tensor, variant: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of both panels together, and the first one's keys."""
+    k = _load_keys(call.k, call, work, start, rows.key_head, variant.width, variant)
+    k = as_key(k, variant)
+    products = dot_rows(rows.q, k, variant)
+    if variant.fp8 != "":
+        products *= rows.factor[:, None]
+    if variant.second_width > 0:
+        stored = call.extras.second_k
+        second = _load_keys(stored, call, work, start, rows.key_head, variant.second_width, variant)
+        more = dot_rows(rows.second_q, as_key(second, variant), variant)
+        # A plain sum would chain the products, and the compiler would then give all warps one
+        # axis of the first: with 64 rows, two warpgroups would repeat each other's work.
+        products = tl.fma(more, rows.second_factor[:, None], products)
+    return products, k
+
+
+@triton.jit
 def _exponent_scale(scoring: Scoring, variant: tl.constexpr) -> tl.tensor:
     """Plain variants leave the scale out of the scores, and apply it with the change of base."""
     return LOG2_E if variant.transforms else scoring.scale * LOG2_E
@@ -227,7 +338,7 @@ def _attend(
     row_max: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
-    call: Forward,
+    call: ExtendedForward,
     scoring: Scoring,
     schedule: Schedule,
     work: Work,
@@ -237,19 +348,36 @@ def _attend(
     query, head = rows.query[:, None], rows.head[:, None]
     row_sum = tl.zeros([variant.rows], tl.float32)
     total = tl.zeros([variant.rows, variant.width], tl.float32)
-    for start in range(begin, end, variant.step):
+    mask, matrix = scoring.mask, rows.matrix
+    entry = entry_at(begin, end, matrix, mask, schedule, work, variant)
+    for place in range(begin, end, variant.step):
+        start, partial = step_at(place, entry, variant)
+        entry = entry_at(place + variant.step, end, matrix, mask, schedule, work, variant)
         key = tl.multiple_of(start, variant.step) + tl.arange(0, variant.step)
-        k = _load_step(call.k, call.pages, work, start, rows.key_head, variant)
-        scores = dot_rows(rows.q, k, variant)
+        if variant.extended:
+            scores, k = _products(rows, call, work, start, variant)
+        else:
+            k = _load_step(call.k, call.pages, work, start, rows.key_head, variant)
+            scores = dot_rows(rows.q, k, variant)
         if variant.transforms:
             scores = transform(
                 scores, query, key[None, :], head, rows.slope, scoring, work, variant
             )[0]
-        if variant.paged:
-            # A bad page spoils exactly the rows that the mask lets see it.
+        # A bad page spoils exactly the rows that the mask lets see it.
+        if variant.paged and variant.regular:
+            scores += tl.where(_look_up(call.pages, work, start)[2], 0.0, float("nan"))
+        elif variant.paged:
             found = _look_up(call.pages, work, key)[2]
             scores = tl.where(found[None, :], scores, float("nan"))
-        scores = hide(scores, rows.query, start, scoring.mask, schedule, work, False, variant)
+        if variant.chosen:
+            index = _choose(call.extras.chosen, work, key)[None, :]
+            absent = tl.where(index == -1, float("-inf"), float("nan"))
+            scores = tl.where((index >= 0) & (index < call.extras.chosen.room), scores, absent)
+        if variant.cells != "" and partial:
+            scores = hide_cells(
+                scores, rows.query, start, matrix, mask.cells, schedule, False, variant
+            )
+        scores = hide(scores, rows.query, start, mask, schedule, work, False, variant)
         if variant.tree:
             scores = hide_drafts(scores, rows.hidden_drafts, start, schedule, work, variant)
 
@@ -262,7 +390,13 @@ def _attend(
         if variant.dropout:
             kept = keeps(scoring.dropout, rows.streams, query, key[None, :])
             weights = tl.where(kept, weights, 0.0)
-        v = _load_step(call.v, call.pages, work, start, rows.key_head, variant)
+        if variant.values_are_keys:
+            v = k
+        elif variant.extended:
+            v = _load_keys(call.v, call, work, start, rows.key_head, variant.width, variant)
+            v = widen(v, variant)
+        else:
+            v = _load_step(call.v, call.pages, work, start, rows.key_head, variant)
         total *= rescale[:, None]
         total = add_weighted(total, weights, v, variant)
     return row_max, row_sum, total
@@ -274,7 +408,7 @@ def _attend_in_laps(
     row_max: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
-    call: Forward,
+    call: ExtendedForward,
     scoring: Scoring,
     schedule: Schedule,
     work: Work,
@@ -299,10 +433,17 @@ def _attend_in_laps(
 
 @triton.jit
 def forward_kernel(
-    schedule: Schedule, call: Forward, scoring: Scoring, splits: Splits, variant: tl.constexpr
+    schedule: Schedule,
+    call: ExtendedForward,
+    scoring: Scoring,
+    splits: Splits,
+    variant: tl.constexpr,
 ) -> None:
     piece = tl.program_id(0) % splits.number
-    work, head_block = locate(schedule, tl.program_id(0) // splits.number, True)
+    program = tl.program_id(0) // splits.number
+    work, head_block = locate(schedule, program, True)
+    if variant.cells != "":
+        work = longest_first(scoring.mask.walks, schedule, program, work, head_block)
     pieces = pieces_of(splits, work)
     if (work.first >= work.owned) | (piece >= pieces):
         return
@@ -318,9 +459,26 @@ def forward_kernel(
     slope = slope_of(scoring.alibi, work, head[:, None], variant)
     streams = streams_of(scoring.dropout, work.sequence, first_head, variant)
     drafts = hidden_drafts(scoring.mask, schedule, work, query, variant)
-    rows = Rows(q, query, head, first_head // scoring.group, slope, streams, drafts)
+    matrix = matrix_of(scoring.mask, work, first_head, variant)
+    key_head = first_head // scoring.group
+    ones = tl.full([variant.rows], 1.0, tl.float32)
+    second_q, q_factor, second_factor = q, ones, ones
+    if variant.second_width > 0:
+        stored = call.extras.second_q
+        offsets = offset_of(stored, work.sequence, position, head)
+        second_q = load_panel(stored, offsets, used, variant.second_width)
+    if variant.fp8 != "":
+        q, q_factor = as_query(q, variant)
+        second_q, second_factor = as_query(second_q, variant)
+        own = descale_of(call.extras.q_descale, work, key_head)
+        q_factor *= own * descale_of(call.extras.k_descale, work, key_head)
+        second_factor *= own * descale_of(call.extras.second_descale, work, key_head)
+    rows = Rows(
+        q, query, head, key_head, slope, streams, drafts, matrix, second_q, q_factor, second_factor
+    )
 
     begin, end = columns_to_visit(scoring.mask, schedule, work, False, variant)
+    begin, end = places_of(begin, end, matrix, scoring.mask, schedule, work, variant)
     share = tl.cdiv(tl.maximum(end - begin, 0), pieces * variant.step) * variant.step
     begin += piece * share
     end = tl.minimum(begin + share, end)
@@ -345,6 +503,8 @@ def forward_kernel(
     key_share = tl.exp(row_max - base)
     denominator = row_sum * key_share + tl.exp(sink - base)
     factor = tl.where(denominator == 0, 0.0, key_share * scoring.dropout.keep_scale / denominator)
+    if variant.fp8 != "":
+        factor *= descale_of(call.extras.v_descale, work, key_head)
     out = tl.where(used[:, None], total * factor[:, None], work.fill)
 
     if pieces > 1:

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from flash_attn.backends.triton._cells import hide_cells, matrix_of
 from flash_attn.backends.triton._dropout import keeps, streams_of
 from flash_attn.backends.triton._heads import Heads, load_tile, offset_of
 from flash_attn.backends.triton._launch import AlignedFloats, AlignedInt, AlignedStride, Floats
@@ -49,6 +50,7 @@ class Head(NamedTuple):
     streams: tl.tuple
     shifts: tl.tensor  # points to that of the sequence's first query
     shifted: tl.tensor
+    matrix: tl.tensor
 
 
 def make_statistics(schedule: Schedule, device: torch.device) -> Statistics:
@@ -83,7 +85,9 @@ def head_of(
     slope = slope_of(scoring.alibi, work, number, variant)
     streams = streams_of(scoring.dropout, work.sequence, number, variant)
     shifts = statistics.shift + statistics_start(statistics, schedule, work, number)
-    return Head(number, slope, streams, shifts, shifted)
+    return Head(
+        number, slope, streams, shifts, shifted, matrix_of(scoring.mask, work, number, variant)
+    )
 
 
 @triton.jit
@@ -127,7 +131,7 @@ def _positions(
 @triton.jit
 def scores_of(
     products: tl.tensor,
-    start: tl.tensor,
+    step: tl.tuple,
     head: Head,
     scoring: Scoring,
     schedule: Schedule,
@@ -135,11 +139,16 @@ def scores_of(
     by_keys: tl.constexpr,
     variant: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The masked scores of the columns from `start` on, and the softcap's derivative."""
+    """The masked scores of a step from `step_at`, and the softcap's derivative."""
+    start, partial = step
     row, query, key = _positions(start, work, by_keys, variant)
     scores, derivative = transform(
         products, query, key, head.number, head.slope, scoring, work, variant
     )
+    if variant.cells != "" and partial:
+        scores = hide_cells(
+            scores, row, start, head.matrix, scoring.mask.cells, schedule, by_keys, variant
+        )
     return hide(scores, row, start, scoring.mask, schedule, work, by_keys, variant), derivative
 
 
@@ -148,7 +157,7 @@ def differentiate(
     rows: tl.tuple,
     columns: tl.tuple,
     statistics: tl.tuple,
-    start: tl.tensor,
+    step: tl.tuple,
     head: Head,
     scoring: Scoring,
     schedule: Schedule,
@@ -158,7 +167,7 @@ def differentiate(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The weights that survive dropout, and the gradients after and before the softcap.
 
-    `rows` and `columns` come from `load_side`. The columns begin at `start`, and are queries if
+    `rows` and `columns` come from `load_side`. The columns are those of `step`, and are queries if
     `by_keys`. Rows that do not exist may come out as anything.
     """
     products = dot_rows(rows[0], columns[0], variant)
@@ -169,8 +178,8 @@ def differentiate(
     else:
         divisor, delta = divisor[:, None], delta[:, None]
 
-    _, query, key = _positions(start, work, by_keys, variant)
-    scores, derivative = scores_of(products, start, head, scoring, schedule, work, by_keys, variant)
+    _, query, key = _positions(step[0], work, by_keys, variant)
+    scores, derivative = scores_of(products, step, head, scoring, schedule, work, by_keys, variant)
     if head.shifted:
         scores -= tl.load(head.shifts + query, mask=query < work.query_length, other=0.0)
     weights = tl.exp2((scores - divisor) * LOG2_E)

@@ -12,6 +12,8 @@ from flash_attn.backends.triton._launch import (
     AlignedData,
     AlignedInt,
     AlignedStride,
+    ByteCount,
+    ByteStride,
     Data,
     Int,
     Stride,
@@ -42,11 +44,28 @@ class UnalignedHeads(NamedTuple):
     channels: Int
 
 
-def readable_cache(k: torch.Tensor, v: torch.Tensor) -> list[Heads] | list[UnalignedHeads]:
+class ByteHeads(NamedTuple):
+    """The same, of FP8 codes that are read sixteen at a time."""
+
+    data: AlignedData
+    batch_stride: ByteStride
+    position_stride: ByteStride
+    head_stride: ByteStride
+    channels: ByteCount
+
+
+def in_sixteens(tensors: list[Heads]) -> list[ByteHeads] | None:
+    """If all of these FP8 tensors allow it."""
+    if all(type(x) is Heads and all(size % 16 == 0 for size in x[1:]) for x in tensors):
+        return [ByteHeads(*x) for x in tensors]
+    return None
+
+
+def readable_cache(*caches: torch.Tensor) -> list[Heads] | list[UnalignedHeads]:
     """In place even if unaligned, since a cache may be far larger than what a call reads of it."""
-    if all(map(_usable, (k, v))) or not all(map(_addressable, (k, v))):
-        return [readable(k), readable(v)]
-    return [UnalignedHeads(*_view(k)), UnalignedHeads(*_view(v))]
+    if all(map(_usable, caches)) or not all(map(_addressable, caches)):
+        return [readable(x) for x in caches]
+    return [UnalignedHeads(*_view(x)) for x in caches]
 
 
 def readable(tensor: torch.Tensor) -> Heads:
@@ -99,7 +118,14 @@ def load_rows(
     tensor: Heads, offsets: tl.tensor, wanted: tl.tensor, variant: tl.constexpr
 ) -> tl.tensor:
     """One row per offset. Rows that are not wanted, and channels past the last, are zero."""
-    channel = tl.arange(0, variant.width)[None, :]
+    return load_panel(tensor, offsets, wanted, variant.width)
+
+
+@triton.jit
+def load_panel(
+    tensor: Heads, offsets: tl.tensor, wanted: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    channel = tl.arange(0, width)[None, :]
     mask = wanted[:, None] & (channel < tensor.channels)
     return tl.load(tensor.data + offsets[:, None] + channel, mask=mask, other=0.0)
 
@@ -109,8 +135,15 @@ def load_tile(
     tensor: Heads, offset: tl.tensor, wanted: tl.tensor, rows: tl.constexpr, variant: tl.constexpr
 ) -> tl.tensor:
     """The first `wanted` of `rows` consecutive positions, and zeros for the rest."""
+    return load_panel_tile(tensor, offset, wanted, rows, variant.width)
+
+
+@triton.jit
+def load_panel_tile(
+    tensor: Heads, offset: tl.tensor, wanted: tl.tensor, rows: tl.constexpr, width: tl.constexpr
+) -> tl.tensor:
     row = tl.arange(0, rows)[:, None]
-    channel = tl.arange(0, variant.width)[None, :]
+    channel = tl.arange(0, width)[None, :]
     within = row * tensor.position_stride.to(tl.int32) + channel
     mask = (row < wanted) & (channel < tensor.channels)
     return tl.load(tensor.data + offset + within, mask=mask, other=0.0)

@@ -31,6 +31,8 @@ Int = Annotated[Any, Declared("i32")]
 AlignedInt = Annotated[Any, Declared("i32", 8)]
 Stride = Annotated[Any, Declared("i64")]
 AlignedStride = Annotated[Any, Declared("i64", 8)]
+ByteCount = Annotated[Any, Declared("i32", 16)]
+ByteStride = Annotated[Any, Declared("i64", 16)]
 Float = Annotated[Any, Declared("fp32")]
 Data = Annotated[Any, Declared(None)]
 AlignedData = Annotated[Any, Declared(None, 16)]
@@ -47,6 +49,7 @@ _POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float64: "*fp64",
     torch.uint8: "*u8",
+    torch.int32: "*i32",
 }
 
 # AMD's buffer loads and stores mask without a branch, but reach only this far from a pointer.

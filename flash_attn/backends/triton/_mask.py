@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from flash_attn._core.checks import MAX_ROWS
+from flash_attn.backends.triton._cells import Cells, Walks, make_cells, make_walks
 from flash_attn.backends.triton._launch import Bytes, Int, Int64s, Stride
 from flash_attn.backends.triton._schedule import Schedule, Work
 
@@ -30,6 +31,22 @@ class Mask(NamedTuple):
     tree_stride: Stride
 
 
+class PatternedMask(NamedTuple):
+    """`Mask` and more, which only the variants with chunks or cells are passed."""
+
+    lower: Int
+    upper: Int
+    bottom_right: Int
+    segmented: Int
+    query_segments: Int64s
+    key_segments: Int64s
+    tree: Bytes
+    tree_stride: Stride
+    chunk: Int
+    cells: Cells
+    walks: Walks
+
+
 class Band(NamedTuple):
     """Row r of a score matrix sees the columns in [r + lower, r + upper] that exist."""
 
@@ -39,9 +56,9 @@ class Band(NamedTuple):
     upper: tl.tensor
 
 
-def make_mask(problem: Problem) -> Mask:
+def make_mask(problem: Problem) -> Mask | PatternedMask:
     tree = problem.tree_mask
-    return Mask(
+    mask = Mask(
         -MAX_ROWS if problem.lower is None else max(-MAX_ROWS, min(problem.lower, MAX_ROWS)),
         MAX_ROWS if problem.upper is None else max(-MAX_ROWS, min(problem.upper, MAX_ROWS)),
         int(problem.bottom_right),
@@ -51,6 +68,20 @@ def make_mask(problem: Problem) -> Mask:
         None if tree is None else tree.view(torch.uint8),
         0 if tree is None or len(tree) == 1 else tree.shape[1] * tree.shape[2],
     )
+    if not problem.attention_chunk and problem.mask_cells is None:
+        return mask
+    return PatternedMask(*mask, problem.attention_chunk, make_cells(problem), Walks())
+
+
+def with_walks(
+    mask: PatternedMask, problem: Problem, schedule: Schedule, by_keys: bool
+) -> PatternedMask:
+    """For the tiles of one launch, if the problem has cells."""
+    shift = mask.bottom_right * (schedule.key_rows - schedule.query_rows)
+    lower, upper = mask.lower + shift, mask.upper + shift
+    cells = make_cells(problem, by_keys)
+    walks = make_walks(cells, schedule, (-upper, -lower) if by_keys else (lower, upper))
+    return mask._replace(cells=cells, walks=walks)
 
 
 @triton.jit
@@ -72,6 +103,20 @@ def band_of(mask: Mask, work: Work, by_keys: tl.constexpr) -> Band:
 
 
 @triton.jit
+def _chunk_start(
+    row: tl.tensor, mask: PatternedMask, work: Work, by_keys: tl.constexpr
+) -> tl.tensor:
+    """The first column of a row's chunk, which may lie before column 0."""
+    shift = diagonal_shift(mask, work)
+    if by_keys:
+        start = row // mask.chunk * mask.chunk - shift
+    else:
+        # The division would round a diagonal before the first key up.
+        start = tl.where(row + shift < 0, -1, (row + shift) // mask.chunk) * mask.chunk
+    return start
+
+
+@triton.jit
 def _segment_rows(
     mask: Mask, schedule: Schedule, work: Work, by_keys: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -86,13 +131,16 @@ def _segment_rows(
 
 @triton.jit
 def columns_to_visit(
-    mask: Mask, schedule: Schedule, work: Work, by_keys: tl.constexpr, variant: tl.constexpr
+    mask: tl.tuple, schedule: Schedule, work: Work, by_keys: tl.constexpr, variant: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """An interval that starts on a whole step and holds every column that the tile sees."""
     band = band_of(mask, work, by_keys)
     row_end = tl.minimum(work.first + schedule.span, band.rows)
     begin = tl.maximum(work.first + band.lower, 0)
     end = tl.minimum(row_end + band.upper, band.columns)
+    if variant.chunked:
+        begin = tl.maximum(begin, _chunk_start(work.first, mask, work, by_keys))
+        end = tl.minimum(end, _chunk_start(row_end - 1, mask, work, by_keys) + mask.chunk)
     end = tl.where((band.lower > band.upper) | (row_end <= work.first), 0, end)
     if variant.general and mask.segmented != 0:
         row_ids, column_ids = _segment_rows(mask, schedule, work, by_keys)
@@ -118,7 +166,7 @@ def hide(
     scores: tl.tensor,
     row: tl.tensor,
     start: tl.tensor,
-    mask: Mask,
+    mask: tl.tuple,
     schedule: Schedule,
     work: Work,
     by_keys: tl.constexpr,
@@ -129,9 +177,17 @@ def hide(
     column = tl.arange(0, variant.step)
     last_row = tl.minimum(work.first + schedule.span, band.rows) - 1
     common_end = tl.minimum(work.first + band.upper + 1, band.columns)
-    if (start < last_row + band.lower) | (start + variant.step > common_end):
+    common_begin = last_row + band.lower
+    if variant.chunked:
+        common_begin = tl.maximum(common_begin, _chunk_start(last_row, mask, work, by_keys))
+        first_chunk = _chunk_start(work.first, mask, work, by_keys)
+        common_end = tl.minimum(common_end, first_chunk + mask.chunk)
+    if (start < common_begin) | (start + variant.step > common_end):
         begin = row + band.lower - start
         end = tl.minimum(row + band.upper + 1, band.columns) - start
+        if variant.chunked:
+            chunk = _chunk_start(row, mask, work, by_keys) - start
+            begin, end = tl.maximum(begin, chunk), tl.minimum(end, chunk + mask.chunk)
         visible = (column[None, :] >= begin[:, None]) & (column[None, :] < end[:, None])
         scores = tl.where(visible, scores, float("-inf"))
     if variant.general and mask.segmented != 0:

@@ -67,6 +67,8 @@ class Plan(NamedTuple):
 
 def key_capacity(k: torch.Tensor, problem: Problem) -> int:
     """The most keys that a sequence can have."""
+    if problem.indices is not None:
+        return problem.indices.shape[-1]
     return k.shape[-3] * (1 if problem.block_table is None else problem.block_table.shape[1])
 
 

@@ -13,12 +13,12 @@ import triton.language as tl
 
 
 @triton.jit
-def _power_of_two(exponent: tl.tensor) -> tl.tensor:
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
     return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _largest_exponent(rows: tl.tensor) -> tl.tensor:
+def largest_exponent(rows: tl.tensor) -> tl.tensor:
     largest = tl.max(tl.abs(rows.to(tl.float32)), 1)
     return ((largest.to(tl.int32, bitcast=True) >> 23) & 0xFF) - 127
 
@@ -27,8 +27,8 @@ def _largest_exponent(rows: tl.tensor) -> tl.tensor:
 def _lift(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Rows of an input, and their units."""
     # Ten places make every subnormal normal, and 15 is the last finite exponent.
-    places = tl.minimum(tl.maximum(15 - _largest_exponent(rows), 0), 10)
-    return rows * _power_of_two(places).to(rows.dtype)[:, None], _power_of_two(-places)
+    places = tl.minimum(tl.maximum(15 - largest_exponent(rows), 0), 10)
+    return rows * power_of_two(places).to(rows.dtype)[:, None], power_of_two(-places)
 
 
 @triton.jit
@@ -52,11 +52,11 @@ def add_weighted(
         rows, row_units = _lift(rows)
         weights *= row_units[None, :]
         # A row's largest weight comes to lie between 2^14 and 2^15. The bound keeps `total` finite.
-        places = tl.minimum(14 - _largest_exponent(weights), 64)
-        factor = _power_of_two(places)[:, None]
+        places = tl.minimum(14 - largest_exponent(weights), 64)
+        factor = power_of_two(places)[:, None]
         weights *= factor
         total *= factor
     total = tl.dot(weights.to(rows.dtype), rows, total, input_precision=variant.precision)
     if variant.lifts:
-        total *= _power_of_two(-places)[:, None]
+        total *= power_of_two(-places)[:, None]
     return total

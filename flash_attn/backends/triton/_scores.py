@@ -19,8 +19,8 @@ from flash_attn.backends.triton._launch import (
     Int,
     Stride,
 )
-from flash_attn.backends.triton._mask import Mask, diagonal_shift, make_mask
-from flash_attn.backends.triton._schedule import Work
+from flash_attn.backends.triton._mask import diagonal_shift, make_mask, with_walks
+from flash_attn.backends.triton._schedule import Schedule, Work
 from flash_attn.backends.triton._tiles import bias_is_aligned
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Scoring(NamedTuple):
     group: Int
     alibi: Alibi
     bias: Any  # Bias, AlignedBias or NoBias, as the variant says
-    mask: Mask
+    mask: Any  # Mask or PatternedMask, likewise
     dropout: Dropout
 
 
@@ -85,6 +85,15 @@ def make_scoring(q: torch.Tensor, k: torch.Tensor, problem: Problem) -> Scoring:
         make_mask(problem),
         make_dropout(problem),
     )
+
+
+def for_tiles(
+    scoring: Scoring, problem: Problem, schedule: Schedule, by_keys: bool = False
+) -> Scoring:
+    """What a launch that walks needs. With a mask, that takes a small kernel and a sort."""
+    if problem.mask_cells is None:
+        return scoring
+    return scoring._replace(mask=with_walks(scoring.mask, problem, schedule, by_keys))
 
 
 def _make_bias(bias: torch.Tensor | None, keys: int) -> Bias | AlignedBias | NoBias:

@@ -82,7 +82,7 @@ def join(
     splits: Splits, out: Heads, lse: torch.Tensor, schedule: Schedule, forward: Variant
 ) -> None:
     """A program takes one row of one of the forward's tiles."""
-    variant = Variant(rows=1, dtype=forward.dtype, width=forward.width)
+    variant = Variant(rows=1, dtype=str(out.data.dtype), width=forward.width)
     together = lse.shape[-2] // schedule.heads
     joined = Joined(out, lse, together, together * min(schedule.span, schedule.query_rows))
     programs = count_programs(schedule) * joined.rows_per_tile

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from flash_attn.backends.triton._device import Gpu
 
 WIDTHS = (64, 128, 256, 512)
+# Of q and k in the forward: the widest, and a second panel for the rotary channels of MLA.
+LATENT_WIDTH = WIDTHS[-1] + WIDTHS[0]
 # The smallest side of a matrix instruction.
 SMALLEST_TILE = 16
 # As much of K or V as a step loads one by one without spilling.
@@ -54,17 +56,38 @@ class Variant:
     bias_aligned: bool = False
     paged: bool = False
     tree: bool = False
+    chunked: bool = False
+    # What describes a mask's partial cells: "bitmaps" or "intervals", or empty without a mask.
+    cells: str = ""
     # Whether K and V are `UnalignedHeads`.
     unaligned: bool = False
     # Whether a program may have so many keys that it takes them in laps. See `_forward`.
     laps: bool = False
     # Whether dq loads Q and dO again after `refine`. RDNA3 spills without that, and Hopper with it.
     reloads: bool = False
+    # The rest is the forward's. See `_panels` for the first two, and `_fp8` for the others.
+    second_width: int = 0
+    values_are_keys: bool = False
+    # Whether each token has its own keys.
+    chosen: bool = False
+    # Whether an address needs no division for each key: a step lies within one page, or chosen keys
+    # lie in a cache whose slots are evenly spaced.
+    regular: bool = False
+    # How e4m3 is widened: "instruction" or "bits", or empty without it.
+    fp8: str = ""
+    fp8_queries: bool = False
+    fp8_products: bool = False
+    in_sixteens: bool = False
 
     @property
     def transforms(self) -> bool:
         """Whether a score can be more than a positive multiple of the product."""
         return self.general or self.bias != ""
+
+    @property
+    def extended(self) -> bool:
+        """Whether the forward takes `_panels.Extras`."""
+        return self.second_width > 0 or self.values_are_keys or self.chosen or self.fp8 != ""
 
     def for_unaligned_keys(self) -> Variant:
         """Each of a step's elements then takes a register while it loads."""
@@ -133,6 +156,9 @@ _CROWDED_TILES = {
     ("cdna", "dkdv", 256): Tile(16, 16, 4, 1),
     ("rdna3", "dq", 128): Tile(16, 16, 4, 1),
 }
+# On Hopper, for keys that double as the values. The first fills a processor, and eight warps share
+# its accumulator.
+_LATENT_TILE, _LATENT_DECODE_TILE = Tile(64, 64, 8, 2), Tile(16, 64, 4, 2)
 # Half of a CDNA SIMD's, so that one wave multiplies while another waits for its loads.
 _TWO_WAVE_REGISTERS = 256
 # Exact fp32 products are unrolled scalar code on most GPUs, so every kernel keeps them small.
@@ -140,9 +166,12 @@ _FP32_TILES = _by_width((32, 32, 4, 1), (32, 16, 4, 1), (16, 16, 8, 1), (16, 16,
 
 
 def choose_variant(
-    kernel: str, gpu: Gpu, q: torch.Tensor, v: torch.Tensor, problem: Problem
+    kernel: str, gpu: Gpu, q: torch.Tensor, v: torch.Tensor, problem: Problem, channels: int = 0
 ) -> Variant:
-    """The variant of "forward", "decode", "dq", "dkdv" or "dbias" for a call."""
+    """The variant of "forward", "decode", "dq", "dkdv" or "dbias" for a call.
+
+    `channels` asks for the tile of wider heads than q's and v's.
+    """
     bias = problem.bias
     general = (
         problem.softcap > 0
@@ -155,20 +184,44 @@ def choose_variant(
         and gpu.target.backend == "cuda"
         and torch.backends.cuda.matmul.fp32_precision == "tf32"
     )
+    cells = ""
+    if problem.mask_cells is not None:
+        cells = "bitmaps" if problem.mask_intervals is None else "intervals"
     return _variant(
         kernel,
         gpu.family,
         q.dtype,
-        max(q.shape[-1], v.shape[-1]),
+        max(q.shape[-1], v.shape[-1], min(channels, WIDTHS[-1])),
         tf32,
-        q.dtype == torch.float16 and gpu.flushes_subnormals,
+        (q.dtype == torch.float16 or v.dtype == torch.uint8) and gpu.flushes_subnormals,
         general,
         problem.rng_state is not None,
         None if bias is None else bias.dtype,
         bias is not None and bias_is_aligned(bias),
         problem.block_table is not None,
         problem.tree_mask is not None,
+        problem.attention_chunk > 0,
+        cells,
     )
+
+
+def for_hopper_caches(variant: Variant, kernel: str, page_size: int | None) -> Variant:
+    """The tile for a latent or FP8 cache. `page_size` is None if steps may straddle any pages."""
+    tile = None
+    is_narrow = variant.dtype != str(torch.float32) and variant.second_width <= WIDTHS[0]
+    if variant.values_are_keys and variant.width == WIDTHS[-1] and is_narrow and not variant.cells:
+        whole = page_size is not None and page_size % _LATENT_TILE.step == 0
+        if kernel == "forward":
+            # Looking up each key takes a stage of its own.
+            gathers = variant.chosen or (variant.paged and not whole)
+            tile = _LATENT_TILE._replace(stages=2 + gathers)
+        elif variant.paged and whole and not variant.fp8:
+            tile = _LATENT_DECODE_TILE
+    elif variant.fp8 and kernel == "decode" and variant.width == 128 and not variant.second_width:
+        # Bytes leave room for the table's whole step, even with pages.
+        crowded = variant.transforms or variant.dropout or variant.tree or variant.cells
+        tile = None if crowded else _SIXTEEN_BIT_TILES["hopper"]["decode"][128]
+    return dataclasses.replace(variant, **tile._asdict()) if tile else variant
 
 
 def bias_is_aligned(bias: torch.Tensor) -> bool:
@@ -212,6 +265,8 @@ def _variant(
     bias_aligned: bool,
     paged: bool,
     tree: bool,
+    chunked: bool,
+    cells: str,
 ) -> Variant:
     width = next(width for width in WIDTHS if head_size <= width)
     crowded = general or dropout or lifts or bias is not None
@@ -223,9 +278,12 @@ def _variant(
         tile = _CROWDED_TILES[family, kernel, width]
     else:
         tile = _SIXTEEN_BIT_TILES[family][kernel][width]
-    # Each option takes registers, and softcap's derivative takes a whole tile of them.
-    if crowded or paged or tree:
+    # Each option takes registers, and softcap's derivative takes a whole tile of them. A step must
+    # also lie within one cell.
+    if crowded or paged or tree or chunked or cells:
         tile = tile._replace(step=min(tile.step, 64), registers=None)
+    if cells and width > WIDTHS[1]:
+        tile = tile._replace(step=min(tile.step, 32))
     if tree and family == "blackwell":
         tile = tile._replace(step=SMALLEST_TILE)
     if general and kernel in ("dq", "dkdv"):
@@ -250,5 +308,7 @@ def _variant(
         bias_aligned=bias_aligned,
         paged=paged,
         tree=tree,
+        chunked=chunked,
+        cells=cells,
         reloads=(family, kernel) == ("rdna3", "dq"),
     )

@@ -72,6 +72,7 @@ def scalar_options(
     softcap: Any = 0.0,
     deterministic: Any = False,
     dropout_rng: Any = None,
+    attention_chunk: Any = 0,
 ) -> Problem:
     """A problem with the options that every function has, in the public order."""
     check_static(
@@ -81,6 +82,7 @@ def scalar_options(
         softcap=softcap,
         deterministic=deterministic,
         dropout_p=dropout_p,
+        attention_chunk=attention_chunk,
     )
     lower, upper = checks.diagonal_bounds(causal, window_size)
     rate = checks.dropout_rate(dropout_p)
@@ -90,6 +92,7 @@ def scalar_options(
         upper=upper,
         softcap=checks.softcap(softcap),
         deterministic=checks.flag("deterministic", deterministic),
+        attention_chunk=checks.attention_chunk(attention_chunk),
         dropout_p=rate,
         rng_state=rng_state(dropout_rng) if rate else None,
         dropout_origin=jnp.zeros(4, jnp.int32) if rate else None,

@@ -9,7 +9,7 @@ from typing import Any
 from jax import Array
 
 from flash_attn._core import checks
-from flash_attn.jax._api import arguments
+from flash_attn.jax._api import arguments, masks
 from flash_attn.jax._api.probabilities import signed_probabilities
 from flash_attn.jax._backends.problem import Problem
 from flash_attn.jax._transforms.autodiff import attend
@@ -30,6 +30,8 @@ def flash_attn_func(
     *,
     bias: Array | None = None,
     segment_ids: Array | tuple[Array, Array] | None = None,
+    mask: Any = None,
+    attention_chunk: int = 0,
     learnable_sink: Array | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -40,15 +42,17 @@ def flash_attn_func(
     Options that are not arrays must be static under `jit`.
 
     Args:
-        backend: Forces "fused" (this platform's kernels), "sm90", "sm80", "hip", "neuron" or
-            "unfused".
+        mask: A `flash_attn.masks.Mask`, closed over or passed to `jit` as a pytree.
+        backend: Forces "fused" (this platform's kernels), "sm90", "sm80", "cudnn", "hip",
+            "neuron" or "unfused".
         dropout_rng: The random key that a `dropout_p` above 0 needs.
     """
     q, k, v = arguments.qkv(q, k, v)
     checks.check_dense_shapes(q.shape, k.shape, v.shape)
     options = arguments.scalar_options(
-        q, dropout_p, softmax_scale, causal, window_size, softcap, deterministic, dropout_rng
-    )
+        q, dropout_p, softmax_scale, causal, window_size, softcap, deterministic, dropout_rng,
+        attention_chunk,
+    )  # fmt: skip
     q_ids, k_ids = arguments.segment_ids(segment_ids, q, k)
     problem = replace(
         options,
@@ -57,6 +61,7 @@ def flash_attn_func(
         segment_ids_q=q_ids,
         segment_ids_k=k_ids,
         sink=arguments.sink(learnable_sink, q),
+        **masks.fields(mask, q, k),
     )
     return _results(q, k, v, problem, backend, return_lse, return_attn_probs)
 
@@ -79,6 +84,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: None = None,
     *,
+    attention_chunk: int = 0,
     learnable_sink: Array | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -96,8 +102,9 @@ def flash_attn_varlen_func(
     k_starts = arguments.offsets("cu_seqlens_k", cu_seqlens_k, k)
     batch = checks.packed_batch(q_starts.shape, k_starts.shape)
     options = arguments.scalar_options(
-        q, dropout_p, softmax_scale, causal, window_size, softcap, deterministic, dropout_rng
-    )
+        q, dropout_p, softmax_scale, causal, window_size, softcap, deterministic, dropout_rng,
+        attention_chunk,
+    )  # fmt: skip
     problem = replace(
         options,
         cu_seqlens_q=q_starts,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from flash_attn._core import trials
 from flash_attn.jax._backends.fused import FusedBackend
 from flash_attn.jax._backends.self_check import SelfCheckingBackend
 
@@ -20,6 +21,8 @@ class Sm90Backend(FusedBackend):
 
 
 class Sm80Backend(SelfCheckingBackend):
+    own_trials = trials.SM80_ONLY
+
     def device_refusal(self, device: Any) -> str | None:
         if self.module.can_run(self.name, device.local_hardware_id or 0):
             return None

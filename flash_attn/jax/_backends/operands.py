@@ -16,12 +16,14 @@ _AXES = {
     **dict.fromkeys(("q", "out", "dout", "dq"), "b.h."),
     **dict.fromkeys(("k", "v", "dk", "dv"), "b.g."),
     **dict.fromkeys(("lse", "dlse", "delta"), "bh."),
-    **dict.fromkeys(("bias", "dbias"), "bh.."),
+    **dict.fromkeys(("bias", "dbias", "mask_cells"), "bh.."),
     **dict.fromkeys(("segment_ids_q", "segment_ids_k"), "b."),
     **dict.fromkeys(("seqused_q", "seqused_k"), "b"),
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "rng_state", "dropout_origin"), "."),
     "alibi_slopes": "bh",
     "sink": "h",
+    "mask_bitmaps": "....",
+    "mask_intervals": "bh...",
 }
 _PROBLEM_ARRAYS = tuple(item.name for item in fields(Problem) if not item.metadata.get("static"))
 

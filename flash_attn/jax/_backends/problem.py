@@ -29,6 +29,7 @@ class Problem:
     softcap: float = _static(0.0)
     dropout_p: float = _static(0.0)
     deterministic: bool = _static(False)
+    attention_chunk: int = _static(0)
     # What a `jax.checkpoint` policy calls `out` and `lse`. Backends have no use for it.
     checkpoint_name: str = _static("flash_attn")
 
@@ -44,6 +45,9 @@ class Problem:
     segment_ids_q: Array | None = None
     segment_ids_k: Array | None = None
     sink: Array | None = None
+    mask_cells: Array | None = None
+    mask_bitmaps: Array | None = None
+    mask_intervals: Array | None = None
 
     # Both are None exactly when nothing is dropped. The state is uint32 (4): the seed and the
     # offset, low word first. The origin is int32 (batch, head, row, column), added to the dropout
@@ -53,6 +57,7 @@ class Problem:
 
     # What only PyTorch's front end can ask for.
     block_table = cache_batch_idx = leftpad_k = tree_mask = None
+    qv = indices = q_descale = k_descale = v_descale = None
     num_splits = batch_offset = head_offset = row_offset = col_offset = 0
 
     @property

@@ -14,6 +14,7 @@ from jax import Array
 from flash_attn._core import capabilities
 from flash_attn._core.environment import forced_backend, is_preference
 from flash_attn._core.warnings import FallbackWarning
+from flash_attn.jax._backends.cudnn import Cudnn, is_datacentre_blackwell
 from flash_attn.jax._backends.fused import local_devices
 from flash_attn.jax._backends.nvidia import Sm80Backend, Sm90Backend, is_hopper
 from flash_attn.jax._backends.problem import Backend, Problem, is_symbolic
@@ -28,6 +29,7 @@ class Kernels(NamedTuple):
 
 
 KERNELS = {
+    "cudnn": Kernels("cuda", functools.cache(Cudnn), is_datacentre_blackwell),
     "sm90": Kernels(
         "cuda", functools.cache(lambda: Sm90Backend("sm90", "cuda", "cuda")), is_hopper
     ),
@@ -40,6 +42,8 @@ KERNELS = {
     "neuron": Kernels("neuron", lambda: importlib.import_module("flash_attn.jax._backends.neuron")),
 }
 UNFUSED = Unfused()
+# It saves time where it can, so its refusal is no reason for a warning.
+_SHORTCUT = "cudnn"
 # "tiled" is PyTorch's name for the same algorithm, so one FLASH_ATTN_BACKEND serves both.
 _UNFUSED_NAMES = ("unfused", "tiled")
 
@@ -78,18 +82,19 @@ def choose(backend: str | None, q: Array, k: Array, v: Array, problem: Problem) 
             backend = None
     if backend in _UNFUSED_NAMES:
         return _unfused(q, k, v, problem)
-    refusals = []
+    refusals = {}
     for name in candidates(backend, source):
         kernels = KERNELS[name].load()
         if (reason := _shape_refusal(q, k, problem) or refusal(kernels, q, k, v, problem)) is None:
             return Choice(name, kernels, None if backend else KERNELS[name].platform)
-        refusals.append(f"{name} cannot take the call: {reason}")
+        refusals[name] = f"{name} cannot take the call: {reason}"
     if backend:
-        reasons = "; ".join(refusals) or "JAX has no CUDA, ROCm or Neuron device"
+        reasons = "; ".join(refusals.values()) or "JAX has no CUDA, ROCm or Neuron device"
         raise ValueError(f"{source} is {backend!r}, but {reasons}")
     choice = _unfused(q, k, v, problem)
-    for reason in refusals:
-        warn_of_unfused(reason)
+    for name, reason in refusals.items():
+        if name != _SHORTCUT:
+            warn_of_unfused(reason)
     return choice
 
 
@@ -98,7 +103,7 @@ def refusal(backend: Backend, q: Array, k: Array, v: Array, problem: Problem) ->
     needs = capabilities.needs_of(q, k, v, problem)
     reason = backend.machine_refusal() or capabilities.refusal(backend.capabilities(), needs)
     if reason is None and hasattr(backend, "length_refusal"):
-        reason = backend.length_refusal(q, k, problem)
+        reason = backend.length_refusal(q, k, v, problem)
     if reason is None and hasattr(backend, "distrust"):
         reason = backend.distrust(needs)
     return reason

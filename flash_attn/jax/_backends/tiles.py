@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from flash_attn.jax._backends import cells
 from flash_attn.jax._backends.dropout import keep_mask
 from flash_attn.jax._backends.fused import local_devices
 from flash_attn.jax._backends.problem import Problem, accumulator_dtype, is_symbolic
@@ -83,6 +84,22 @@ class Span(NamedTuple):
             state,
         )
 
+    def fold_chosen(
+        self,
+        firsts: Array,
+        chosen: Array,
+        visit: Callable[[Block, State], State],
+        state: State,
+    ) -> State:
+        """Visits the chosen ones of the blocks that begin at `firsts`."""
+        listed = firsts[jnp.argsort(~chosen, stable=True)]
+        return lax.fori_loop(
+            jnp.int32(0),
+            chosen.sum(dtype=jnp.int32),
+            lambda index, state: visit(self.block(listed[index]), state),
+            state,
+        )
+
 
 def _span(x: Array, starts: Array | None, used: Array | None, index: Array, tile: int) -> Span:
     rows = x.shape[1]
@@ -123,7 +140,7 @@ class Run(NamedTuple):
         return self.queries.fold(0, self.queries.longest, visit, state)
 
     def fold_keys(self, rows: Block, visit: Callable[[Block, State], State], state: State) -> State:
-        """Visits the key blocks that the diagonal bounds let `rows` see."""
+        """Visits the key blocks that the bounds, the chunks and the mask let `rows` see."""
         problem, queries, keys = self.problem, self.queries, self.keys
         first, last = rows.positions[0], rows.positions[-1]
         if problem.bottom_right:
@@ -135,7 +152,14 @@ class Run(NamedTuple):
             begin = jnp.maximum(first + problem.lower, 0)
         if problem.upper is not None:
             end = jnp.minimum(last + problem.upper + 1, end)
-        return keys.fold(begin, end, visit, state)
+        if chunk := problem.attention_chunk:
+            begin = jnp.maximum(first - first % chunk, begin)
+            end = jnp.minimum(last - last % chunk + chunk, end)
+        if problem.mask_cells is None:
+            return keys.fold(begin, end, visit, state)
+        firsts = begin + jnp.arange(0, keys.array_rows, keys.block_size, dtype=jnp.int32)
+        visited = cells.visited(problem.mask_cells, rows.positions, firsts, keys.block_size)
+        return keys.fold_chosen(firsts, visited & (firsts < end), visit, state)
 
     def scores(self, q: Array, k: Array, rows: Block, columns: Block) -> tuple[Array, Array | None]:
         """(B, H, rows, columns) scores, -inf where hidden, and the softcap's derivative."""
@@ -159,6 +183,9 @@ class Run(NamedTuple):
             visible &= distance >= problem.lower
         if problem.upper is not None:
             visible &= distance <= problem.upper
+        if chunk := problem.attention_chunk:
+            key = columns.positions[None, None, None]
+            visible &= key // chunk == (key - distance) // chunk
         if problem.segment_ids_q is not None and problem.segment_ids_k is not None:
             row_ids = rows.slice(problem.segment_ids_q, 1)[:, None, :, None]
             visible &= row_ids == columns.slice(problem.segment_ids_k, 1)[:, None, None, :]
@@ -168,6 +195,8 @@ class Run(NamedTuple):
                 visible &= bias
             else:
                 scores += bias.astype(scores.dtype)
+        if problem.mask_cells is not None:
+            scores = cells.hide(scores, problem, rows.positions, columns.positions)
         return jnp.where(visible, scores, -jnp.inf), derivative
 
     def drop(self, weights: Array, rows: Block, columns: Block) -> Array:

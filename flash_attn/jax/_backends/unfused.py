@@ -46,7 +46,7 @@ class Unfused:
 
     def capabilities(self) -> tuple[Capability, ...]:
         dtypes = ("float16", "bfloat16", "float32", "float64")
-        return for_each_type(dtypes, features.TRAINING - {"offsets"})
+        return for_each_type(dtypes, features.TRAINING - {"offsets"} | features.PATTERNS)
 
     def forward(self, q: Array, k: Array, v: Array, problem: Problem) -> tuple[Array, Array]:
         k, v = self._copied(k), self._copied(v)

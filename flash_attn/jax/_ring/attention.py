@@ -95,7 +95,8 @@ def ring_attention(
     arguments.check_static(length=length)
     q_length, k_length = length if isinstance(length, (tuple, list)) else (length, length)
     sides = _side("q", q, ranks, layout, q_length), _side("k", k, ranks, layout, k_length)
-    ring = _Ring(choose(backend, q, k, v, problem), axis_name, ranks, layout, *sides)
+    choice = choose(backend, q, k, v, replace(problem, bottom_right=False))  # as its parts are
+    ring = _Ring(choice, axis_name, ranks, layout, *sides)
     out, lse = _run(ring, q, k, v, problem)
     return (out, lse) if return_lse else out
 

@@ -43,6 +43,7 @@ def _attend(choice: Choice, q: Array, k: Array, v: Array, problem: Problem) -> t
         if not problem.packed:
             hidden = jnp.zeros_like(q, jnp.bool_, (1, 1, 1, 1))
             problem = replace(problem, bias=hidden, segment_ids_q=None, segment_ids_k=None)
+            problem = replace(problem, mask_cells=None, mask_bitmaps=None, mask_intervals=None)
     return _attention(
         choice, q, k, v, problem.bias, problem.sink, replace(problem, bias=None, sink=None)
     )

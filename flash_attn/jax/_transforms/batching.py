@@ -57,6 +57,8 @@ def _joins_batch(call: Pass, arrays: Arrays, leading: tuple[int, ...]) -> bool:
     # The batch index is a dropout coordinate, and each mapped call must count it from zero.
     if call.packed or "rng_state" in arrays:
         return False
+    if "mask_cells" in arrays:  # whose codes number the bitmaps of its own mask
+        return False
     if "sink" in arrays and math.prod(arrays["sink"].shape[:depth]) != 1:
         return False
     if "bias" not in arrays:

@@ -1,4 +1,4 @@
-"""Rotary embedding at given positions, in plain PyTorch."""
+"""Rotary embedding at given positions: one kernel on a GPU, and plain PyTorch elsewhere."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from flash_attn._core import checks
 from flash_attn._problem import indices
 from flash_attn._problem.rotary import overwrite, rotate
 from flash_attn._torch import arguments
+from flash_attn.ops.triton import _fused_rotary
+from flash_attn.ops.triton._fused_rotary import Rotation, Span
 
 __all__ = ["apply_rotary"]
 
@@ -41,21 +43,22 @@ def apply_rotary(
         conjugate: Rotates backwards.
     """
     _check(x, cos, sin, cu_seqlens is not None)
-    interleaved = checks.flag("interleaved", interleaved)
-    if cu_seqlens is None and not isinstance(seqlen_offsets, Tensor):
-        first, length = operator.index(seqlen_offsets), x.shape[1]
-        if first < 0 or first + length > len(cos):
-            raise ValueError(
-                f"{length} tokens from seqlen_offsets = {first} lie outside the {len(cos)} "
-                "positions of cos and sin"
-            )
-        cos, sin = cos[first : first + length], sin[first : first + length]
-    else:
-        cos, sin = _rows_by_token(x, cos, sin, seqlen_offsets, cu_seqlens)
-    # The tables' gradients need the values that are about to be overwritten.
-    source = x.clone() if inplace and (cos.requires_grad or sin.requires_grad) else x
-    rotated = rotate(source, cos, -sin if conjugate else sin, interleaved)
-    return overwrite(x, rotated) if inplace else rotated
+    spans = (Span(x.shape[-2], cos, sin),)
+    return _rotate(
+        x, _rotation(x, spans, seqlen_offsets, cu_seqlens, interleaved, conjugate), inplace
+    )
+
+
+def _rotate_stacked(
+    stacked: Tensor, spans: tuple[Span, ...], offsets: int | Tensor, interleaved: bool
+) -> Tensor:
+    """Rotates the first heads of (B, S, ..., D) in place, as if its middle were flattened."""
+    for span in spans:
+        _check(stacked if stacked.dim() == 4 else stacked[:, :, 0], span.cos, span.sin, False)
+    first, last = spans[0], spans[-1]
+    if first.cos is last.cos and first.sin is last.sin:
+        spans = (Span(sum(span.heads for span in spans), first.cos, first.sin),)
+    return _rotate(stacked, _rotation(stacked, spans, offsets, None, interleaved, False), True)
 
 
 def _check(x: Tensor, cos: Tensor, sin: Tensor, varlen: bool) -> None:
@@ -77,21 +80,68 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor, varlen: bool) -> None:
     checks.check_shape("sin", sin.shape, cos.shape, "(cos's)")
 
 
+def _rotation(
+    x: Tensor,
+    spans: tuple[Span, ...],
+    offsets: int | Tensor,
+    starts: Tensor | None,
+    interleaved: bool,
+    conjugate: bool,
+) -> Rotation:
+    """Checks the positions, as far as the host knows them."""
+    interleaved, batch = checks.flag("interleaved", interleaved), x.shape[0]
+    if starts is not None:
+        starts = arguments.indices("cu_seqlens", starts, x)
+        batch = checks.packed_batch(starts.shape, starts.shape)
+    if isinstance(offsets, Tensor):
+        checks.check_shape("seqlen_offsets", offsets.shape, (batch,), "(batch,)")
+        offsets = arguments.indices("seqlen_offsets", offsets, x)
+    else:
+        offsets = operator.index(offsets)
+        for span in spans if starts is None else ():
+            if offsets < 0 or offsets + x.shape[1] > len(span.cos):
+                raise ValueError(
+                    f"{x.shape[1]} tokens from seqlen_offsets = {offsets} lie outside the "
+                    f"{len(span.cos)} positions of cos and sin"
+                )
+    return Rotation(spans, offsets, starts, interleaved, bool(conjugate))
+
+
+def _rotate(x: Tensor, rotation: Rotation, inplace: bool) -> Tensor:
+    has_indices = rotation.starts is not None or isinstance(rotation.offsets, Tensor)
+    checked = has_indices and not torch.compiler.is_compiling() and indices.checks_enabled(x)
+    if not checked and _fused_rotary.takes(x, rotation, inplace):
+        return _fused_rotary.rotate(x, rotation, inplace, _rotate)
+
+    # The tables' gradients need the values that are about to be overwritten.
+    trains_tables = any(s.cos.requires_grad or s.sin.requires_grad for s in rotation.spans)
+    source = x.clone() if inplace and trains_tables else x
+    heads, parts, first = source.flatten(2, 3) if x.dim() == 5 else source, [], 0
+    for span in rotation.spans:
+        cos, sin = _rows_by_token(x, span.cos, span.sin, rotation, checked)
+        own, first = heads[..., first : first + span.heads, :], first + span.heads
+        parts.append(rotate(own, cos, -sin if rotation.conjugate else sin, rotation.interleaved))
+    rotated = parts[0]
+    if len(parts) > 1 or first < heads.shape[-2]:
+        rotated = torch.cat((*parts, heads[..., first:, :]), -2).reshape(x.shape)
+    return overwrite(x, rotated) if inplace else rotated
+
+
 def _rows_by_token(
-    x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None
+    x: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, checked: bool
 ) -> tuple[Tensor, Tensor]:
     """Each token's row of the tables, or NaN if its position is outside them."""
-    checked = not torch.compiler.is_compiling() and indices.checks_enabled(x)
-    if cu_seqlens is None:
-        first = _first_positions(offsets, len(x), x)
-        positions = first[:, None] + torch.arange(x.shape[1], device=x.device)
-        owned = torch.ones_like(positions, dtype=torch.bool)
-    else:
-        starts = arguments.indices("cu_seqlens", cu_seqlens, x).long()
-        batch = checks.packed_batch(starts.shape, starts.shape)
+    offsets, starts = rotation.offsets, rotation.starts
+    if starts is not None:
         if checked:
             checks.check_offsets("cu_seqlens", starts.tolist(), len(x))
-        positions, owned = _varlen_positions(starts, _first_positions(offsets, batch, x), len(x))
+        first = offsets.long() if isinstance(offsets, Tensor) else offsets
+        positions, owned = _varlen_positions(starts.long(), first, len(x))
+    elif isinstance(offsets, Tensor):
+        positions = offsets.long()[:, None] + torch.arange(x.shape[1], device=x.device)
+        owned = torch.ones_like(positions, dtype=torch.bool)
+    else:
+        return cos[offsets : offsets + x.shape[1]], sin[offsets : offsets + x.shape[1]]
     if checked:
         indices.check_range("position", positions, len(cos) - 1, "the last row of cos", owned)
     rows = positions.clamp(0, len(cos) - 1)
@@ -100,14 +150,7 @@ def _rows_by_token(
     return cos.masked_fill(unowned, 1), sin.masked_fill(unowned, 0)
 
 
-def _first_positions(offsets: int | Tensor, batch: int, x: Tensor) -> Tensor:
-    if not isinstance(offsets, Tensor):
-        return x.new_full((batch,), operator.index(offsets), dtype=torch.int64)
-    checks.check_shape("seqlen_offsets", offsets.shape, (batch,), "(batch,)")
-    return arguments.indices("seqlen_offsets", offsets, x).long()
-
-
-def _varlen_positions(starts: Tensor, first: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _varlen_positions(starts: Tensor, first: int | Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Each token's position, and whether a sequence owns it. Invalid starts put all at -1."""
     tokens = torch.arange(count, device=starts.device)
     edge = starts.new_zeros(1)

@@ -1,4 +1,4 @@
-"""The forward and backward, as calls of the kernel on strips of batches."""
+"""The backend on a CPU, as calls of the kernel on strips of batches."""
 
 from __future__ import annotations
 
@@ -7,15 +7,61 @@ from math import inf, nan
 import torch
 from torch import Tensor
 
+from flash_attn._core import features
 from flash_attn._problem import Gradients, Problem, batched, lse_dtype, sizes
 from flash_attn.backends import tiled
 from flash_attn.backends.aten import cpu_kernel
-from flash_attn.backends.aten.batches import Batch, Index, Pages, Sequences, leaves_gaps
-from flash_attn.backends.aten.strips import strips_of
+from flash_attn.backends.aten.band import Band
+from flash_attn.backends.aten.batches import (
+    Batch,
+    Index,
+    Pages,
+    Sequences,
+    allocation_budget,
+    leaves_gaps,
+)
+from flash_attn.backends.aten.strips import Strip, strips_of
 from flash_attn.backends.tiled.softmax import is_coarse
 
 # From this many queries on, a CPU converts fp16 to fp32 in less time than it loses by not.
 _MANY_ROWS = 32
+_PLAIN = frozenset({"causal", "window", "top_left", "offsets", "deterministic"})
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, problem: Problem, with_lse: bool
+) -> tuple[Tensor, Tensor | None] | None:
+    sizes.check(q, k, problem)
+    if problem.seqused_k is not None and q.dim() == 4:
+        # A cache whose sequences have one length, as a single one has, is a dense call.
+        used, *others = {*problem.seqused_k.tolist()} or {0}
+        if others or not 0 <= used <= k.shape[1]:
+            return None
+        k, v, problem = k[:, :used], v[:, :used], problem._replace(seqused_k=None)
+    strip = _only_strip(q, k, v, problem)
+    if strip is None or _forward_dtype(q, problem) is not q.dtype:
+        return None
+    out, lse = cpu_kernel.forward(q, k, v, strip, problem.scale)
+    return out.contiguous().detach(), lse.mT.contiguous().detach() if with_lse else None
+
+
+def differentiate(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    problem: Problem,
+    delta: Tensor | None,
+) -> Gradients | None:
+    strip = _only_strip(q, k, v, problem)
+    if strip is None or q.dtype is not lse.dtype or is_coarse(lse).any():
+        return None
+    if delta is not None:
+        delta.copy_((dout * out).sum(3).mT)
+    found = cpu_kernel.backward(dout, None, q, k, v, out, lse.mT, strip, problem.scale)
+    return Gradients(*(gradient.contiguous().detach() for gradient in found))
 
 
 @torch.no_grad()
@@ -23,10 +69,12 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, problem: Problem, out: Tensor, lse: Tensor | None
 ) -> None:
     sizes.check(q, k, problem)
-    dtype = q.dtype
-    # A sink scales the kernel's `out`, which must not have been rounded yet.
-    if problem.sink is not None or (dtype is torch.float16 and q.shape[-3] >= _MANY_ROWS):
-        dtype = lse_dtype(dtype)
+    if q.numel() <= allocation_budget() and (whole := attend(q, k, v, problem, lse is not None)):
+        out.copy_(whole[0])
+        if lse is not None and whole[1] is not None:
+            lse.copy_(whole[1])
+        return
+    dtype = _forward_dtype(q, problem)
     if leaves_gaps(q, k, problem):
         out.zero_()
     statistics = None if lse is None else _by_rows(lse.fill_(-inf))
@@ -91,6 +139,24 @@ def backward(
             _store(gradient, index, values)
     for rows, keys in sequences.spoiled:
         dq[rows] = dk[keys] = dv[keys] = nan
+
+
+def _forward_dtype(q: Tensor, problem: Problem) -> torch.dtype:
+    # A sink scales the kernel's `out`, which must not have been rounded yet.
+    widens = problem.sink is not None or (q.dtype is torch.float16 and q.shape[-3] >= _MANY_ROWS)
+    return lse_dtype(q.dtype) if widens else q.dtype
+
+
+def _only_strip(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Strip | None:
+    """The whole call, if the kernel takes that as it is."""
+    if not _PLAIN.issuperset(features.features_of(problem)) or not (q.numel() and k.numel()):
+        return None
+    if q.shape[3] != v.shape[3] or not k.stride(3) == v.stride(3) == 1:
+        return None
+    band = Band.of(problem, q.shape[1], k.shape[1])
+    if not (band.is_full or (band.is_triangle and band.keys <= band.rows)):
+        return None
+    return Strip(slice(0, band.rows), slice(0, band.keys), not band.is_full, None, False)
 
 
 def _attend(
