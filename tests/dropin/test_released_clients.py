@@ -1,4 +1,4 @@
-"""Released packages that import `flash_attn`. They are downloaded, and only xformers is run."""
+"""Released packages that import either distribution. They are downloaded; only xformers is run."""
 
 import ast
 import importlib
@@ -23,6 +23,7 @@ RELEASES = {
     "verl": "0.9.1",
     "xformers": "0.0.35",
 }
+MODULES = ("flash_attn", "flash_attn_2_cuda", "flash_attn_3", "flash_attn_interface")
 # Each fails on FlashAttention 2.8.3 too.
 MISFITS = {
     "transformer_engine": {
@@ -32,15 +33,18 @@ MISFITS = {
 }
 
 
+def install(folder, releases, *options):
+    command = [sys.executable, "-m", "pip", "install", "-q", "--target", folder]
+    wheels = "--only-binary :all: --no-deps --no-compile"
+    pins = map("==".join, releases.items())
+    subprocess.run([*command, *wheels.split(), *options, *pins], check=True)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("clients")
-    wheels = "--only-binary :all: --python-version 3.11 --no-deps --no-compile"
-    platforms = "--platform manylinux1_x86_64 --platform manylinux_2_28_x86_64"
-    command = [sys.executable, "-m", "pip", "install", "-q", "--target", folder]
-    releases = map("==".join, RELEASES.items())
-    subprocess.run([*command, *wheels.split(), *platforms.split(), *releases], check=True)
-    return folder
+    target = "--python-version 3.11 --platform manylinux1_x86_64 --platform manylinux_2_28_x86_64"
+    return install(tmp_path_factory.mktemp("clients"), RELEASES, *target.split())
 
 
 def uses(source):
@@ -50,7 +54,7 @@ def uses(source):
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for alias in node.names:
-                if (prefix + alias.name).partition(".")[0] in ("flash_attn", "flash_attn_2_cuda"):
+                if (prefix + alias.name).partition(".")[0] in MODULES:
                     imported[alias.asname or alias.name] = prefix + alias.name
     yield from ((name, None) for name in imported.values())
     for node in nodes:
@@ -78,23 +82,29 @@ def misfit(name, call):
     return None
 
 
+def uses_in(package):
+    sources = (path.read_text() for path in package.rglob("*.py"))
+    return [use for text in sources if "flash_attn" in text for use in uses(text)]
+
+
 @pytest.mark.parametrize("client", RELEASES)
 def test_every_name_is_found_and_takes_its_arguments(site, client):
-    sources = (path.read_text() for path in (site / client).rglob("*.py"))
-    found = [use for text in sources if "flash_attn" in text for use in uses(text)]
+    found = uses_in(site / client)
     assert any(call for _, call in found)
     assert {misfit(*use) for use in found} - {None} == MISFITS.get(client, set())
 
 
 @pytest.fixture(scope="module")
-def fmha(site):
-    """xformers' attention, with its FlashAttention-2 operators opened to the CPU."""
+def fmha(site, fa3):
+    """xformers' attention, with its FlashAttention-2 and 3 operators opened to the CPU."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(site)
         fmha = importlib.import_module("xformers.ops.fmha")
-        for operator in (fmha.flash._flash_fwd, fmha.flash._flash_bwd):
+        two, three = fmha.flash, fmha.flash3
+        for operator in (two._flash_fwd, two._flash_bwd, three.mha_fwd, three.mha_bwd):
             operator.register_kernel("cpu", operator._init_fn)
-        fmha.flash.FwOp.SUPPORTED_DEVICES.add("cpu")
+        for module in (two, three):
+            module.FwOp.SUPPORTED_DEVICES.add("cpu")
         # It refuses a GPU unless its own extension loads, which needs CUDA 12 and is not used here.
         patch.setattr(fmha.common, "_built_with_cuda", True)
         yield fmha
@@ -126,15 +136,17 @@ SERVING = {
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", [*TRAINING, *SERVING])
-def test_xformers_operator_matches_the_oracle(fmha, kind, device):
+@pytest.mark.parametrize("generation", ["flash", "flash3"])
+def test_xformers_operator_matches_the_oracle(fmha, generation, kind, device):
     torch.manual_seed(0)
+    module = getattr(fmha, generation)
     q, dout = torch.randn(2, 1, sum(QUERIES), 2, 64).to(device, torch.float16)
     k, v = torch.randn(2, 1, SLOTS, 2, 64).to(device, torch.float16)
     mask = (TRAINING | SERVING)[kind](fmha.attn_bias, torch.device(device))
     leaves = [x.clone().requires_grad_(kind in TRAINING) for x in (q, k, v)]
     with our_kernels(device, 1, kind in TRAINING):
         out = fmha.memory_efficient_attention(
-            *leaves, mask, scale=0.2, op=(fmha.flash.FwOp, fmha.flash.BwOp)
+            *leaves, mask, scale=0.2, op=(module.FwOp, module.BwOp)
         )
         gradients = torch.autograd.grad(out, leaves, dout) if kind in TRAINING else ()
     keep = mask and mask.materialize((1, 1, sum(QUERIES), SLOTS), device=device) > -inf
