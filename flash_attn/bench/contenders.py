@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.metadata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -290,14 +289,10 @@ def _fa3_module(backward: bool) -> ModuleType | None:
     return None if backward else _import("fa3_fwd_interface")
 
 
-@cache
 def _is_ours(module: ModuleType) -> bool:
-    """Whether it is a front of this package's that answers to a peer's name."""
+    """Whether it is this project's flash-attn-3, or else hands out our own functions."""
     function = getattr(module, "flash_attn_func", None)
-    owners = importlib.metadata.packages_distributions().get(module.__name__, [])
-    return "flash-attn" in owners or str(getattr(function, "__module__", "")).startswith(
-        "flash_attn."
-    )
+    return hasattr(module, "_RUNS_ON_FLASH_ATTN") or function is flash_attn.flash_attn_func
 
 
 @cache
