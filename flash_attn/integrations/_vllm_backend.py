@@ -10,6 +10,7 @@ import dataclasses
 from typing import Any, ClassVar
 
 import torch
+import vllm
 from torch import Tensor
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
@@ -26,6 +27,9 @@ from vllm.v1.attention.backend import (
 from flash_attn._problem import FP8
 from flash_attn.flash_attn_interface import flash_attn_varlen_func
 from flash_attn.integrations import _vllm_cache
+
+if vllm.__version_tuple__[:2] < (0, 36):
+    raise ImportError(f"flash_attn's backend needs vLLM 0.36 or later, not {vllm.__version__}")
 
 _CACHELESS = AttentionType.ENCODER, AttentionType.ENCODER_ONLY
 _logger = init_logger("vllm.flash_attn")  # vLLM prints only its own loggers' notices

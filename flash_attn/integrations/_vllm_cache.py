@@ -46,6 +46,7 @@ def write(layer: Any, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor) 
     portable_append.append(update.k, *_halves(layer, cache), update, problem)
 
 
-def _halves(layer: Any, cache: Tensor) -> tuple[Tensor, ...]:
+def _halves(layer: Any, cache: Tensor) -> tuple[Tensor, Tensor]:
     """K and V as (pages, page size, Hk, head size)."""
-    return cache.transpose(1, 2).split_with_sizes((layer.head_size, layer.head_size_v), -1)
+    k, v = cache.transpose(1, 2).split_with_sizes((layer.head_size, layer.head_size_v), -1)
+    return k, v

@@ -51,7 +51,7 @@ def uses(source):
     """The dotted name of all that it imports from us or reaches through that, with any call."""
     nodes, imported = list(ast.walk(ast.parse(source))), {}
     for node in nodes:
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
+        if isinstance(node, (ast.Import, ast.ImportFrom)) and not getattr(node, "level", 0):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for alias in node.names:
                 if (prefix + alias.name).partition(".")[0] in MODULES:
