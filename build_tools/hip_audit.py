@@ -20,7 +20,12 @@ from build_tools.errors import BuildError
 from build_tools.hip_loops import Opcodes
 
 # The most other vector instructions that a steady loop may have for each matrix instruction.
-BUDGETS = {("forward_bf16_d128_plain", "gfx942"): 3, ("forward_bf16_d128_plain", "gfx950"): 5}
+BUDGETS = {
+    ("forward_bf16_d128_plain", "gfx942"): 3,
+    ("forward_bf16_d128_plain", "gfx950"): 5,
+    # Twice as many if the compiler cannot tell that a wave's lanes take the same options.
+    ("dkv_bf16_d128_general", "gfx942"): 3,
+}
 
 
 @dataclass(frozen=True)

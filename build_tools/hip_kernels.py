@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from build_tools import hip
-from build_tools.kernel_table import ELEMENTS, PASSES, Kernel
+from build_tools.kernel_table import ELEMENTS, PASSES, TYPES, Kernel
 from flash_attn._core import amd
-from flash_attn._core.features import BASIC, CACHES, TRAINING
+from flash_attn._core.features import BASIC, CACHES, PATTERNS, TRAINING
 
 # The header and the template of each pass.
 TEMPLATES = {
@@ -27,15 +27,16 @@ TEMPLATES = {
     "dkv": ("backward", "KeyGradients"),
 }
 TILE_DIMS = (64, 128, 192, 256)
-_DECODE = (TRAINING | CACHES | {"tree_mask"}) - {"bias", "dropout", "segment_ids"}
+_GENERAL = TRAINING | PATTERNS
+_DECODE = (_GENERAL | CACHES | {"tree_mask"}) - {"bias", "dropout", "segment_ids", "mask"}
 
 
 def _rows(
-    computes: str, dims: Sequence[int], features: frozenset[str], variant: str
+    computes: str, dims: Sequence[int], features: frozenset[str], variant: str, kv: str = ""
 ) -> list[Kernel]:
     family = "decode" if computes == "decode" else "hip"
     return [
-        Kernel(family, computes, (element, element, element), dim, dim, features, variant)
+        Kernel(family, computes, (element, kv or element, element), dim, dim, features, variant)
         for element in ELEMENTS
         for dim in dims
     ]
@@ -47,10 +48,11 @@ KERNELS = (
     *_rows("dqkv", TILE_DIMS[:2], BASIC - {"deterministic"}, "_plain"),
     *_rows("dq", TILE_DIMS[:2], BASIC, "_plain"),
     *_rows("dkv", TILE_DIMS[:2], BASIC, "_plain"),
-    *_rows("forward", TILE_DIMS, TRAINING, "_general"),
-    *_rows("dq", TILE_DIMS, TRAINING, "_general"),
-    *_rows("dkv", TILE_DIMS, TRAINING, "_general"),
+    *_rows("forward", TILE_DIMS, _GENERAL, "_general"),
+    *_rows("dq", TILE_DIMS, _GENERAL, "_general"),
+    *_rows("dkv", TILE_DIMS, _GENERAL, "_general"),
     *_rows("decode", TILE_DIMS, _DECODE, ""),
+    *_rows("decode", TILE_DIMS, _DECODE | {"descale"}, "", kv="e4m3"),
 )
 
 
@@ -63,13 +65,15 @@ class EntryPoint:
 
     @staticmethod
     def of(row: Kernel) -> EntryPoint:
-        (element,) = set(row.types)  # the templates take one type
+        element, kv, out = row.types
+        assert out == element and (kv == element or row.computes == "decode")
         header, template = TEMPLATES[row.computes]
         config = (
             f"Pass::{PASSES[row.computes]}, DType::{ELEMENTS[element][1]}, {row.head_dim}, "
             + ("false" if row.variant == "_plain" else "true")
         )
-        return EntryPoint(row.name, header, f"{template}<Config<{config}>>", row)
+        cache = f", DType::{TYPES[kv][1]}" if row.computes == "decode" else ""
+        return EntryPoint(row.name, header, f"{template}<Config<{config}>{cache}>", row)
 
     def serves(self, architecture: str) -> bool:
         if self.row is None:

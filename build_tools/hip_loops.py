@@ -47,7 +47,8 @@ def steady_tile(instructions: list[Instruction]) -> Opcodes:
     """The cheapest turn of the main loop that has all its matrix instructions.
 
     That is a tile with no mask, no option and no rescaling. It is empty if there is no such loop,
-    or another inside it, as when the compiler retries an atomic or serialises a buffer load.
+    if every turn passes through another, or if the compiler retries an atomic or serialises a
+    buffer load anywhere in it.
     """
     flow = ControlFlow(instructions)
     opcodes = {each.address: each.text for each in instructions}
@@ -57,23 +58,33 @@ def steady_tile(instructions: list[Instruction]) -> Opcodes:
     loop = max(loops, key=len)
     # Every turn passes each barrier, so the loop can be cut open at one.
     cut = max(at for at in loop if opcodes[at].startswith("s_barrier"))
-    before = {at: [x for x in flow.predecessors[at] if x in loop and x != cut] for at in loop}
-    try:
-        order = list(TopologicalSorter(before).static_order())
-    except CycleError:
+    accesses = {at for at in loop if re.match(r"buffer_load|\w+_atomic", opcodes[at])}
+    if flow.innermost_loops(accesses, loop - {cut}):
         return Opcodes()
 
-    worth: dict[int, tuple[int, int]] = {}
-    previous: dict[int, int | None] = {}
-    for at in order:
-        previous[at] = source = max(before[at], key=worth.__getitem__, default=None)
-        matrix, thrift = (0, 0) if source is None else worth[source]
-        own = Opcodes([opcodes[at]])
-        worth[at] = (matrix + own.matrix, thrift - own.other_vector)
+    worth, previous = {cut: (0, 0)}, {}
+    for at in _order_around_loops(flow, loop, cut):
+        if sources := [x for x in flow.predecessors[at] if x in worth]:
+            previous[at] = max(sources, key=worth.__getitem__)
+            (matrix, thrift), own = worth[previous[at]], Opcodes([opcodes[at]])
+            worth[at] = (matrix + own.matrix, thrift - own.other_vector)
+    if cut not in previous:
+        return Opcodes()
 
-    turn = Opcodes()
-    step: int | None = cut
-    while step is not None:
+    turn, step = Opcodes([opcodes[cut]]), previous[cut]
+    while step != cut:
         turn[opcodes[step]] += 1
         step = previous[step]
-    return turn
+    return turn if turn.matrix == Opcodes(opcodes[at] for at in loop).matrix else Opcodes()
+
+
+def _order_around_loops(flow: ControlFlow, loop: set[int], cut: int) -> list[int]:
+    """One turn of `loop` that ends with `cut`, without the loops inside it."""
+    while True:
+        before = {at: [x for x in flow.predecessors[at] if x in loop and x != cut] for at in loop}
+        try:
+            order = list(TopologicalSorter(before).static_order())
+        except CycleError as error:
+            loop = loop - set(error.args[1])
+        else:
+            return sorted(order, key=lambda at: at == cut)

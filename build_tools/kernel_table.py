@@ -8,6 +8,8 @@ from flash_attn._core.kernel_table import Row
 
 # The short name of each type that kernels compute on, with its full one and its `DType`.
 ELEMENTS = {"fp16": ("float16", "kFloat16"), "bf16": ("bfloat16", "kBFloat16")}
+# With those that they only read and write.
+TYPES = ELEMENTS | {"e4m3": ("float8_e4m3fn", "kFloat8")}
 PASSES = {
     "forward": "kForward",
     "split": "kSplitForward",
@@ -48,13 +50,13 @@ class Kernel:
 
     def as_python_sees_it(self) -> Row:
         """What a module that holds it lists."""
-        q, kv, out = (ELEMENTS[element][0] for element in self.types)
+        q, kv, out = (TYPES[element][0] for element in self.types)
         sizes = self.head_dim, self.value_dim
         return Row(self.family, self.name, self.is_backward, (q, kv, out), *sizes, self.features)
 
     def row(self) -> str:
         """Its `KernelRow`. A feature or a type that C++ does not know fails to compile."""
-        types = ", ".join(f"DType::{ELEMENTS[element][1]}" for element in self.types)
+        types = ", ".join(f"DType::{TYPES[element][1]}" for element in self.types)
         names = (feature.title().replace("_", "") for feature in sorted(self.features))
         features = ", ".join(f"Feature::k{name}" for name in names)
         return (

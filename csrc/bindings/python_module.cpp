@@ -71,7 +71,7 @@ void append_and_attend(std::string_view family, py::handle q, py::handle k_cache
   require_chunks(args.forward.alignment);
   const DType dtype = args.forward.problem.types.q;
   args.k = head_tensor(k_view, dtype, "k");
-  args.v = head_tensor(view_of(v), dtype, "v");
+  if (!v.is_none()) args.v = head_tensor(view_of(v), dtype, "v");
   if (const TensorView cos_view = view_of(cos)) {
     const bool is_float32 = dtype_of(cos_view) == DType::kFloat32;
     if (!is_float32 && dtype_of(cos_view) != dtype) {

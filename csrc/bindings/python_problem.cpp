@@ -76,7 +76,7 @@ CellMask read_mask(Fields& from) {
           .interval_count = intervals.is_none() ? 0 : int(view_of(intervals).shape[3])};
 }
 
-Problem read_problem(Fields& from, const TensorView& q, const TensorView& k, const TensorView& v,
+Problem read_problem(Fields& from, const TensorView& q, const TensorView& k,
                      const TensorView& out) {
   const TensorView query_starts = view_of(FLASH_FIELD(from, cu_seqlens_q));
   const double dropout_p = FLASH_FIELD(from, dropout_p).cast<double>();
@@ -86,7 +86,7 @@ Problem read_problem(Fields& from, const TensorView& q, const TensorView& k, con
                   .heads = checked_size(q.shape[q.rank - 2], "the head count"),
                   .kv_heads = int(k.shape[k.rank - 2]),
                   .head_dim = int(q.shape[q.rank - 1]),
-                  .value_dim = int(v.shape[v.rank - 1]),
+                  .value_dim = int(out.shape[out.rank - 1]),  // FP8 is padded further
                   .queries = {.rows = checked_size(q.shape[q.rank - 3], "the query length"),
                               .starts = static_cast<const int32_t*>(query_starts.data),
                               .used = data_of<int32_t>(FLASH_FIELD(from, seqused_q)),
@@ -124,10 +124,12 @@ Problem read_problem(Fields& from, const TensorView& q, const TensorView& k, con
   }
   problem.has_qv = !FLASH_FIELD(from, qv).is_none();
   problem.has_indices = !FLASH_FIELD(from, indices).is_none();
-  problem.has_descale = !FLASH_FIELD(from, q_descale).is_none() ||
-                        !FLASH_FIELD(from, k_descale).is_none() ||
-                        !FLASH_FIELD(from, v_descale).is_none();
   return problem;
+}
+
+Descale descale_of(py::handle tensor) {
+  const TensorView view = view_of(tensor);
+  return {static_cast<const float*>(view.data), view.strides[0], view.strides[1]};
 }
 
 // A vector of cache rows is a table with one page for each sequence.
@@ -154,10 +156,14 @@ ForwardArgs read_forward(const TensorView& q, py::handle k, py::handle v, py::ha
                          py::handle lse, py::handle problem) {
   const TensorView k_view = view_of(k), v_view = view_of(v), out_view = view_of(out);
   Fields fields(problem);
-  ForwardArgs args{.problem = read_problem(fields, q, k_view, v_view, out_view),
+  ForwardArgs args{.problem = read_problem(fields, q, k_view, out_view),
                    .lse = statistic(view_of(lse)),
                    .cache = read_layout(fields, k_view),
-                   .num_splits = FLASH_FIELD(fields, num_splits).cast<int>()};
+                   .num_splits = FLASH_FIELD(fields, num_splits).cast<int>(),
+                   .k_descale = descale_of(FLASH_FIELD(fields, k_descale)),
+                   .v_descale = descale_of(FLASH_FIELD(fields, v_descale))};
+  args.problem.has_descale =
+      !FLASH_FIELD(fields, q_descale).is_none() || args.k_descale.data || args.v_descale.data;
   fields.require_all_read();
   const ElementTypes types = args.problem.types;
   args.q = head_tensor(q, types.q, "q", args.alignment);

@@ -90,7 +90,8 @@ DType dtype_of(const TensorView& view) {
   if (type.code == kDLBfloat && type.bits == 16) return DType::kBFloat16;
   if (type.code == kDLFloat && type.bits == 32) return DType::kFloat32;
   if (type.code == kDLBool) return DType::kBool;
-  throw std::invalid_argument("the kernels take float16, bfloat16, float32 and bool tensors");
+  if (type.code == kDLFloat8_e4m3fn) return DType::kFloat8;
+  throw std::invalid_argument("the kernels take float16, bfloat16, float32, e4m3 and bool tensors");
 }
 
 HeadTensor head_tensor(const TensorView& view, DType dtype, const char* name, int& alignment) {

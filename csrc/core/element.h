@@ -5,7 +5,7 @@
 
 namespace flash {
 
-enum class DType : int32_t { kFloat16, kBFloat16, kFloat32, kBool };
+enum class DType : int32_t { kFloat16, kBFloat16, kFloat32, kBool, kFloat8 };
 
 struct DTypeFacts {
   const char* name;  // as PyTorch and NumPy spell it
@@ -13,7 +13,7 @@ struct DTypeFacts {
 };
 
 inline constexpr DTypeFacts kDTypes[] = {
-    {"float16", 2}, {"bfloat16", 2}, {"float32", 4}, {"bool", 1}};
+    {"float16", 2}, {"bfloat16", 2}, {"float32", 4}, {"bool", 1}, {"float8_e4m3fn", 1}};
 
 constexpr const char* name_of(DType dtype) { return kDTypes[int(dtype)].name; }
 constexpr int bytes_of(DType dtype) { return kDTypes[int(dtype)].bytes; }

@@ -24,7 +24,7 @@ struct Rotary {
 struct AppendArgs {
   ForwardArgs forward;
   int new_keys = 0;  // of each sequence. Packed queries have one each, in the same rows.
-  HeadTensor k, v;
+  HeadTensor k, v;   // In the queries' type. A latent FP8 cache gets no v.
   Rotary rotary;
 };
 

@@ -80,7 +80,8 @@ struct Problem {
 
   int attention_chunk = 0;
   CellMask mask;
-  bool has_qv = false, has_indices = false, has_descale = false;  // which no kernel takes
+  bool has_qv = false, has_indices = false;  // which no kernel takes
+  bool has_descale = false;                  // see ForwardArgs
 
   FLASH_INLINE bool packed() const { return queries.starts != nullptr; }
   FLASH_INLINE int64_t stored_batch() const { return packed() ? 1 : batch; }
@@ -109,6 +110,16 @@ struct CacheLayout {
   }
 };
 
+// What one stored unit of an FP8 tensor is worth, for each (sequence, KV head).
+struct Descale {
+  const float* data = nullptr;  // or 1
+  int64_t batch_stride = 0, head_stride = 0;
+
+  FLASH_INLINE float of(int sequence, int kv_head) const {
+    return data ? data[sequence * batch_stride + kv_head * head_stride] : 1.f;
+  }
+};
+
 struct ForwardArgs {
   Problem problem;
   HeadTensor q, k, v, out;
@@ -118,6 +129,7 @@ struct ForwardArgs {
   // Bytes, of which every head of the four tensors begins and ends on a multiple. Less than a chunk
   // only for a vendor that has `KernelRow::unaligned` kernels.
   int alignment = kChunkBytes;
+  Descale k_descale, v_descale;  // No kernel takes FP8 queries.
 };
 
 struct BackwardArgs {

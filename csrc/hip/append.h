@@ -1,5 +1,5 @@
 // Writes new keys and values into the cache, and turns queries and keys by their positions (Su et
-// al., 2021) on the way.
+// al., 2021) on the way. What goes into an FP8 cache is rounded only once.
 #pragma once
 
 #include "hip/decode_params.h"
@@ -14,11 +14,11 @@ struct Rotation {
   int position;
 
   // The eight channels of `row` from `channel` on.
-  FLASH_DEVICE Fragment operator()(GlobalRow row, int channel) const {
-    if (channel >= rotary.dim) return row.load(channel);
+  FLASH_DEVICE Float8 operator()(GlobalRow row, int channel) const {
+    const Float8 own = widen<kType>(row.load(channel));
+    if (channel >= rotary.dim) return own;
     const int half = rotary.dim / 2;
     const bool leads = channel < half;
-    const Float8 own = widen<kType>(row.load(channel));
     Float8 quarter_turn;
     if (rotary.interleaved) {
       quarter_turn.even = -own.odd;
@@ -30,7 +30,7 @@ struct Rotation {
     // Statements of their own are not fused, so the cache gets the bits of the portable append.
     const Float8 along = own * read(rotary.cos, channel);
     const Float8 aside = quarter_turn * read(rotary.sin, channel);
-    return narrow<kType>(along + aside);
+    return along + aside;
   }
 
  private:
@@ -48,6 +48,25 @@ struct Rotation {
                        : float(static_cast<const typename ElementOf<kType>::Type*>(table)[at]);
     }
     return entries;
+  }
+};
+
+// Rounds one token's values into its row of a tensor.
+template <DType kType>
+struct TokenWriter {
+  HeadTensor tensor;
+  int entry, row;
+  bool holds_codes = false;
+  Descale descale;
+  int sequence = 0;
+
+  FLASH_DEVICE void operator()(int head, int channel, Float8 values) const {
+    const int64_t at = tensor.offset(entry, row, head) + channel;
+    if (holds_codes) {
+      static_cast<Codes*>(tensor.data)[at / 8] = codes_of(values / descale.of(sequence, head));
+    } else {
+      static_cast<Fragment*>(tensor.data)[at / 8] = narrow<kType>(values);
+    }
   }
 };
 
@@ -90,28 +109,34 @@ struct Append {
     if (!fits) return;
 
     const int own_row = tokens.start + token;
-    const auto copy = [&](const HeadTensor& from, const HeadTensor& to, int entry, int row,
-                          int heads, int channels, auto read) {
+    const auto copy = [&](const HeadTensor& from, int heads, int channels, auto read, auto write) {
       const int chunks = channels / 8;
       for (int64_t index = thread_index(); index < int64_t{heads} * chunks; index += kThreads) {
         const int head = index / chunks, channel = index % chunks * 8;
-        const GlobalRow source = {row_at(from, sequence, own_row, head), channels};
-        GlobalRow{row_at(to, entry, row, head), channels}.store(channel, read(source, channel));
+        write(head, channel, read(GlobalRow::at(from, sequence, own_row, head, channels), channel));
       }
     };
     const int slot = old_end + token;
     if (params.rotated_q.data && token < queries) {
       const int position = positions ? positions[token] : rotary.queries_advance ? slot : old_end;
-      copy(args.forward.q, params.rotated_q, sequence, own_row, problem.heads, problem.head_dim,
-           Rotation<kType>{rotary, position});
+      copy(args.forward.q, problem.heads, problem.head_dim, Rotation<kType>{rotary, position},
+           TokenWriter<kType>{params.rotated_q, sequence, own_row});
     }
     if (token >= keys) return;
     const int page = cache.page_of(sequence, slot / cache.page_size), row = slot % cache.page_size;
     if (!cache.has_page(page)) return;
-    copy(args.k, args.forward.k, page, row, problem.kv_heads, problem.head_dim,
-         Rotation<kType>{rotary, positions ? positions[token] : slot});
-    copy(args.v, args.forward.v, page, row, problem.kv_heads, problem.value_dim,
-         [](GlobalRow source, int channel) { return source.load(channel); });
+    const auto into = [&](const HeadTensor& target, const Descale& descale) {
+      return TokenWriter<kType>{target,  page,    row, problem.types.kv == DType::kFloat8,
+                                descale, sequence};
+    };
+    copy(args.k, problem.kv_heads, problem.head_dim,
+         Rotation<kType>{rotary, positions ? positions[token] : slot},
+         into(args.forward.k, args.forward.k_descale));
+    if (!args.v.data) return;
+    copy(
+        args.v, problem.kv_heads, problem.value_dim,
+        [](GlobalRow source, int channel) { return widen<kType>(source.load(channel)); },
+        into(args.forward.v, args.forward.v_descale));
   }
 
   // Whether this thread's share of `count` positions has one outside the tables.

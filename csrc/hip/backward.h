@@ -15,13 +15,16 @@ namespace flash::hip {
 template <class C>
 struct Derivative {
   const Problem& problem;
-  const Mask<C>& mask;
+  Mask<C> mask;
   const ScoreRules<C> rules;
   BiasGradient<C> dbias;
 
-  FLASH_DEVICE Derivative(const Problem& problem, const ScoreTensor& dbias,
-                          const Assignment<C>& work, const Mask<C>& mask, int head)
-      : problem(problem), mask(mask), rules(problem, work, head), dbias(dbias, work, head) {}
+  FLASH_DEVICE Derivative(const Problem& problem, const Scratch& scratch, const ScoreTensor& dbias,
+                          const Assignment<C>& work, int head)
+      : problem(problem),
+        mask(problem, scratch, work, head),
+        rules(problem, work, head),
+        dbias(dbias, work, head) {}
 
   // Turns q·k in `weights` into the weights that met V, short of keep_scale, and dO·v in
   // `gradients` into the gradient of scale·q·k. statistics(block, slot) describes a score's query.
@@ -77,15 +80,14 @@ struct QueryGradients {
     }
     const ResidentRows<C> q = work.load(args.q, problem.head_dim);
     const ResidentRows<C> dout = work.load(args.dout, problem.value_dim);
-    const Mask<C> mask(problem, params.scratch, work);
-    const Interval keys = mask.range();
+    Derivative<C> derivative(problem, params.scratch, args.dbias, work, work.head);
+    const Interval keys = derivative.mask.range();
 
     Accumulator<C> dq;
-    Derivative<C> derivative(problem, args.dbias, work, mask, work.head);
     StridedLoader<C> loader(work.key_rows(args.k, problem.head_dim),
                             work.key_rows(args.v, problem.value_dim), keys.end);
-    stream_tiles(keys, loader, stages, [&](const TilePair<C>& tiles, int first) {
-      const uint32_t flags = mask.classify(first);
+    stream_tiles(keys, derivative.mask, loader, stages, [&](const TilePair<C>& tiles, int first) {
+      const uint32_t flags = derivative.mask.classify(first);
       if (flags & kHidden) return;
       Scores<C> weights = dot_rows(tiles.scored, q);
       Scores<C> gradients = dot_rows(tiles.other, dout);
@@ -146,16 +148,16 @@ struct KeyGradients {
     const ResidentRows<C> k = work.load(args.k, problem.head_dim);
     const ResidentRows<C> v = work.load(args.v, problem.value_dim);
     const QueryPart<C> dq(work.key_rows(args.k, problem.head_dim), work.tile_first);
-    const Mask<C> mask(problem, params.scratch, work);
-    const Interval queries = mask.range();
 
     Accumulator<C> dk, dv;
     const int first_head = work.kv_head * problem.group();
     for (int head = first_head; head < first_head + problem.group(); ++head) {
-      Derivative<C> derivative(problem, kKeys ? args.dbias : ScoreTensor{}, work, mask, head);
+      Derivative<C> derivative(problem, params.scratch, kKeys ? args.dbias : ScoreTensor{}, work,
+                               head);
+      const Interval queries = derivative.mask.range();
       QueryLoader<C> loader(args, params.scratch, work, head, queries.end);
       const auto consume = [&](Stage& tiles, int first) {
-        const uint32_t flags = mask.classify(first);
+        const uint32_t flags = derivative.mask.classify(first);
         // The single pass needs a hidden wave's zeros.
         if (!kSinglePass && flags & kHidden) return;
         Scores<C> weights = dot_rows(tiles.scored, k);
@@ -168,12 +170,14 @@ struct KeyGradients {
         if constexpr (kKeys) dk.add(tiles.scored, gradients);
         if constexpr (kSinglePass) dq.share(gradients, tiles.gradients);
       };
-      stream_tiles(queries, loader, stages, consume, [&](const Stage& tiles, int first) {
-        if constexpr (kSinglePass) {
-          const int64_t row = work.statistic_index(problem, head, first);
-          dq.add(tiles.gradients, params.scratch.query_sums + row * C::kDim, queries.end - first);
-        }
-      });
+      stream_tiles(queries, derivative.mask, loader, stages, consume,
+                   [&](const Stage& tiles, int first) {
+                     if constexpr (kSinglePass) {
+                       const int64_t row = work.statistic_index(problem, head, first);
+                       dq.add(tiles.gradients, params.scratch.query_sums + row * C::kDim,
+                              queries.end - first);
+                     }
+                   });
       derivative.dbias.finish();
     }
 

@@ -72,9 +72,11 @@ class BiasGradient {
           [&](int block, int slot) { sums_[block] += gradients.values[block][slot]; });
       return;
     }
-    const ScoreMatrix<C, float> target(dbias_, work_, head_, first);
+    // Read again after each atomic, the member would keep the Assignment out of registers.
+    const Assignment<C>& work = work_;
+    const ScoreMatrix<C, float> target(dbias_, work, head_, first);
     gradients.for_each(first, [&](int block, int slot, int streamed) {
-      if (work_.is_used(block) && streamed < work_.streamed.length) {
+      if (work.is_used(block) && streamed < work.streamed.length) {
         dialect::atomic_add(&target.at(block, streamed), gradients.values[block][slot]);
       }
     });

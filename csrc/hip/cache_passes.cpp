@@ -69,7 +69,8 @@ void enqueue_decode(const KernelRow& row, const ForwardArgs& forward, const Scra
 void enqueue(const AppendArgs& args, const Call& call) {
   ForwardArgs attention = args.forward;
   Problem& problem = attention.problem;
-  require(problem.types.q == problem.types.kv, "append only to a cache of the queries' type");
+  require(problem.types.kv == problem.types.q || problem.types.kv == DType::kFloat8,
+          "append only to a cache of the queries' type, or of e4m3");
   require(!problem.keys.starts, "cannot append to packed keys");
   require(!args.rotary.token_positions || problem.packed() || args.new_keys == problem.queries.rows,
           "take rotary positions only with a query for each new key");

@@ -79,12 +79,12 @@ struct RefineLse {
     const Problem& problem = args.problem;
     const ResidentRows<C> q = work.load(args.q, problem.head_dim);
     const ScoreRules<C> rules(problem, work, work.head);
-    const Mask<C> mask(problem, params.scratch, work);
+    Mask<C> mask(problem, params.scratch, work, work.head);
     const Interval keys = mask.range();
 
     OnlineSoftmax<C> softmax(1.f);
     KeyLoader<C> loader = {work.key_rows(args.k, problem.head_dim), keys.end};
-    stream_tiles(keys, loader, stages, [&](const SharedTile<C>& tile, int first) {
+    stream_tiles(keys, mask, loader, stages, [&](const SharedTile<C>& tile, int first) {
       const uint32_t flags = mask.classify(first);
       if (flags & kHidden) return;
       Scores<C> scores = dot_rows(tile, q);

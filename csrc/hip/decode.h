@@ -4,6 +4,8 @@
 // keys are cut into pieces for several workgroups, as in Flash-Decoding (Dao et al., 2023).
 #pragma once
 
+#include <type_traits>
+
 #include "hip/decode_params.h"
 #include "hip/forward.h"
 
@@ -33,7 +35,7 @@ class Piece {
       streamed = slots_of(args, sequence);
       if (!streamed.valid) resident = {resident.start, 0, resident.capacity, false};
     }
-    band = make_band(problem, resident.length, streamed.length);
+    band = make_band(problem, resident.length, streamed.length, /*takes_chunks=*/true);
 
     tile_first_ = finder.longest_first(tile) * C::kResidentRows;
     // RDNA has more waves than a tile has blocks. The others only load.
@@ -69,7 +71,7 @@ class Piece {
 
   // This lane's row of Q or of the output.
   FLASH_DEVICE GlobalRow row_of(const HeadTensor& tensor, int channels) const {
-    return {row_at(tensor, sequence, resident.start + token_, head), channels};
+    return GlobalRow::at(tensor, sequence, resident.start + token_, head, channels);
   }
 
   // Where this lane's row leaves its first piece. Only if it is used, and cut.
@@ -107,8 +109,9 @@ class Piece {
 //
 // A page that does not exist reads as NaN, which reaches every result that it should. Pages outside
 // the piece are not looked up: they may have been freed.
-template <class C>
+template <class C, class Row>
 class PagedLoader {
+  using Chunk = typename Row::Chunk;
   static_assert(C::kStreamedRows == Prefetch<C>::kRowsAtOnce);
 
  public:
@@ -119,9 +122,10 @@ class PagedLoader {
 
   FLASH_DEVICE void fetch(int first) {
     const bool found = args_.cache.has_page(page_);
-    const Fragment filler = is_seen(first) && !found ? Fragment(kNaNBits) : Fragment{};
-    const auto load = [&](Prefetch<C>& next, const HeadTensor& cache, int channels) {
-      const GlobalRow row = {row_at(cache, page_, row_, work_.kv_head), found ? channels : 0};
+    // All ones are NaN in every type.
+    const Chunk filler = is_seen(first) && !found ? ~Chunk{} : Chunk{};
+    const auto load = [&](Prefetch<C, Chunk>& next, const HeadTensor& cache, int channels) {
+      const Row row = Row::at(cache, page_, row_, work_.kv_head, found ? channels : 0);
       next.fetch([&](int, int channel) { return row.load(channel, filler); });
     };
     load(next_k_, args_.k, args_.problem.head_dim);
@@ -135,8 +139,6 @@ class PagedLoader {
   }
 
  private:
-  static constexpr uint16_t kNaNBits = 0x7FC0;  // in either type
-
   FLASH_DEVICE bool is_seen(int first) const {
     return first + Prefetch<C>::own_row() < work_.seen().end;
   }
@@ -152,11 +154,15 @@ class PagedLoader {
   const ForwardArgs& args_;
   const Piece<C>& work_;
   int page_, row_ = 0;
-  Prefetch<C> next_k_, next_v_;
+  Prefetch<C, Chunk> next_k_, next_v_;
 };
 
-template <class C>
+// An FP8 cache is widened on its way into LDS, so the products are those of a 16-bit one.
+template <class C, DType kCacheType>
 struct Decode {
+  static constexpr bool kHasCodes = kCacheType == DType::kFloat8;
+  static_assert(kHasCodes || kCacheType == C::kType);
+
   using Params = Launch<DecodeArgs>;
   using Shared = Stages<C, TilePair<C>>;
   static constexpr int kWavesPerSimd = C::kWavesPerSimd;
@@ -170,12 +176,17 @@ struct Decode {
     const auto query = [&](int) {
       return work.row_of(args.q, work.is_used() ? problem.head_dim : 0);
     };
-    Attention<C, Piece<C>> wave = {.mask = {problem, params.scratch, work},
-                                   .rules = {problem, work, work.head},
+    const auto unit = [&](const Descale& descale) {
+      const bool used = kHasCodes && !work.seen().empty();
+      return used ? kCodeUnit * descale.of(work.sequence, work.kv_head) : 1.f;
+    };
+    Attention<C, Piece<C>> wave = {.mask = {problem, params.scratch, work, work.head},
+                                   .rules = {problem, work, work.head, unit(args.k_descale)},
                                    .q = ResidentRows<C>(query)};
-    PagedLoader<C> loader(args, work);
-    stream_tiles(work.seen(), loader, stages,
+    PagedLoader<C, std::conditional_t<kHasCodes, CodeRow, GlobalRow>> loader(args, work);
+    stream_tiles(work.seen(), wave.mask, loader, stages,
                  [&](const TilePair<C>& tiles, int first) { wave.attend(tiles, first); });
+    if constexpr (kHasCodes) wave.out.scale(0, unit(args.v_descale));
 
     const RowTotal total = wave.softmax.total(0);
     const int pieces = work.is_used() ? work.count : 1;

@@ -4,6 +4,8 @@
 // The wave emulator in tests/hip replaces this header, and no other, to run them on the host.
 #pragma once
 
+#include <stdint.h>
+
 #define FLASH_DEVICE __attribute__((device, always_inline)) inline
 #define FLASH_UNROLL _Pragma("unroll")
 
@@ -35,6 +37,13 @@ FLASH_DEVICE T lds_read(const void* address) {
 template <class T>
 FLASH_DEVICE void lds_write(void* address, T value) {
   *static_cast<T*>(address) = value;
+}
+
+// From an address that all lanes share, and that no kernel in flight writes. A vector load would
+// wait behind the next tile's.
+template <class T>
+FLASH_DEVICE T scalar_load(const T* address) {
+  return *reinterpret_cast<const __attribute__((address_space(4))) T*>(uintptr_t(address));
 }
 
 // Hides how `value` was made, so that no part of what follows from it is hoisted out of its loop.

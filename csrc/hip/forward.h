@@ -11,7 +11,7 @@ namespace flash::hip {
 // One wave's queries, and what they have gathered from the tiles so far.
 template <class C, class Work = Assignment<C>>
 struct Attention {
-  const Mask<C, Work> mask;
+  Mask<C, Work> mask;
   const ScoreRules<C, Work> rules;
   const ResidentRows<C> q;
   OnlineSoftmax<C> softmax{rules.remaining_scale()};
@@ -45,13 +45,13 @@ struct Forward {
     const Assignment<C> work(problem, params.scratch, params.grid);
     if (work.idle()) return;
 
-    Attention<C> wave = {.mask = {problem, params.scratch, work},
+    Attention<C> wave = {.mask = {problem, params.scratch, work, work.head},
                          .rules = {problem, work, work.head},
                          .q = work.load(args.q, problem.head_dim)};
     const Interval keys = wave.mask.range();
     StridedLoader<C> loader(work.key_rows(args.k, problem.head_dim),
                             work.key_rows(args.v, problem.value_dim), keys.end);
-    stream_tiles(keys, loader, stages,
+    stream_tiles(keys, wave.mask, loader, stages,
                  [&](const TilePair<C>& tiles, int first) { wave.attend(tiles, first); });
 
     FLASH_UNROLL

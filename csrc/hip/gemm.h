@@ -163,15 +163,18 @@ class Accumulator {
   // Calls visit(channel, sums) for each run of four channels that this lane has of a block's row.
   template <class Visitor>
   FLASH_DEVICE void for_each_quad(int block, Visitor visit) const {
+    // Otherwise the channels of one sweep's results would hold registers all through the next.
+    int group = lane_group();
+    if constexpr (C::kShortOfRegisters) dialect::pin(group);
     FLASH_UNROLL
     for (int span = 0; span < kSpans; ++span) {
       const Results* sums = sums_[block] + 4 * span;
       FLASH_UNROLL
       for (int i = 0; i < kResults; ++i) {
         if constexpr (kReadsTransposed) {
-          visit(span * kSpan + i * kBlock + result_row(lane_group(), 0), sums[i]);
+          visit(span * kSpan + i * kBlock + result_row(group, 0), sums[i]);
         } else {
-          visit(span * kSpan + 4 * result_row(lane_group(), i),
+          visit(span * kSpan + 4 * result_row(group, i),
                 Float4{sums[0][i], sums[1][i], sums[2][i], sums[3][i]});
         }
       }

@@ -2,21 +2,25 @@
 // neighbours may hold NaN.
 #pragma once
 
-#include "hip/element.h"
+#include "hip/e4m3.h"
 
 namespace flash::hip {
 
-FLASH_DEVICE uint16_t* row_at(const HeadTensor& tensor, int batch, int row, int head) {
-  return static_cast<uint16_t*>(tensor.data) + tensor.offset(batch, row, head);
-}
-
 // One head of one token. It has no channels if it does not exist.
-struct GlobalRow {
-  uint16_t* data;
+template <class Element, class EightOfThem>
+struct StoredRow {
+  using Chunk = EightOfThem;
+
+  Element* data;
   int channels;
 
-  FLASH_DEVICE Fragment load(int channel, Fragment absent = {}) const {
-    return channel < channels ? *reinterpret_cast<const Fragment*>(data + channel) : absent;
+  static FLASH_DEVICE StoredRow at(const HeadTensor& tensor, int batch, int row, int head,
+                                   int channels) {
+    return {static_cast<Element*>(tensor.data) + tensor.offset(batch, row, head), channels};
+  }
+
+  FLASH_DEVICE Chunk load(int channel, Chunk absent = {}) const {
+    return channel < channels ? *reinterpret_cast<const Chunk*>(data + channel) : absent;
   }
 
   // Four or eight channels. Asking about their chunk lets the compiler join neighbouring stores.
@@ -25,6 +29,9 @@ struct GlobalRow {
     if ((channel & -8) < channels) *reinterpret_cast<Bits*>(data + channel) = bits;
   }
 };
+
+using GlobalRow = StoredRow<uint16_t, Fragment>;
+using CodeRow = StoredRow<uint8_t, Codes>;
 
 // One head of one sequence, with any stride.
 struct GlobalRows {

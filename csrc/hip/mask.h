@@ -1,35 +1,53 @@
 // Which streamed rows a workgroup visits, and which scores of a tile are hidden.
 //
-// Each source of masks narrows range(), adds its BlockFlag to classify() and has a step in apply().
+// Each source of masks narrows range() or skips tiles in next(), adds its BlockFlag to classify()
+// and has a step in apply().
 #pragma once
 
+#include "hip/cells.h"
 #include "hip/segments.h"
 
 namespace flash::hip {
 
+// For one query head.
 template <class C, class Work = Assignment<C>>
 class Mask {
  public:
-  FLASH_DEVICE Mask(const Problem& problem, const Scratch& scratch, const Work& work)
-      : problem_(problem), scratch_(scratch), work_(work), sight_(work.wave_sight()) {
+  FLASH_DEVICE Mask(const Problem& problem, const Scratch& scratch, const Work& work, int head)
+      : problem_(problem),
+        scratch_(scratch),
+        work_(work),
+        cells_(problem, work, head),
+        sight_(work.wave_sight()) {
     if (kMasksAbsentRows && ballot(!work.is_used(C::kBlocks - 1))) sight_.of_all = {0, 0};
   }
 
   // The same in every wave. Tiles count from its beginning.
   FLASH_DEVICE Interval range() const {
-    const Interval seen = work_.seen();
-    if constexpr (kHasSegments) {
+    Interval seen = work_.seen();
+    if constexpr (C::kHasEveryOption) {
       if (scratch_.key_segments && !seen.empty()) return segments().narrow(seen);
+      if (problem_.mask.cells && !seen.empty()) seen.begin &= -C::kStreamedRows;
     }
     return seen;
+  }
+
+  // The first tile from row `first` on that the workgroup visits, or else a row from `end` on.
+  // Every lane must ask together, for rising rows.
+  FLASH_DEVICE int next(int first, int end) {
+    if constexpr (C::kHasEveryOption) {
+      if (problem_.mask.cells) return cells_.next(first, end);
+    }
+    return first;
   }
 
   // What this wave sees of the tile from row `first` on.
   FLASH_DEVICE uint32_t classify(int first) const {
     if (sight_.is_hidden(first, C::kStreamedRows)) return kHidden | kCrossesBand;
     uint32_t flags = sight_.is_full(first, C::kStreamedRows) ? 0 : kCrossesBand;
-    if constexpr (kHasSegments) {
+    if constexpr (C::kHasEveryOption) {
       if (scratch_.key_segments) flags |= segments().classify(first);
+      if (problem_.mask.cells) flags |= cells_.classify(first);
     }
     if constexpr (kHasTree) {
       if (problem_.tree_mask && first + C::kStreamedRows > first_draft()) flags |= kHoldsDrafts;
@@ -38,17 +56,18 @@ class Mask {
   }
 
   FLASH_DEVICE void apply(Scores<C>& scores, int first, uint32_t flags) const {
-    if (flags & kCrossesBand) apply_band(scores, first);
-    if constexpr (kHasSegments) {
+    if constexpr (C::kHasEveryOption) {
+      // First, so that the others hide the NaN of a bad cell too.
+      if (flags & kCrossesCells) cells_.mask(scores, first);
       if (flags & kMixesSegments) segments().mask(scores, first);
     }
+    if (flags & kCrossesBand) apply_band(scores, first);
     if constexpr (kHasTree) {
       if (flags & kHoldsDrafts) apply_tree(scores, first);
     }
   }
 
  private:
-  static constexpr bool kHasSegments = C::kHasEveryOption;
   static constexpr bool kHasTree = C::kPass == Pass::kDecode;
   static constexpr uint32_t kHoldsDrafts = kFirstFreeFlag;
   // Their recomputed weights may overflow, and this pass sums over resident rows too.
@@ -83,6 +102,7 @@ class Mask {
   const Problem& problem_;
   const Scratch& scratch_;
   const Work& work_;
+  Cells<C, Work> cells_;
   Sight sight_;
 };
 

@@ -53,7 +53,7 @@ struct MergePieces {
     }
     const uint32_t token = row % problem.queries.rows, slice = row / problem.queries.rows;
     const int head = slice % problem.heads;
-    const GlobalRow out = {row_at(args.out, slice / problem.heads, token, head), problem.value_dim};
+    const auto out = GlobalRow::at(args.out, slice / problem.heads, token, head, problem.value_dim);
     const auto [factor, lse] = FinishedRow::of(own.total, problem, head);
     out.store(channel, narrow<kType>(own.output * factor));
     if (args.lse && thread == 0) args.lse[row] = lse;

@@ -105,7 +105,7 @@ void enqueue_forward(const ForwardArgs& args, const Scratch& scratch, const Call
   const Features needed = features_of(args);
   const bool only_queries_packed = problem.packed() && !problem.keys.starts;
   if (needed.has_any(kCacheFeatures) || only_queries_packed || problem.tree_mask ||
-      suits_decode(problem)) {
+      problem.types.kv == DType::kFloat8 || suits_decode(problem)) {
     const KernelRow* decode = call.find("decode", Pass::kDecode, problem, needed);
     if (decode) return enqueue_decode(*decode, args, scratch, call);
   }

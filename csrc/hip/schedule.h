@@ -128,7 +128,7 @@ struct Assignment {
     }
     tile_first = (C::kKeysResident ? tile.index : finder.longest_first(tile)) * C::kResidentRows;
     wave_first = tile_first + wave_index() * C::kWaveRows;
-    band = make_band(problem, queries().length, keys().length);
+    band = make_band(problem, queries().length, keys().length, /*takes_chunks=*/C::kGeneral);
     if (C::kKeysResident) band = band.transposed();
   }
 
@@ -182,7 +182,8 @@ struct Assignment {
  private:
   FLASH_DEVICE GlobalRows rows(const HeadTensor& tensor, int start, int count, int of_head,
                                int channels) const {
-    return {row_at(tensor, sequence, start, of_head), tensor.row_stride, count, channels};
+    return {GlobalRow::at(tensor, sequence, start, of_head, channels).data, tensor.row_stride,
+            count, channels};
   }
 };
 

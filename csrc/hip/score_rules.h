@@ -12,8 +12,9 @@ namespace flash::hip {
 template <class C, class Work = Assignment<C>>
 class ScoreRules {
  public:
-  FLASH_DEVICE ScoreRules(const Problem& problem, const Work& work, int head)
-      : problem_(problem), work_(work), head_(head) {
+  // The keys in LDS count in `key_unit`s.
+  FLASH_DEVICE ScoreRules(const Problem& problem, const Work& work, int head, float key_unit = 1.f)
+      : problem_(problem), work_(work), head_(head), scale_(problem.scale * key_unit) {
     if (has_alibi() && work.resident.length > 0) slope_ = alibi_slope(problem, work.sequence, head);
     if (drops()) {
       const DropoutStream queries =
@@ -25,7 +26,7 @@ class ScoreRules {
   }
 
   // What apply() leaves for the softmax to multiply by.
-  FLASH_DEVICE float remaining_scale() const { return kDefersScale ? problem_.scale : 1.f; }
+  FLASH_DEVICE float remaining_scale() const { return kDefersScale ? scale_ : 1.f; }
 
   FLASH_DEVICE bool caps() const { return C::kGeneral && problem_.softcap > 0.f; }
   FLASH_DEVICE bool drops() const { return C::kHasEveryOption && problem_.rng_state != nullptr; }
@@ -33,14 +34,14 @@ class ScoreRules {
   // If caps(), `cap_slopes` gets the softcap's derivative.
   FLASH_DEVICE void apply(Scores<C>& scores, int first, Scores<C>* cap_slopes = nullptr) const {
     if (caps()) {
-      const float inner_scale = problem_.scale / problem_.softcap;
+      const float inner_scale = scale_ / problem_.softcap;
       scores.for_each([&](int block, int slot) {
         const float tanh = fast_tanh(scores.values[block][slot] * inner_scale);
         scores.values[block][slot] = tanh * problem_.softcap;
         if (cap_slopes != nullptr) cap_slopes->values[block][slot] = 1.f - tanh * tanh;
       });
     } else if (!kDefersScale) {
-      scores.for_each([&](int block, int slot) { scores.values[block][slot] *= problem_.scale; });
+      scores.for_each([&](int block, int slot) { scores.values[block][slot] *= scale_; });
     }
     if (has_alibi()) add_alibi(scores, first);
     if constexpr (C::kHasEveryOption) {
@@ -83,7 +84,7 @@ class ScoreRules {
   const Problem& problem_;
   const Work& work_;
   int head_;
-  float slope_ = 0.f;
+  float scale_, slope_ = 0.f;
   DropoutStream resident_stream_ = {}, streamed_stream_ = {};
 };
 

@@ -49,8 +49,8 @@ class alignas(16) SharedTile {
 };
 
 // The next SharedTile, held in the workgroup's registers while the current one is in use.
-// Neighbouring lanes load at least 128 contiguous bytes.
-template <class C>
+// Neighbouring lanes load at least 64 contiguous channels.
+template <class C, class Chunk = Fragment>
 class Prefetch {
  public:
   static constexpr int kRowsAtOnce = lesser(C::kStreamedRows, 32);
@@ -66,14 +66,17 @@ class Prefetch {
   }
 
   FLASH_DEVICE void commit(SharedTile<C>& tile) {
+    Fragment elements[kCount];
+    FLASH_UNROLL
+    for (int i = 0; i < kCount; ++i) elements[i] = elements_of<C::kType>(chunks_[i]);
     if constexpr (C::kLifts) {
       FLASH_UNROLL
       for (int i = 0; i < kCount; i += kRowChunks) {
-        tile.set_unit(row(i), lift_row<kRowChunks, kSharers, 1>(chunks_ + i));
+        tile.set_unit(row(i), lift_row<kRowChunks, kSharers, 1>(elements + i));
       }
     }
     FLASH_UNROLL
-    for (int i = 0; i < kCount; ++i) tile.write(row(i), channel(i), chunks_[i]);
+    for (int i = 0; i < kCount; ++i) tile.write(row(i), channel(i), elements[i]);
   }
 
  private:
@@ -87,7 +90,7 @@ class Prefetch {
     return (i % kRowChunks * kSharers + thread_index() % kSharers) * 8;
   }
 
-  Fragment chunks_[kCount];
+  Chunk chunks_[kCount];
 };
 
 }  // namespace flash::hip

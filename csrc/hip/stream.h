@@ -57,21 +57,24 @@ class StridedLoader {
   Prefetch<C> next_scored_, next_other_;
 };
 
-// For each tile of `rows`, calls consume(stage, first_row), and then follow(stage, first_row) once
-// all waves have consumed it and before any consumes that stage again. By then the loader's part of
-// it may hold another tile. The loader is asked for one tile beyond `rows`, which it must not read.
-template <class C, class Stage, class Loader, class Consumer, class Follower>
-FLASH_DEVICE void stream_tiles(Interval rows, Loader& loader, Stages<C, Stage>& stages,
+// For each tile of `rows` that `mask` visits, calls consume(stage, first_row), and then
+// follow(stage, first_row) once all waves have consumed it and before any consumes that stage
+// again. By then the loader's part of it may hold another tile. The loader is asked for one tile
+// beyond `rows`, which it must not read.
+template <class C, class Stage, class Mask, class Loader, class Consumer, class Follower>
+FLASH_DEVICE void stream_tiles(Interval rows, Mask& mask, Loader& loader, Stages<C, Stage>& stages,
                                Consumer consume, Follower follow) {
-  if (rows.empty()) return;
-  loader.fetch(rows.begin);
+  int next = mask.next(rows.begin, rows.end);
+  if (next >= rows.end) return;
+  loader.fetch(next);
   loader.commit(stages.stage[0]);
   workgroup_barrier();
 
   unsigned current = 0;
-  for (int first = rows.begin; first < rows.end; first += C::kStreamedRows) {
+  for (int first = next; first < rows.end; first = next) {
     Stage& stage = stages.stage[current];
-    loader.fetch(first + C::kStreamedRows);
+    next = mask.next(first + C::kStreamedRows, rows.end);
+    loader.fetch(next);
     consume(stage, first);
     constexpr bool kOverwrites = Stages<C, Stage>::kCount == 1;
     if constexpr (kOverwrites) workgroup_barrier();
@@ -83,10 +86,10 @@ FLASH_DEVICE void stream_tiles(Interval rows, Loader& loader, Stages<C, Stage>& 
   }
 }
 
-template <class C, class Stage, class Loader, class Consumer>
-FLASH_DEVICE void stream_tiles(Interval rows, Loader& loader, Stages<C, Stage>& stages,
+template <class C, class Stage, class Mask, class Loader, class Consumer>
+FLASH_DEVICE void stream_tiles(Interval rows, Mask& mask, Loader& loader, Stages<C, Stage>& stages,
                                Consumer consume) {
-  stream_tiles(rows, loader, stages, consume, [](Stage&, int) {});
+  stream_tiles(rows, mask, loader, stages, consume, [](Stage&, int) {});
 }
 
 }  // namespace flash::hip

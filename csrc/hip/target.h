@@ -44,13 +44,14 @@ struct Shape {
   static_assert(kStreamedRows % (kLanes / 2) == 0, "a product sums over that many rows");
 };
 
-// A kernel is plain or general. A plain one has no score options, no segments and a positive scale.
+// A kernel is plain or general. A plain one has a positive scale, and no score options, segments,
+// chunks or Mask.
 template <Pass kItsPass, DType kType, int kDim, bool kIsGeneral>
 struct Config : Shape<kType, kDim, ceil_div(resident_rows(kItsPass, kDim), kWaves* kBlock),
                       tiling(kGeneration, kItsPass, kDim, kIsGeneral).streamed_rows> {
   static constexpr Pass kPass = kItsPass;
   static constexpr bool kGeneral = kIsGeneral;
-  // The decode kernel is general, but for bias, dropout and segments. It alone has trees.
+  // The decode kernel is general, but for bias, dropout, segments and Masks. It alone has trees.
   static constexpr bool kHasEveryOption = kGeneral && kPass != Pass::kDecode;
   static constexpr bool kKeysResident = keeps_keys_resident(kPass);
   static constexpr bool kShortOfRegisters =

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from flash_attn._core.capabilities import Capability, Needs, Types
+from flash_attn._core.capabilities import FP8, Capability, Needs, Types
 from flash_attn._core.features import CACHES
 
 # Kernels move this many bytes at a time, so heads begin and end on its multiples.
@@ -44,6 +44,8 @@ class Family:
 
 
 def _capability(row: Row) -> Capability:
-    # Of the other calls, the router gives a decode kernel only those of certain lengths.
-    only_with = CACHES | {"tree_mask"} if row.family == "decode" else frozenset()
-    return Capability(Types(*row.types), row.features, row.head_dim, row.value_dim, only_with)
+    types = Types(*row.types)
+    # Of the other 16-bit calls, the router gives a decode kernel only those of certain lengths.
+    is_choosy = row.family == "decode" and types.kv != FP8
+    only_with = CACHES | {"tree_mask"} if is_choosy else frozenset()
+    return Capability(types, row.features, row.head_dim, row.value_dim, only_with)

@@ -27,6 +27,8 @@ class Trial(NamedTuple):
     # Of the output's gradient, for each head.
     dout_scales: tuple[float, ...] = (1.0,)
     scale_sign: int = 1
+    # Whether k and v are rounded to e4m3.
+    fp8: bool = False
 
     def shapes(self, head_dim: int, value_dim: int) -> dict[str, tuple[int, ...]]:
         return {
@@ -52,6 +54,7 @@ _WORDS = [
     for rows in ([(2 << i) - 1 for i in range(64)], [-(1 << j) for j in range(64)])
 ]
 _BITMAPS = ("int32", [[[[0, 0]] * 64] * 2, [[[-1, -1]] * 64] * 2, _WORDS])
+_SPARSE_CELLS = ("int32", [[[[2, 0, 1], [0, 0, 1], [1, 1, 0]], [[1, 0, 0], [0, 0, 0], [1, 0, 2]]]])
 _INTERVALS = ("int32", [[[[[j // 2, j // 2 + 9], [65, j]] for j in range(130)]]])
 
 # Between them, these have every option. A backend gets those that it takes.
@@ -154,6 +157,21 @@ TORCH_ONLY = (
         has_backward=False,
     ),
     Trial(
+        "FP8 append",
+        (2, 2, 4),
+        (6, 48, 2),
+        {"upper": 0, "attention_chunk": 80, "num_splits": 2},
+        {
+            "seqused_k": ("int32", [140, 70]),
+            "block_table": ("int32", [[4, 0, 3], [1, 5, 2]]),
+            "k_descale": ("float32", [[0.5, 1.5], [1.0, 0.7]]),
+            "v_descale": ("float32", [[2.0, 0.6], [1.3, 1.0]]),
+        },
+        appended=2,
+        has_backward=False,
+        fp8=True,
+    ),
+    Trial(
         "paged prefill",
         (1, 128, 32),
         (3, 16, 1),
@@ -167,6 +185,13 @@ SM80_ONLY = (Trial("short", (16, 9, 2), (16, 13, 2), {"upper": 0}),)
 HIP_ONLY = (
     # Scores so far apart that a later tile makes the plain forward rescale.
     Trial("sharp", (1, 70, 2), (1, 200, 2), {"scale": 1.0}, has_backward=False),
+    # Both passes leap over an empty cell, each head over its own.
+    Trial(
+        "sparse",
+        (1, 130, 2),
+        (1, 130, 1),
+        arrays={"mask_cells": _SPARSE_CELLS, "mask_bitmaps": _BITMAPS},
+    ),
     # Its gradient is summed in registers, and the documents hide whole tiles.
     Trial(
         "key bias",

@@ -10,7 +10,10 @@ def lacks_patterns(backend):
     """Calls with chunks, a mask, or a latent, sparse or FP8 cache have no such stand-in."""
     if backend in ("tiled", "triton"):
         return set()
-    return {"inference"} | (set() if backend in ("sm90", "sm80") else {"attention_chunk", "mask"})
+    if backend == "hip":
+        return {"inference"}
+    patterns = set() if backend in ("sm90", "sm80") else {"attention_chunk", "mask"}
+    return patterns | {"inference", "fp8_cache"}
 
 
 def fitted(case, backend):

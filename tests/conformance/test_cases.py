@@ -33,14 +33,13 @@ def test_patterned_case(backend, device, case):
     check_case(case, backend, device)
 
 
-@pytest.mark.needs("inference")
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(x, id=x.name, marks=[pytest.mark.variant] * (not x.name.endswith("packed")))
-        for x in catalog.INFERENCE
-    ],
-)
+def inference_param(case):
+    marks = [pytest.mark.needs("fp8_cache" if case.fp8 == "kv" else "inference")]
+    marks += [pytest.mark.variant] * (not case.name.endswith("packed"))
+    return pytest.param(case, id=case.name, marks=marks)
+
+
+@pytest.mark.parametrize("case", [inference_param(case) for case in catalog.INFERENCE])
 def test_inference_case(backend, device, case):
     check_case(case, backend, device, backward=False)
 

@@ -66,9 +66,9 @@ def test_the_trials_have_every_feature():
     )
     tried = {name for each in fields for name in features.features_of(Problem(**each))}
     # Every backward is also tried as deterministic. The others need a trial once a kernel has them.
-    assert tried == KNOWN - {"deterministic"} - features.INFERENCE
+    assert tried == KNOWN - {"deterministic", "qv", "indices"}
     for name in (*KERNELS, "neuron"):
-        assert not any(each.features & features.INFERENCE for each in declaration(name))
+        assert not any(each.features - tried - {"deterministic"} for each in declaration(name))
 
 
 @pytest.mark.parametrize("name", KERNELS)

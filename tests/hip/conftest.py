@@ -5,6 +5,7 @@ import fcntl
 
 import pytest
 import torch
+from serving.conftest import Target
 
 from build_tools import hip
 from flash_attn.backends import selection
@@ -51,6 +52,15 @@ def emulated(extension, emulator):
     backend = emulation.EmulatedBackend(extension)
     with selection.substitute("hip", backend):
         yield backend
+
+
+@pytest.fixture
+def target(emulated, monkeypatch):
+    monkeypatch.setenv("FLASH_ATTN_BACKEND", "hip")
+    torch.manual_seed(0)
+    with selection.record() as runs:
+        yield Target("hip", "cpu")
+    assert {run.backend for run in runs} == {"hip"}
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The cache's conformance tests on the emulator, and how the decode kernel divides its work."""
 
 import pytest
-import torch
 from serving import (
     calls,
     test_cases,
@@ -13,10 +12,8 @@ from serving import (
     test_trees,
 )
 from serving.calls import Scenario
-from serving.conftest import Target, unchecked  # noqa: F401
+from serving.conftest import unchecked  # noqa: F401
 from stress import corruption, draws, trials
-
-from flash_attn.backends import selection
 
 test_small_case = test_cases.test_small_case
 test_standard_case = test_cases.test_standard_case
@@ -48,15 +45,6 @@ test_bad_length_without_tokens = test_mixed_indices.test_a_bad_sequence_without_
 test_splits_of_a_mix = test_fixed_splits.test_a_cache_call_is_the_same_in_any_batch
 test_tree = test_trees.test_tree
 test_positions = test_trees.test_positions_turn_each_query_and_free_the_slots_from_the_tables
-
-
-@pytest.fixture
-def target(emulated, monkeypatch):
-    monkeypatch.setenv("FLASH_ATTN_BACKEND", "hip")
-    torch.manual_seed(0)
-    with selection.record() as runs:
-        yield Target("hip", "cpu")
-    assert {run.backend for run in runs} == {"hip"}
 
 
 DECODE, MERGE, APPEND = "decode_bf16_d64", "merge_pieces_bfloat16", "append_bfloat16"

@@ -32,6 +32,7 @@ def test_every_kernel_passes_the_audit_for_gfx942(compiler, build_folder, extens
     if kernel.row:
         assert kernel.name in [name for _, name, *_ in extension.kernel_table()]
         load = "buffer_load_dwordx4" if kernel.row.variant == "_plain" else "global_load_dwordx4"
+        load = "global_load_dwordx2" if "e4m3" in kernel.row.types else load
         assert code.steady_tile[load] and code.steady_tile["ds_read_b128"]
         assert code.steady_tile.matrix == code.opcodes.matrix
         assert not code.steady_tile["ds_bpermute_b32"]
@@ -48,7 +49,15 @@ def test_each_pass_passes_the_audit_for_other_targets(compiler, kernel, tmp_path
     assert cdna4.steady_tile["ds_read_b64_tr_b16"]
 
 
-@pytest.mark.parametrize("name", ["decode_fp16_d128", "dkv_bf16_d128_general"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "decode_fp16_d128",
+        "decode_bf16_e4m3_bf16_d128",
+        "dkv_fp16_d128_general",
+        "dkv_bf16_d128_general",
+    ],
+)
 def test_rdna_kernels_nearest_their_limit_pass_the_audit(compiler, name, tmp_path):
     *_, kernel = hip_kernels.select(name)
     bundle = hip_kernels.compile_kernel(kernel, compiler, amd.RDNA, tmp_path)
@@ -68,7 +77,8 @@ def test_a_build_leaves_out_what_none_of_its_targets_can_have():
 
 
 def test_budgets_are_for_kernels_that_are_audited_here():
-    assert {name for name, _ in hip_audit.BUDGETS} <= set(map(by_name, ONE_OF_EACH_PASS))
+    for name, architecture in hip_audit.BUDGETS:
+        assert name in map(by_name, KERNELS if architecture == "gfx942" else ONE_OF_EACH_PASS)
 
 
 def listing(*lines):
@@ -90,6 +100,25 @@ def test_steady_tile_has_every_product_and_no_optional_work():
         )
     )
     assert (tile.matrix, tile.other_vector, tile["v_some_lanes"]) == (2, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("before", "inside", "matrix"),
+    [
+        ("s_cbranch_scc1 4", "global_load_dword", 1),
+        ("s_nop", "global_load_dword", 0),
+        ("s_cbranch_scc1 4", "global_atomic_cmpswap", 0),
+        ("s_cbranch_scc1 4", "buffer_load_dwordx4", 0),
+    ],
+)
+def test_only_an_option_may_have_a_loop_of_its_own(before, inside, matrix):
+    tile = hip_loops.steady_tile(
+        listing(
+            *("v_before", before, inside, "s_cbranch_scc0 2"),
+            *("v_mfma_f32", "s_barrier", "s_cbranch_scc0 1", "s_endpgm"),
+        )
+    )
+    assert (tile.matrix, tile[inside]) == (matrix, 0)
 
 
 @pytest.mark.parametrize(("others", "fits"), [(192, True), (193, False)])

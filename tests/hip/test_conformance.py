@@ -1,10 +1,8 @@
 """The conformance suite on the emulator, through the real binding and the public functions."""
 
 import pytest
-from conformance import catalog, checks
-from conformance.for_emulators import FIELD_CASES
-
-CASES = catalog.SMALL + catalog.STANDARD
+from conformance import checks
+from conformance.for_emulators import CASES, FIELD_CASES, PATTERNED_CALLS
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -17,7 +15,7 @@ def test_contract(emulated, check):
     check("hip")
 
 
-@pytest.mark.parametrize("call", FIELD_CASES, ids=lambda call: call[0].__name__)
+@pytest.mark.parametrize("call", FIELD_CASES + PATTERNED_CALLS, ids=lambda call: call[0].__name__)
 def test_field_case(emulated, emulator, monkeypatch, call):
     monkeypatch.setenv("FLASH_ATTN_BACKEND", "hip")
     test, *arguments = call

@@ -14,6 +14,9 @@ CASES = [
     RAGGED.but(name="deterministic", deterministic=True),
     RAGGED.but(name="general", **catalog.DENSE_OPTIONS),
     RAGGED.but(name="decode", q_length=11, k_length=300),
+    RAGGED.but(name="bitmaps", k_length=200, mask="1h", chunk=120),
+    RAGGED.but(name="intervals", k_length=200, mask="1h", mask_kind="intervals"),
+    RAGGED.but(name="fp8", q_length=11, k_length=300, fp8="kv"),
 ]
 VARIANTS = [
     *(("gfx942", torch.bfloat16, dim) for dim in (64, 128, 192, 256)),
@@ -32,7 +35,7 @@ def test_right_and_without_bank_conflicts(
     emulate(architecture)
     for name, value in {"counts_conflicts": 1, "lds_phases": 0, "bank_conflicts": 0}.items():
         monkeypatch.setattr(emulator, name, value)
-    checks.check_case(case.but(dtype=dtype, head_dim=dim), "hip")
+    checks.check_case(case.but(dtype=dtype, head_dim=dim), "hip", backward=not case.fp8)
     assert emulator.lds_phases > 0 and emulator.bank_conflicts == 0
 
 

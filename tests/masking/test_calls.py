@@ -102,7 +102,7 @@ def test_pages_before_the_chunk_may_be_gone(backend, device):
             flash_attn_with_kvcache(**call)
 
 
-@pytest.mark.parametrize("name", ["hip", "neuron", "aten"])
+@pytest.mark.parametrize("name", ["neuron", "aten"])
 @pytest.mark.parametrize("feature", ["mask", "attention_chunk"])
 def test_the_other_backends_refuse_by_name(name, feature):
     needs = Needs(Types(*["bfloat16"] * 3), 64, 64, (feature,))

@@ -17,7 +17,7 @@ from build_tools import cmake, compilers, cuda_units, decode_kernels, kernel_tab
     ],
 )
 def test_a_row_of_other_types(tmp_path, monkeypatch, types, complaint):
-    monkeypatch.setitem(kernel_table.ELEMENTS, "fp32", ("float32", "kFloat32"))
+    monkeypatch.setitem(kernel_table.TYPES, "fp32", ("float32", "kFloat32"))
     row = replace(decode_kernels.KERNELS[0], types=types)
     monkeypatch.setattr(decode_kernels, "KERNELS", (row,))
     *_, source = cuda_units.generate(tmp_path, ["sm_80"], [], "decode")

@@ -12,7 +12,7 @@ from flash_attn._core import capabilities, trials
 from flash_attn._core.capabilities import Needs
 from flash_attn._core.kernel_table import Dims
 from flash_attn._core.trials import Trial
-from flash_attn._problem import Gradients, Problem
+from flash_attn._problem import FP8, Gradients, Problem
 from flash_attn.backends import portable_append, tiled
 from flash_attn.backends.native.backend import NativeBackend
 
@@ -54,7 +54,7 @@ class SelfCheck:
         needs = capabilities.needs_of(inputs["q"], inputs["k"], inputs["v"], problem)
         if capabilities.refusal(self._backend.capabilities(), needs):
             return None
-        wide = {name: x.float() for name, x in inputs.items()}
+        wide = {name: x.clone() if x.dtype is FP8 else x.float() for name, x in inputs.items()}
         expected = _results(tiled, trial, wide, _problem(trial, dims[0], torch.device("cpu")))
         moved = {name: x.to(device) for name, x in inputs.items()}
         for name, found in _results(self._backend, trial, moved, problem).items():
@@ -74,6 +74,8 @@ def _inputs(trial: Trial, dtype: torch.dtype, dims: Dims) -> dict[str, Tensor]:
     normal = functools.partial(torch.randn, generator=generator, dtype=dtype, device="cpu")
     inputs = {name: normal(shape) for name, shape in trial.shapes(*dims).items()}
     inputs["dout"] *= torch.tensor(trial.dout_scales, dtype=dtype, device="cpu")[:, None]
+    if trial.fp8:
+        inputs |= {name: inputs[name].to(FP8) for name in "kv"}
     if trial.appended:
         new = (*trial.q_shape[:-2], trial.appended, trial.kv_shape[-1])
         angles = normal(trial.kv_shape[0] * trial.kv_shape[1], dims[0] // 4)
@@ -101,7 +103,7 @@ def _results(
         positions = q.new_tensor(trial.positions, dtype=torch.int32) if trial.positions else None
         update = portable_append.Update(new[0], new[1], new[2], new[3], False, positions)
         portable_append.of(backend)(q, k, v, update, problem, out, lse)
-        results |= {"k_cache": k, "v_cache": v}
+        results |= {"k_cache": k.float(), "v_cache": v.float()}
     else:
         backend.forward(q, k, v, problem, out, lse)
     results["lse"] = lse.masked_fill(lse == -torch.inf, -1.0)

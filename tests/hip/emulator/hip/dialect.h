@@ -44,6 +44,11 @@ void lds_write(void* address, T value) {
   *static_cast<T*>(address) = value;
 }
 
+template <class T>
+T scalar_load(const T* address) {
+  return *address;
+}
+
 inline int opaque(int value) { return value; }
 
 template <class T>
