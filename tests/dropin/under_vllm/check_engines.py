@@ -94,7 +94,8 @@ def test_an_engine_picks_the_tokens_of_transformers(name, device, tmp_path):
     greedy = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
     with engine(model, tmp_path, device, max_num_batched_tokens=32) as llm:
         results = llm.generate(prompts(), greedy)
-    assert results[-1].num_cached_tokens == 32 or "sliding_window" in MODELS[name]
+    if name in ("llama", "bloom"):  # the others have windows, whose pages vLLM has let go
+        assert results[-1].num_cached_tokens == 32
     for result in results:
         prompt, answer = result.prompt_token_ids, result.outputs[0]
         logits = model(torch.tensor([prompt + answer.token_ids[:-1]])).logits
