@@ -88,7 +88,7 @@ def uses_in(package):
 
 
 @pytest.mark.parametrize("client", RELEASES)
-def test_every_name_is_found_and_takes_its_arguments(site, client):
+def test_every_name_is_found_and_takes_its_arguments(site, fa3, client):
     found = uses_in(site / client)
     assert any(call for _, call in found)
     assert {misfit(*use) for use in found} - {None} == MISFITS.get(client, set())
