@@ -9,6 +9,8 @@ from flash_attn._core import checks
 from flash_attn._core.environment import index_checks_requested
 from flash_attn._problem import Problem, sizes
 
+_FEW_VALUES = 256
+
 
 def checks_enabled(q: Tensor) -> bool:
     """Always on the CPU. Elsewhere only on request, since the check waits for the device."""
@@ -54,6 +56,12 @@ def check_range(
     """Raises unless 0 <= values <= limit, in the entries that `where` selects."""
     if values is None:
         return
+    # A decode step finds the CPU's caches cold, and then each small operation takes 10 µs.
+    is_short = values.dim() == 1 and 0 < len(values) <= _FEW_VALUES
+    if is_short and where is None and isinstance(limit, int):
+        listed = values.tolist()
+        if min(listed) >= 0 and max(listed) <= limit:
+            return
     wrong = (values < 0) | (values > limit)
     if where is not None:
         wrong &= where

@@ -53,9 +53,9 @@ def check_ends(q: Tensor, k_cache: Tensor, problem: Problem, count: Tensor | int
         meaning = f"for {holder} to hold {count} more" if count else f"what {holder} holds"
     used: Tensor | int = room
     if ends is not None:
-        pads = _pads(ends, count)
-        indices.check_range("cache_seqlens", ends, room - count, meaning, ~pads)
-        used = ends.masked_fill(pads, 0)
+        real = ~_pads(ends, count) if isinstance(count, Tensor) or count else None
+        indices.check_range("cache_seqlens", ends, room - count, meaning, real)
+        used = ends if real is None else ends * real
     indices.check_range("cache_leftpad", problem.leftpad_k, used, "its sequence's end")
 
 

@@ -130,6 +130,44 @@ def test_a_plain_or_causal_call_is_one_call_of_the_kernel():
         assert watched(cases.build(case), backward=True)[0].calls == 2
 
 
+@pytest.fixture
+def pairs(monkeypatch):
+    """Whether each try at pairs of heads gave the results."""
+    tries, in_pairs = [], cpu_kernel._in_pairs
+
+    def noted(*arguments):
+        tries.append((found := in_pairs(*arguments)) is not None)
+        return found
+
+    monkeypatch.setattr(cpu_kernel, "_LARGE_KEYS", 0)
+    monkeypatch.setattr(cpu_kernel, "_in_pairs", noted)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    return tries
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"q_length": 2}, {"heads": 12}, {"head_dim": 19}, {"k_used": (90, 7), "sink": True}],
+    ids=str,
+)
+def test_narrow_heads_decode_in_pairs(pairs, dtype, changes):
+    case = Case("pairs", 1, 150, batch=2, heads=6, kv_heads=6, head_dim=64, dtype=dtype)
+    check_case(case.but(**changes), "aten")
+    assert pairs and all(pairs)
+
+
+@pytest.mark.parametrize("name", ["k", "v"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_head_is_not_spoilt_by_its_pair(pairs, name, value):
+    inputs = cases.build(Case("pairs", 1, 150, heads=2, dtype=torch.float32))
+    clean, _ = cases.run_forward(aten, *inputs[:4])
+    getattr(inputs, name)[:, 5, 1] = value
+    out, _ = cases.run_forward(aten, *inputs[:4])
+    torch.testing.assert_close(out[:, :, 0], clean[:, :, 0])
+    assert pairs == [True, name == "v"] and not out[:, :, 1].isfinite().any()
+
+
 def test_short_sequences_of_one_length_share_a_call():
     lengths = tuple(random.Random(0).choices((1, 2, 5), k=90))
     inputs = cases.build(FP32.but(q_length=lengths, k_length=None, causal=True, alibi="bh"))

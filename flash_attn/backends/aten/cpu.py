@@ -37,7 +37,9 @@ def attend(
         used, *others = {*problem.seqused_k.tolist()} or {0}
         if others or not 0 <= used <= k.shape[1]:
             return None
-        k, v, problem = k[:, :used], v[:, :used], problem._replace(seqused_k=None)
+        if used < k.shape[1]:
+            k, v = k[:, :used], v[:, :used]
+        problem = problem._replace(seqused_k=None)
     strip = _only_strip(q, k, v, problem)
     if strip is None or _forward_dtype(q, problem) is not q.dtype:
         return None

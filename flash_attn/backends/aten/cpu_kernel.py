@@ -5,6 +5,8 @@ Tensors are (sequences, tokens, heads, channels), and an LSE is (sequences, rows
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from math import inf, nan
 
 import torch
@@ -18,6 +20,8 @@ _FORWARD = "_scaled_dot_product_flash_attention_for_cpu"
 _BACKWARD = f"{_FORWARD}_backward"
 # Up to this many rows for each key head, reading K and V outweighs the products.
 _FEW_ROWS = 64
+# Heads of up to this many channels are read in pairs, if K has the bytes to outgrow the caches.
+_NARROW_HEAD, _LARGE_KEYS = 64, 1 << 24
 
 
 def is_present() -> bool:
@@ -37,11 +41,13 @@ def forward(q: Tensor, k: Tensor, v: Tensor, strip: Strip, scale: float) -> tupl
         addend = addend.expand(-1, max(addend.shape[1], group), rows, -1)
         addend = addend.reshape(len(addend), -1, group * rows, addend.shape[3])
 
-    run = getattr(torch.ops.aten, _FORWARD).default
-    out, lse = run(stacked, k, v, 0.0, strip.causal, attn_mask=addend, scale=scale)
+    run = partial(getattr(torch.ops.aten, _FORWARD).default, scale=scale)
+    pairs = addend is None and not strip.causal and _gains_by_pairs(stacked, k, v)
+    found = _in_pairs(run, stacked, k, v) if pairs else None
+    out, lse = found or run(stacked, k, v, 0.0, strip.causal, attn_mask=addend)
     if stacks:
         out, lse = out.reshape(q.shape), lse.reshape(q.shape[:3])
-    if not lse.all():
+    if not found and not lse.all():
         _settle_zeros(q, k, strip, scale, out, lse)
     out = out.transpose(1, 2)
     return out if value_dim == width else out[..., :value_dim], lse.transpose(1, 2)
@@ -79,6 +85,39 @@ def _operand(tensor: Tensor, width: int) -> Tensor:
     if tensor.stride(3) != 1 or tensor.stride(1) < width:
         tensor = tensor.contiguous()
     return tensor.transpose(1, 2)
+
+
+def _gains_by_pairs(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    count, heads, _, width = k.shape
+    return (
+        q.shape[2] <= 2
+        and k.nbytes >= _LARGE_KEYS
+        and width <= _NARROW_HEAD
+        and heads % 2 == 0
+        and k.stride(1) == v.stride(1) == width
+        and count * heads >= 2 * torch.get_num_threads()
+    )
+
+
+def _in_pairs(
+    run: Callable[..., tuple[Tensor, Tensor]], q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """Runs two neighbouring heads as one, each query with zeros in the other's channels.
+
+    The kernel walks one head at a time, and memory is slow to give such short parts of each token.
+    None if an LSE is 0 or NaN, for a key that is not finite spoils both heads.
+    """
+    count, heads, rows, width = q.shape
+    wide = q.new_zeros(count, heads // 2, 2, rows, 2, width)
+    wide.diagonal(0, 2, 4).copy_(q.unflatten(1, (-1, 2)).movedim(2, 4))
+    k, v = (
+        x.transpose(1, 2).view(count, -1, heads // 2, 2 * width).transpose(1, 2) for x in (k, v)
+    )
+    out, lse = run(wide.view(count, -1, 2 * rows, 2 * width), k, v)
+    if not all(abs(x) > 0 for x in lse.flatten().tolist()):
+        return None
+    own = out.reshape(wide.shape).diagonal(0, 2, 4).movedim(4, 2)
+    return own.reshape(q.shape), lse.reshape(count, heads, rows)
 
 
 def _settle_zeros(
