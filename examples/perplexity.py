@@ -1,4 +1,4 @@
-"""Measures what FP8 costs a language model: its perplexity with three kinds of attention.
+"""Measures what FP8 costs a language model: its perplexity with four kinds of attention.
 
     python examples/perplexity.py [--text FILE] [--length 2048] [--windows 8]
 
@@ -28,9 +28,14 @@ def through_fp8_cache(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor
     return flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=0, **options)
 
 
+def through_rotated_cache(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    return through_fp8_cache(fp8.rotate(q), fp8.rotate(k), v, **options)
+
+
 KINDS: dict[str, Callable[..., Tensor]] = {
     "bf16": flash_attn_func,
     "FP8 cache": through_fp8_cache,
+    "rotated cache": through_rotated_cache,
     "fp8.attention": fp8.attention,
 }
 

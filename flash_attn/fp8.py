@@ -1,4 +1,4 @@
-"""Attention on 16-bit inputs that are first rounded to FP8. docs/fp8.md is the reference."""
+"""For 16-bit inputs that are to be rounded to FP8. docs/fp8.md is the reference."""
 
 from __future__ import annotations
 
@@ -9,12 +9,26 @@ import torch
 from torch import Tensor
 
 from flash_attn._core import checks
+from flash_attn._problem import hadamard
 from flash_attn._problem.mask import Mask
 from flash_attn._torch import arguments, forward_only, passes
 from flash_attn._torch.quantise import quantise
 from flash_attn.flash_attn_interface import flash_attn_func
 
-__all__ = ["attention"]
+__all__ = ["attention", "rotate"]
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Turns the last dimension by a fixed orthogonal matrix, which spreads outlying channels.
+
+    Scores keep their values if both q and k are turned, and k then loses less in an FP8 cache.
+    """
+    arguments.check_is_tensor("x", x)
+    if x.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        raise TypeError(f"x must be float16, bfloat16 or float32, not {x.dtype}")
+    if x.dim() == 0 or x.shape[-1] == 0:
+        raise ValueError(f"x must have channels, but its shape is {tuple(x.shape)}")
+    return hadamard.rotate(x.float()).to(x.dtype)
 
 
 def attention(

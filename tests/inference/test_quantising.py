@@ -45,6 +45,30 @@ def test_the_rotation_helps_with_outlying_channels():
 
 
 @pytest.mark.parametrize("head_dim", [128, 72, 19])
+def test_rotating_both_sides_keeps_the_scores(head_dim):
+    q, k, v = inputs(dtype=torch.float32, head_dim=head_dim)
+    turned = flash_attn_func(fp8.rotate(q), fp8.rotate(k), v)
+    torch.testing.assert_close(turned, flash_attn_func(q, k, v))
+
+
+def test_rotated_keys_lose_less_in_a_cache():
+    q, k, v = inputs()
+    q[..., 5] *= 6
+    k[..., 5] *= 6
+    v = v.to(FP8)
+    exact = oracle.reference(q, k, v.to(q.dtype), Problem(128**-0.5)).out
+    plain, turned = (flash_attn_func(f(q), f(k).to(FP8), v) for f in (torch.clone, fp8.rotate))
+    assert error(turned, exact) < 0.8 * error(plain, exact)
+
+
+def test_rotate_names_what_it_cannot_take():
+    with pytest.raises(TypeError, match=r"not torch\.float8_e4m3fn"):
+        fp8.rotate(torch.zeros(8).to(FP8))
+    with pytest.raises(ValueError, match="must have channels"):
+        fp8.rotate(torch.zeros(3, 0))
+
+
+@pytest.mark.parametrize("head_dim", [128, 72, 19])
 def test_the_kernels_round_as_pytorch_does(triton_target, head_dim):
     from flash_attn.backends.triton import _quantise
 
