@@ -157,6 +157,15 @@ def test_narrow_heads_decode_in_pairs(pairs, dtype, changes):
     assert pairs and all(pairs)
 
 
+@pytest.mark.parametrize(
+    "changes", [{"heads": 130}, {"heads": 3, "kv_heads": 3}, {"q_length": 3}, {"head_dim": 72}]
+)
+def test_other_heads_decode_singly(pairs, changes):
+    case = Case("pairs", 1, 130, heads=2, kv_heads=2, dtype=torch.float32)
+    check_case(case.but(**changes), "aten")
+    assert not pairs
+
+
 @pytest.mark.parametrize("name", ["k", "v"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_head_is_not_spoilt_by_its_pair(pairs, name, value):

@@ -90,7 +90,8 @@ def _operand(tensor: Tensor, width: int) -> Tensor:
 def _gains_by_pairs(q: Tensor, k: Tensor, v: Tensor) -> bool:
     count, heads, _, width = k.shape
     return (
-        q.shape[2] <= 2
+        q.shape[1] == heads
+        and q.shape[2] <= 2
         and k.nbytes >= _LARGE_KEYS
         and width <= _NARROW_HEAD
         and heads % 2 == 0
