@@ -28,4 +28,5 @@ def signs(size: int, device: torch.device) -> Tensor:
 def rotate(x: Tensor) -> Tensor:
     """Of a float32 tensor."""
     size = block_size(x.shape[-1])
-    return (x.unflatten(-1, (-1, size)) @ signs(size, x.device)).flatten(-2) * size**-0.5
+    with torch.autocast(x.device.type, enabled=False):
+        return (x.unflatten(-1, (-1, size)) @ signs(size, x.device)).flatten(-2) * size**-0.5

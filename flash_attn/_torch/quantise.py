@@ -28,8 +28,7 @@ def survey(x: Tensor) -> tuple[Tensor, Tensor]:
 def rounded(x: Tensor, means: Tensor | None, units: Tensor, rotates: bool) -> Tensor:
     """(x - means) / units, rotated if asked."""
     x = x.float() if means is None else x.float() - means[:, None]
-    with torch.autocast(x.device.type, enabled=False):
-        x = hadamard.rotate(x) if rotates else x
+    x = hadamard.rotate(x) if rotates else x
     return descales.quantised(x, units[:, None, :, None]).contiguous()
 
 

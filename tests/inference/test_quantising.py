@@ -47,8 +47,9 @@ def test_the_rotation_helps_with_outlying_channels():
 @pytest.mark.parametrize("head_dim", [128, 72, 19])
 def test_rotating_both_sides_keeps_the_scores(head_dim):
     q, k, v = inputs(dtype=torch.float32, head_dim=head_dim)
-    turned = flash_attn_func(fp8.rotate(q), fp8.rotate(k), v)
-    torch.testing.assert_close(turned, flash_attn_func(q, k, v))
+    with torch.autocast("cpu"):
+        turned = fp8.rotate(q), fp8.rotate(k)
+    torch.testing.assert_close(flash_attn_func(*turned, v), flash_attn_func(q, k, v))
 
 
 def test_rotated_keys_lose_less_in_a_cache():
