@@ -15,7 +15,7 @@ from torch import Tensor
 from flash_attn import flash_attn_with_kvcache
 from flash_attn._core import checks
 from flash_attn._problem import FP8, descales, extents, indices
-from flash_attn._torch import arguments, forward_only
+from flash_attn._torch import arguments, calls, forward_only, in_place
 from flash_attn._torch.kvcache.arguments import sizes_of
 from flash_attn.ops.triton.rotary import apply_rotary
 from flash_attn_3._attention import Scores, fp8_descales
@@ -78,6 +78,7 @@ def attend(
         new = NewTokens(k, new.v, new.starts)
     if new.starts is q_starts:
         return _call(q, q_starts, cache, new, scores, splits, out)
+    _check_attention(q, q_starts, cache, scores, batch, out)
     cache = cache._replace(seqlens=_append(q, cache, new, old_ends, scores))
     attention = partial(_call, q, q_starts, cache, NewTokens(), scores, splits, out)
     if torch.is_grad_enabled() and forward_only.tracked((new.k, new.v)):
@@ -137,6 +138,23 @@ def _checked(new: NewTokens, q: Tensor, cache: Cache, batch: int) -> NewTokens:
     if _reads_indices(q):
         checks.check_offsets("cu_seqlens_k_new", starts.tolist(), len(new.k))
     return new._replace(starts=starts)
+
+
+def _check_attention(
+    q: Tensor, q_starts: Tensor | None, cache: Cache, scores: Scores, batch: int, out: Tensor | None
+) -> None:
+    """What only the call after the append reads, so that a bad one writes nothing."""
+    checks.softmax_scale(scores.scale, q.shape[-1])
+    checks.diagonal_bounds(scores.causal, scores.window)
+    checks.softcap(scores.softcap)
+    checks.attention_chunk(scores.chunk)
+    calls.inference_fields(q, cache.k, cache.v, batch, scores.qv, *fp8_descales(scores, q, cache.k))
+    if out is not None:
+        in_place.check(out, q, cache.v.shape[-1], (cache.k, cache.v, scores.qv))
+    if q_starts is not None:
+        starts = arguments.indices("cu_seqlens_q", q_starts, q)
+        if _reads_indices(q):
+            checks.check_offsets("cu_seqlens_q", starts.tolist(), len(q))
 
 
 def _per_sequence(seqlens: int | Tensor, q: Tensor, batch: int) -> Tensor:

@@ -187,8 +187,15 @@ def test_the_gradient_of_new_keys_is_refused_not_dropped(fa3):
         ({"cu_seqlens_k_new": torch.zeros(3).int()}, "cu_seqlens_k_new must have shape"),
         ({"rotary_seqlens": torch.zeros(2).int()}, "rotary_seqlens must have shape"),
         ({"rotary_sin": None}, "rotary_cos and rotary_sin must be given together"),
+        ({"softcap": -1.0}, "softcap"),
+        ({"attention_chunk": -1}, "attention_chunk"),
+        ({"qv": torch.zeros(1, dtype=torch.float32)}, "qv"),
+        ({"cu_seqlens_q": torch.tensor([0, 1, 2, 99]).int()}, "cu_seq"),
     ],
 )
-def test_bad_arguments_are_named(fa3, change, message):
+def test_bad_arguments_are_named_before_any_write(fa3, change, message):
+    call = make_call("packed apart", **change)
+    before = call["k_cache"].clone()
     with pytest.raises(ValueError, match=message):
-        fa3.flash_attn_with_kvcache(**make_call("packed apart", **change))
+        fa3.flash_attn_with_kvcache(**call)
+    assert call["k_cache"].equal(before)
