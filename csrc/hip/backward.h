@@ -151,10 +151,10 @@ struct KeyGradients {
 
     Accumulator<C> dk, dv;
     const int first_head = work.kv_head * problem.group();
+    const Interval queries = Mask<C>(problem, params.scratch, work, first_head).range();
     for (int head = first_head; head < first_head + problem.group(); ++head) {
       Derivative<C> derivative(problem, params.scratch, kKeys ? args.dbias : ScoreTensor{}, work,
                                head);
-      const Interval queries = derivative.mask.range();
       QueryLoader<C> loader(args, params.scratch, work, head, queries.end);
       const auto consume = [&](Stage& tiles, int first) {
         const uint32_t flags = derivative.mask.classify(first);

@@ -22,7 +22,7 @@ class Mask {
     if (kMasksAbsentRows && ballot(!work.is_used(C::kBlocks - 1))) sight_.of_all = {0, 0};
   }
 
-  // The same in every wave. Tiles count from its beginning.
+  // The same in every wave, and for every head. Tiles count from its beginning.
   FLASH_DEVICE Interval range() const {
     Interval seen = work_.seen();
     if constexpr (C::kHasEveryOption) {
