@@ -26,6 +26,7 @@ BUDGETS = {
     # Twice as many if the compiler cannot tell that a wave's lanes take the same options.
     ("dkv_bf16_d128_general", "gfx942"): 3,
 }
+_WITH_MASKS = {row.name for row in hip_kernels.KERNELS if "mask" in row.features}
 
 
 @dataclass(frozen=True)
@@ -76,15 +77,16 @@ def read_bundle(bundle: Path, compiler: Path) -> list[CodeObject]:
             run(*bundler, "--unbundle", f"--targets={target}", f"--output={elf}")
             notes = dict(re.findall(r"\.(\w+): +(\S+)", run("llvm-readelf", "--notes", elf)))
             instructions = hip_loops.parse(run("llvm-objdump", "-d", elf))
+            name = notes["symbol"].removesuffix(".kd")
             objects.append(
                 CodeObject(
-                    name=notes["symbol"].removesuffix(".kd"),
+                    name=name,
                     architecture=target.rpartition("-")[2],
                     vector_registers=int(notes["vgpr_count"]),
                     lds_bytes=int(notes["group_segment_fixed_size"]),
                     scratch_bytes=int(notes["private_segment_fixed_size"]),
                     opcodes=Opcodes(each.text for each in instructions),
-                    steady_tile=hip_loops.steady_tile(instructions),
+                    steady_tile=hip_loops.steady_tile(instructions, name in _WITH_MASKS),
                 )
             )
     return objects

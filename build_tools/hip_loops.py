@@ -43,12 +43,12 @@ def parse(disassembly: str) -> list[Instruction]:
     return instructions
 
 
-def steady_tile(instructions: list[Instruction]) -> Opcodes:
+def steady_tile(instructions: list[Instruction], takes_masks: bool = False) -> Opcodes:
     """The cheapest turn of the main loop that has all its matrix instructions.
 
     That is a tile with no mask, no option and no rescaling. It is empty if there is no such loop,
-    if every turn passes through another, or if the compiler retries an atomic or serialises a
-    buffer load anywhere in it.
+    or another inside it, as when the compiler retries an atomic or serialises a buffer load. Only
+    a kernel that `takes_masks` may have others, which hold neither and which a turn can pass by.
     """
     flow = ControlFlow(instructions)
     opcodes = {each.address: each.text for each in instructions}
@@ -59,11 +59,12 @@ def steady_tile(instructions: list[Instruction]) -> Opcodes:
     # Every turn passes each barrier, so the loop can be cut open at one.
     cut = max(at for at in loop if opcodes[at].startswith("s_barrier"))
     accesses = {at for at in loop if re.match(r"buffer_load|\w+_atomic", opcodes[at])}
-    if flow.innermost_loops(accesses, loop - {cut}):
+    order = _order_around_loops(flow, loop, cut)
+    if len(order) < len(loop) and (not takes_masks or flow.innermost_loops(accesses, loop - {cut})):
         return Opcodes()
 
     worth, previous = {cut: (0, 0)}, {}
-    for at in _order_around_loops(flow, loop, cut):
+    for at in order:
         if sources := [x for x in flow.predecessors[at] if x in worth]:
             previous[at] = max(sources, key=worth.__getitem__)
             (matrix, thrift), own = worth[previous[at]], Opcodes([opcodes[at]])

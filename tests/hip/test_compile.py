@@ -111,14 +111,14 @@ def test_steady_tile_has_every_product_and_no_optional_work():
         ("s_cbranch_scc1 4", "buffer_load_dwordx4", 0),
     ],
 )
-def test_only_an_option_may_have_a_loop_of_its_own(before, inside, matrix):
-    tile = hip_loops.steady_tile(
-        listing(
-            *("v_before", before, inside, "s_cbranch_scc0 2"),
-            *("v_mfma_f32", "s_barrier", "s_cbranch_scc0 1", "s_endpgm"),
-        )
+def test_only_a_mask_may_have_a_loop_of_its_own(before, inside, matrix):
+    code = listing(
+        *("v_before", before, inside, "s_cbranch_scc0 2"),
+        *("v_mfma_f32", "s_barrier", "s_cbranch_scc0 1", "s_endpgm"),
     )
+    tile = hip_loops.steady_tile(code, takes_masks=True)
     assert (tile.matrix, tile[inside]) == (matrix, 0)
+    assert hip_loops.steady_tile(code).matrix == 0
 
 
 @pytest.mark.parametrize(("others", "fits"), [(192, True), (193, False)])
