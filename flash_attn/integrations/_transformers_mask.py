@@ -3,7 +3,7 @@
 transformers composes a mask from small closures. Those that `_read` knows become a window and
 segment IDs, or a range of a static cache's slots. Any other becomes a `flash_attn.masks.Mask`. That
 takes values on the host, so under a compiler transformers writes it out, as it does a single row,
-a small overlay, and any for a device whose kernels take none.
+a small overlay, and any for AMD or Neuron.
 """
 
 from __future__ import annotations
@@ -312,7 +312,7 @@ def _describe_step(
 
 
 def _takes_patterns(device: torch.device | str) -> bool:
-    """The kernels for AMD and Neuron take a bias, but no `masks.Mask`."""
+    """Neuron's kernels take no `masks.Mask`. AMD's do, but have never run on a GPU."""
     probe = torch.empty(0, device=device)
     return (probe.is_cpu or (probe.is_cuda and not torch.version.hip)) and can_read(probe)
 
