@@ -160,10 +160,10 @@ ForwardArgs read_forward(const TensorView& q, py::handle k, py::handle v, py::ha
                    .lse = statistic(view_of(lse)),
                    .cache = read_layout(fields, k_view),
                    .num_splits = FLASH_FIELD(fields, num_splits).cast<int>(),
+                   .q_descale = descale_of(FLASH_FIELD(fields, q_descale)),
                    .k_descale = descale_of(FLASH_FIELD(fields, k_descale)),
                    .v_descale = descale_of(FLASH_FIELD(fields, v_descale))};
-  args.problem.has_descale =
-      !FLASH_FIELD(fields, q_descale).is_none() || args.k_descale.data || args.v_descale.data;
+  args.problem.has_descale = args.q_descale.data || args.k_descale.data || args.v_descale.data;
   fields.require_all_read();
   const ElementTypes types = args.problem.types;
   args.q = head_tensor(q, types.q, "q", args.alignment);

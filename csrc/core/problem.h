@@ -129,7 +129,7 @@ struct ForwardArgs {
   // Bytes, of which every head of the four tensors begins and ends on a multiple. Less than a chunk
   // only for a vendor that has `KernelRow::unaligned` kernels.
   int alignment = kChunkBytes;
-  Descale k_descale, v_descale;  // No kernel takes FP8 queries.
+  Descale q_descale, k_descale, v_descale;
 };
 
 struct BackwardArgs {
