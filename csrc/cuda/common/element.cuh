@@ -15,6 +15,8 @@ namespace flash::cuda {
 
 using Half = __half;
 using BFloat16 = __nv_bfloat16;
+// An e4m3 code, which cuda/common/float8.cuh converts.
+enum class Float8 : uint8_t {};
 
 template <class Element>
 struct ElementTraits;
@@ -63,6 +65,9 @@ struct ElementFor<DType::kFloat16> : std::type_identity<Half> {};
 
 template <>
 struct ElementFor<DType::kBFloat16> : std::type_identity<BFloat16> {};
+
+template <>
+struct ElementFor<DType::kFloat8> : std::type_identity<Float8> {};
 
 template <DType kType>
 using ElementOf = typename ElementFor<kType>::type;
