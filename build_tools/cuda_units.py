@@ -70,10 +70,13 @@ def write(path: Path, text: str) -> Path:
 def _unit(kernels: list[Kernel]) -> str:
     family = kernels[0].family
     namespace, headers = _FAMILIES[family]
+    prefix = ""
+    if family == "sm90" and kernels[0].types[0] == "e4m3":
+        headers, prefix = ("fp8/kernel.cuh",), "fp8_"
     parts = [_NOTICE, *(f'#include "cuda/{family}/{header}"\n' for header in headers)]
     parts.append(f"\nnamespace flash::{namespace} {{\n")
     for kernel in kernels:
-        kind = "backward" if kernel.is_backward else kernel.computes
+        kind = "backward" if kernel.is_backward else prefix + kernel.computes
         parts.append(
             f"\nstruct {kernel.name} {{\n  static constexpr KernelRow kRow = {kernel.row()};\n}};\n"
             f"Kernel compiled_{kernel.name}() {{\n"

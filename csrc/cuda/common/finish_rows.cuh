@@ -8,8 +8,8 @@ namespace flash::cuda {
 
 // Stores the LSE of the 16 rows from `warp_row` of a tile, and gives the factors that turn their
 // accumulated output into the result.
-template <class Config, class Params>
-FLASH_DEVICE void finish_rows(const OnlineSoftmax& softmax, const Params& params, const Work& work,
+template <class Config, class Softmax, class Params>
+FLASH_DEVICE void finish_rows(const Softmax& softmax, const Params& params, const Work& work,
                               const int& warp_row, float (&normalisers)[2]) {
   const Problem& problem = params.problem;
   const auto [tile, head] = work;

@@ -55,10 +55,11 @@ FLASH_DEVICE float dot(uint4 left, uint4 right) {
          pair(left.w, right.w);
 }
 
-// A fragment rounded to 16 bits. Each four words are the left operand of one 16-deep GEMM.
-template <int kColumns>
+// A fragment rounded to the size of `Bits`. Each four words are the left operand of one GEMM that
+// is 32 bytes deep.
+template <int kColumns, class Bits = uint16_t>
 struct PackedFragment {
-  uint32_t words[kColumns / 4];
+  uint32_t words[kColumns * sizeof(Bits) / 8];
 };
 
 // Which of a lane's elements. Once the loops are unrolled, all three are constants.

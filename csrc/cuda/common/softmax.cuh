@@ -49,6 +49,16 @@ FLASH_DEVICE float sink_of(const Problem& problem, int head) {
   return problem.sink ? problem.sink[head] : -CUDART_INF_F;
 }
 
+// Over this lane's columns.
+template <int kColumns>
+FLASH_DEVICE RowValues<float> lane_maxima(const Fragment<kColumns>& scores) {
+  // Four chains, since one would be bound by latency.
+  float chains[4] = {scores.values[0], scores.values[1], scores.values[2], scores.values[3]};
+#pragma unroll
+  for (int i = 4; i < scores.kSize; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores.values[i]);
+  return {{fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])}};
+}
+
 // Weights are relative to a pivot, which follows the row's maximum only when that has outgrown it
 // by a wide margin, as in FlashAttention-4 (Zadouri et al., 2026). Most blocks then need no
 // shuffle and no rescaling.
@@ -63,7 +73,7 @@ class OnlineSoftmax {
   // must be multiplied by `correction`.
   template <int kColumns>
   FLASH_DEVICE bool follow(Fragment<kColumns>& scores, float scale_log2, float (&correction)[2]) {
-    const auto [lane_max] = maxima(scores);
+    const auto [lane_max] = lane_maxima(scores);
     const bool moved = __any_sync(kAllLanes, lane_max[0] > limit_[0] || lane_max[1] > limit_[1]);
     if (moved) move_pivots(scores, lane_max, scale_log2, correction);
     return moved;
@@ -95,7 +105,7 @@ class OnlineSoftmax {
     use(weights);
     const bool lost = __any_sync(kAllLanes, fmaxf(sums[0], sums[1]) > largest_sum);
     if (lost) {
-      move_pivots(scores, maxima(scores).values, scale_log2, correction);
+      move_pivots(scores, lane_maxima(scores).values, scale_log2, correction);
       sums[0] = sums[1] = -0.f;
       exponentiate<0, kColumns / 2>(scores, scale_log2, sums);
       use(scores);
@@ -123,16 +133,6 @@ class OnlineSoftmax {
  private:
   // In base 2. A weight that dwarfs all others still moves the pivot, and so is exactly 1.
   static constexpr float kMargin = 4.f;
-
-  // Over this lane's columns.
-  template <int kColumns>
-  static FLASH_DEVICE RowValues<float> maxima(const Fragment<kColumns>& scores) {
-    // Four chains, since one would be bound by latency.
-    float chains[4] = {scores.values[0], scores.values[1], scores.values[2], scores.values[3]};
-#pragma unroll
-    for (int i = 4; i < scores.kSize; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores.values[i]);
-    return {{fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])}};
-  }
 
   template <int kBegin, int kEnd, int kColumns>
   FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, float scale_log2,

@@ -518,7 +518,7 @@ struct WholeTiles {
   }
 
   // Stores the LSE.
-  static FLASH_DEVICE Closed close(const OnlineSoftmax& softmax, const Params& params,
+  static FLASH_DEVICE Closed close(const auto& softmax, const Params& params,
                                    const Work& work, const int& warp_row) {
     Closed closed;
     finish_rows<Config>(softmax, params, work, warp_row, closed.normalisers);

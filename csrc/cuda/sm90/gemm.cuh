@@ -46,6 +46,27 @@ FLASH_DEVICE void start_accumulating(Fragment<kColumns>& sum, PackedFragment<kDe
   ptx::wgmma_commit();
 }
 
+// The same in FP8, with `left` in registers or in shared memory.
+template <int kDepth, int kColumns, class Left, class Right>
+FLASH_DEVICE void start_fp8_gemm(Fragment<kColumns>& sum, const Left& left, Right right,
+                                 bool fresh) {
+  static_assert(!Right::kTransposed);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kDepth / 32; ++step) {
+    const auto add = [&](auto operand) {
+      ptx::Wgmma<Float8, kColumns>::add(sum.values, operand, right.descriptor(step),
+                                        step > 0 || !fresh);
+    };
+    if constexpr (std::is_same_v<Left, PackedFragment<kDepth, Float8>>) {
+      add(left.words + 4 * step);
+    } else {
+      add(left.descriptor(step));
+    }
+  }
+  ptx::wgmma_commit();
+}
+
 // Waits for all but the latest kStillRunning groups, after which `results` may be used.
 template <int kStillRunning, class... Fragments>
 FLASH_DEVICE void finish_gemms(Fragments&... results) {

@@ -104,6 +104,9 @@ void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share,
   describe_inputs(kernel, {args.q}, {args.k, args.v}, params);
   params.out = output_map(kernel, args.out, problem.types.out, problem.queries, problem.value_dim);
   params.lse = args.lse;
+  params.q_descale = args.q_descale;
+  params.k_descale = args.k_descale;
+  params.v_descale = args.v_descale;
   call.launch(kernel, params, order_of(kernel));
 }
 

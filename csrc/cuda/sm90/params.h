@@ -11,6 +11,7 @@
 namespace flash::sm90 {
 
 constexpr Tiling tiling_of(const KernelRow& row) {
+  if (row.types.q == DType::kFloat8) return fp8_tiling(row.pass, row.head_dim);
   return tiling_for(row.pass, row.head_dim, row.value_dim, row.is_general());
 }
 
@@ -29,6 +30,7 @@ struct PassParams {
 struct ForwardParams : PassParams {
   HeadMap out;
   float* lse;
+  Descale q_descale, k_descale, v_descale;
 };
 
 // A GradientOutput, ready for TMA.

@@ -12,11 +12,11 @@ namespace flash::sm90 {
 template <class Element_, int kPanelBytes, bool kTransposed_>
 struct SharedOperand {
   using Element = Element_;
-  static_assert(sizeof(Element) == 2, "a step of the depth is 16 elements, and may be transposed");
   static constexpr bool kTransposed = kTransposed_;
+  static_assert(sizeof(Element) == 2 || !kTransposed, "wgmma transposes only 16-bit elements");
   uint32_t address;
 
-  // The descriptor of the `step`th 16 of the summed dimension. Its fields count 16 bytes.
+  // The descriptor of the `step`th 32 bytes of the summed dimension. Its fields count 16 bytes.
   FLASH_DEVICE uint64_t descriptor(int step) const {
     constexpr uint64_t kEightRows = uint64_t{1024 / 16} << 32, kSwizzle128 = uint64_t{1} << 62;
     constexpr uint32_t kNextPanel = kPanelBytes / 16 << 16;

@@ -14,6 +14,7 @@ namespace {
 
 // TMA only moves the bits.
 CUtensorMapDataType map_type(int element_bytes) {
+  if (element_bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
   if (element_bytes == 2) return CU_TENSOR_MAP_DATA_TYPE_UINT16;
   throw std::invalid_argument("no sm90 kernel loads elements of this size");
 }

@@ -25,6 +25,7 @@ struct Tiling {
   bool folds_statistics = false;   // whether the GEMMs subtract the LSE and delta
   bool stages_under_sums = false;  // whether a single pass stages dQ under dK, rather than under S
   int lent_registers = 0;  // by each of two consumers, to a producer that copies rows itself
+  int value_slice = 0;     // with FP8 weights, the channels of one GEMM of P and V
 
   constexpr int tile_rows() const { return (paired ? 1 : consumers) * kWarpgroupRows; }
   constexpr int threads() const { return (consumers + 1) * 128; }
@@ -72,6 +73,18 @@ constexpr Tiling split_tiling(int head_dim, int value_dim, bool general) {
   tiling.lent_registers = value_dim <= 128 ? 16 : 8;
   tiling.stages = head_dim <= 64 ? 5 : head_dim <= 128 && !general ? 3 : 2;
   return tiling;
+}
+
+// For q, k and v in e4m3. A block of V is square panels, which are transposed where they lie.
+constexpr Tiling fp8_tiling(Pass pass, int head_dim) {
+  const bool splits = pass == Pass::kSplitForward, wide = head_dim > 128;
+  return {.block_columns = kSwizzleBytes,
+          .stages = wide ? 3 : splits ? 5 : 4,
+          .resident_stages = wide ? 1 : 2,
+          .staged_output = !splits && !wide,
+          .speculates = true,
+          .lent_registers = (splits ? 8 : 0) + (wide ? 0 : 8),
+          .value_slice = 64};
 }
 
 constexpr Tiling backward_tiling(Pass pass, int head_dim, int value_dim, bool general) {

@@ -18,11 +18,9 @@
 
 namespace flash::sm90 {
 
-template <class Config>
-__global__ void __launch_bounds__(Config::kTiling.threads(), 1)
-    split_kernel(const __grid_constant__ SplitParams params) {
-  auto& shared = ptx::swizzled_shared<SplitStorage<Config>>();
-  const int warp = uniform(threadIdx.x / 32);
+// By the whole block, before its warps take their roles.
+template <class Storage>
+FLASH_DEVICE void open_split(const SplitParams& params, Storage& shared, int* discarded, int warp) {
   if (threadIdx.x == 0) {
     if (params.box_rows) {
       ptx::prefetch_map(params.maps[0]);
@@ -31,22 +29,35 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     shared.init_barriers();
     ptx::publish_to_async_proxy();
   }
-  touch_parameters(params, shared.discarded);
+  touch_parameters(params, discarded);
   __syncthreads();
 
   if (warp > 0) ptx::follow_previous_kernel();  // the scheduler first makes a guess
+}
+
+template <class Config>
+FLASH_DEVICE void produce_legs(const SplitParams& params, SplitStorage<Config>& shared, int warp) {
+  ptx::shrink_registers<Config::kTiling.producer_registers()>();
+  if (warp == 0) {
+    LegScheduler<Config>(params, shared).run();
+  } else if (warp == 1) {
+    BlockCopier<Config, true>(params, shared).run();
+  } else if (warp == 2) {
+    BlockCopier<Config, false>(params, shared).run();
+  } else {
+    QueryCopier<Config>(params, shared).run();
+  }
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kTiling.threads(), 1)
+    split_kernel(const __grid_constant__ SplitParams params) {
+  auto& shared = ptx::swizzled_shared<SplitStorage<Config>>();
+  const int warp = uniform(threadIdx.x / 32);
+  open_split(params, shared, shared.discarded, warp);
 
   if (warp < kProducerWarps) {
-    ptx::shrink_registers<Config::kTiling.producer_registers()>();
-    if (warp == 0) {
-      LegScheduler<Config>(params, shared).run();
-    } else if (warp == 1) {
-      BlockCopier<Config, true>(params, shared).run();
-    } else if (warp == 2) {
-      BlockCopier<Config, false>(params, shared).run();
-    } else {
-      QueryCopier<Config>(params, shared).run();
-    }
+    produce_legs<Config>(params, shared, warp);
   } else {
     ptx::grow_registers<Config::kTiling.consumer_registers()>();
     ForwardConsumer<Config, SplitTiles<Config>>(params, shared, warp - kProducerWarps).run();

@@ -1,0 +1,243 @@
+// The mainloop for q, k and v in e4m3. It follows the steps of either forward's producer.
+//
+// Tensor cores keep only 14 bits of a sum of FP8 products. So each block's P V starts from zero, a
+// slice of channels at a time, and is added to the output in fp32 (Zhang et al., SageAttention2,
+// 2024). Step j starts P(j-1) V(j-1) and then S(j), and adds each slice under the next GEMM. That
+// leaves only the softmax for the time between a consumer's turns.
+#pragma once
+
+#include "cuda/sm90/fp8/descales.cuh"
+#include "cuda/sm90/fp8/softmax.cuh"
+#include "cuda/sm90/fp8/transpose.cuh"
+#include "cuda/sm90/gemm.cuh"
+#include "cuda/sm90/scheduler.cuh"
+
+namespace flash::sm90 {
+
+// A forward's shared memory, and one more barrier for each stage:
+//
+//   transposed  V(j), transposed  filled by the warps that did so, after `values` was full
+template <class Config, class Forward>
+struct Fp8Storage {
+  Forward forward;
+  Pipeline<Config::kStages> transposed_pipeline;  // released as `values`
+  bool has_ended;
+
+  FLASH_DEVICE void init_barriers(int transposing_warps) {
+    forward.init_barriers();
+    transposed_pipeline.init(transposing_warps, 1);
+    has_ended = false;
+  }
+
+  // One warp's part, once V has landed.
+  template <int kClasses, int kAhead>
+  FLASH_DEVICE void transpose_values(PipelineState<Config::kStages> at, int first_class) {
+    constexpr int kPanels = Forward::ValueTile::kPanels;
+#pragma unroll 1
+    for (int panel = 0; panel < kPanels; ++panel) {
+      Transposer(forward.v[0].address(), at.stage * kPanels + panel)
+          .run<kClasses, kAhead>(first_class);
+    }
+    ptx::publish_to_async_proxy();
+    arrive_as_warp(transposed_pipeline.full(at));
+  }
+};
+
+// `Tiles` is as for ForwardConsumer. It also has descales(), and says who transposes V.
+template <class Config, class Tiles>
+class Fp8Consumer {
+  using Params = typename Tiles::Params;
+  using Storage = Fp8Storage<Config, typename Tiles::Storage>;
+  using Softmax = Fp8Softmax<Config::kColumns>;
+  using Scores = typename Softmax::Scores;
+
+  static constexpr int kSliceColumns = Config::kTiling.value_slice;
+  static constexpr int kSlices = Config::kValueDim / kSliceColumns;
+  using Slice = Fragment<kSliceColumns>;
+  // Whether there are registers for the scores beside the last slice.
+  static constexpr bool kScoresOverlap = Config::kValueDim <= 128;
+
+ public:
+  FLASH_DEVICE Fp8Consumer(const Params& params, Storage& storage, int warp)
+      : params_(params), storage_(storage), shared_(storage.forward), warp_(warp) {}
+
+  // Returns the position after the last step.
+  FLASH_DEVICE PipelineState<Config::kStages> run() {
+    shared_.key_pipeline.await_full(at_);
+    if (!open_tile()) return at_;
+    const PingPong<Config> ping_pong(consumer());
+    Scores scores;
+
+    transpose_own_part();
+    ping_pong.take();
+    start_scores(scores);
+    ping_pong.pass();
+    reset();
+    Step step = end_step(scores);
+
+    while (true) {
+#pragma unroll 1
+      for (int left = step.fast_steps_after; left > 0; --left) take_fast_step(scores, ping_pong);
+      const bool new_tile = step.has(Step::kEndsTile);
+      if (new_tile && !open_tile()) break;
+      multiply(scores, ping_pong, [&] {
+        if (!new_tile) return;
+        store_tile(serial_ - 1);
+        reset();
+      });
+      step = end_step(scores);
+    }
+
+    storage_.transposed_pipeline.await_full(at_.previous());
+    add_values</*kGroupsAfter=*/0>([] {});
+    store_tile(serial_);
+    ptx::wait_for_bulk_reads();
+    ping_pong.end();
+    return at_;
+  }
+
+ private:
+  FLASH_DEVICE int consumer() const { return warp_ / 4; }
+  FLASH_DEVICE int warp_row() const { return 16 * warp_; }
+
+  // It has no mask, and neither begins nor ends a tile.
+  FLASH_DEVICE void take_fast_step(Scores& scores, const PingPong<Config>& ping_pong) {
+    auto next = at_;
+    next.advance();
+    const bool has_keys = shared_.key_pipeline.is_full(next);
+    multiply(scores, ping_pong, [&] {
+      // Its branch keeps the additions from sinking.
+      if (!has_keys) shared_.key_pipeline.await_full(next);
+    });
+    finish_gemms<0>(scores);
+    shared_.key_pipeline.release(at_);
+    at_ = next;
+    if (!softmax_.speculate(scores, weights_)) softmax_.follow(scores, weights_, [] {});
+  }
+
+  // Of any other step, once its S has started.
+  FLASH_DEVICE Step end_step(Scores& scores) {
+    const Step step = shared_.steps[at_.stage].read();
+    finish_gemms<0>(scores);
+    shared_.key_pipeline.release(at_);
+    if (step.has(Step::kEndsTile)) {
+      shared_.query_pipelines[consumer()].release(query_at_);
+      query_at_.advance();
+    }
+    softmax_.follow(scores, weights_, [&] {
+      const auto block = Tiles::block(params_, shared_.work[serial_].tile, step, warp_row());
+      Tiles::prepare(scores, block, params_, shared_, at_.stage, step, warp_row());
+    });
+    at_.advance();
+    shared_.key_pipeline.await_full(at_);
+    return step;
+  }
+
+  // Adds the last step's P V to the output, and starts this step's S. It calls use_output() under
+  // that GEMM if there are registers for both, and else before it.
+  template <class UseOutput>
+  FLASH_DEVICE void multiply(Scores& scores, const PingPong<Config>& ping_pong,
+                             UseOutput use_output) {
+    transpose_own_part();
+    const bool has_values = storage_.transposed_pipeline.is_full(at_.previous());
+    ping_pong.take();
+    if (!has_values) storage_.transposed_pipeline.await_full(at_.previous());
+    if constexpr (kScoresOverlap) {
+      add_values</*kGroupsAfter=*/1>([&] {
+        start_scores(scores);
+        ping_pong.pass();
+      });
+      use_output();
+    } else {
+      add_values</*kGroupsAfter=*/0>([&] { ping_pong.pass(); });
+      use_output();
+      start_scores(scores);
+    }
+  }
+
+  // Two slices are in flight. before_last() is called where a further one would start, and starts
+  // kGroupsAfter GEMMs.
+  template <int kGroupsAfter, class BeforeLast>
+  FLASH_DEVICE void add_values(BeforeLast before_last) {
+    const auto at = at_.previous();
+    Slice slices[2] = {};
+    const auto start = [&](int slice) {
+      // The panels' rows follow each other, as the channels do.
+      const auto values = shared_.v[at.stage].rows(slice * kSliceColumns);
+      // Always true. If ptxas knew that, it would put off the additions from this slice's
+      // registers, take others, and spill.
+      const bool fresh = slice < 2 || params_.problem.heads > 0;
+      start_fp8_gemm<Config::kColumns>(slices[slice % 2], weights_, values, fresh);
+    };
+    start(0);
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      Slice& sums = slices[slice % 2];
+      if (slice + 1 < kSlices) {
+        start(slice + 1);
+        finish_gemms<1>(sums);
+      } else {
+        before_last();
+        finish_gemms<kGroupsAfter>(sums);
+        shared_.value_pipeline.release(at);
+      }
+      sums.each([&](float sum, Slot slot) {
+        float& total = out_.values[slice * Slice::kSize + slot.index];
+        total = fmaf(total, softmax_.correction(slot.half), sum);
+      });
+      ptx::pin(out_.values);
+    }
+  }
+
+  // A step early, so that neither consumer waits for the other's part.
+  FLASH_DEVICE void transpose_own_part() {
+    if constexpr (Tiles::kConsumersTranspose) {
+      static_assert(Config::kConsumerWarps == Transposer::kClasses);
+      shared_.value_pipeline.await_full(at_);
+      storage_.template transpose_values<1, 4>(at_, warp_);
+    }
+  }
+
+  // False if the step at hand says to stop instead.
+  FLASH_DEVICE bool open_tile() {
+    if (shared_.steps[at_.stage].read().has(Step::kStop)) return false;
+    ++serial_;
+    shared_.query_pipelines[consumer()].await_full(query_at_);
+    return true;
+  }
+
+  FLASH_DEVICE void start_scores(Scores& scores) {
+    scores = {};
+    start_fp8_gemm<Config::kHeadDim>(scores, shared_.q[consumer()][query_at_.stage].rows(),
+                                     shared_.k[at_.stage].rows(), /*fresh=*/true);
+  }
+
+  FLASH_DEVICE void reset() {
+    out_.clear();
+    const auto descales = Tiles::descales(params_, shared_.work[serial_]);
+    softmax_.reset(params_.scale_log2 * descales.of_scores());
+  }
+
+  FLASH_DEVICE void store_tile(int serial) {
+    const auto& work = shared_.work[serial];
+    const float descale = Tiles::descales(params_, work).of_values();
+    const auto closed = Tiles::close(softmax_, params_, work, warp_row());
+    __syncwarp();
+    out_.scale_rows({descale * softmax_.unit(0), descale * softmax_.unit(1)});
+    Tiles::store(out_, closed, params_, shared_, work, warp_row());
+    __syncwarp();
+  }
+
+  const Params& params_;
+  Storage& storage_;
+  typename Tiles::Storage& shared_;
+  const int warp_;
+  PipelineState<Config::kStages> at_;
+  PipelineState<Config::kResidentStages> query_at_;
+  int serial_ = -1;  // of the tile whose scores are at hand
+  Softmax softmax_;
+  typename Softmax::Weights weights_;
+  Fragment<Config::kValueDim> out_;
+};
+
+}  // namespace flash::sm90

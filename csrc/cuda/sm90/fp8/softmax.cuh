@@ -1,0 +1,142 @@
+// The online softmax for weights that are rounded to e4m3, which has four bits and a short range.
+//
+// A weight is exp2(gain) at the row's pivot. While a few keys hold most of a row, the pivot is its
+// maximum and weighs 256: the heaviest weight is exact, and the lightest have the most room. As the
+// row's sum outgrows its pivot the gain falls, which leaves room to bet that later blocks need no
+// new pivot. So a weight that exceeds the pivot's is always a small part of its row.
+#pragma once
+
+#include "cuda/common/float8.cuh"
+#include "cuda/common/softmax.cuh"
+
+namespace flash::sm90 {
+
+using namespace cuda;
+
+template <int kColumns>
+class Fp8Softmax {
+ public:
+  using Scores = Fragment<kColumns>;
+  using Weights = PackedFragment<kColumns, Float8>;
+
+  // The scale has the descales in it, and so may have any sign.
+  FLASH_DEVICE void reset(float scale_log2) {
+    scale_log2_ = scale_log2 == 0.f ? 0x1p-126f : scale_log2;  // which keeps a mask's -inf
+    pivot_[0] = pivot_[1] = -CUDART_INF_F;
+    gain_[0] = gain_[1] = kMostGain;
+    row_sum_[0] = row_sum_[1] = 0.f;
+    blocks_ = 0;
+    first_bet_ = kFirstBet;
+  }
+
+  // Weighs a block without a mask by the pivots at hand. If it returns false, in all lanes, the
+  // block needs follow() instead. That is also so whenever the row has doubled, to renew the gain.
+  FLASH_DEVICE bool speculate(const Scores& scores, Weights& weights) {
+    if (blocks_ < first_bet_ || (blocks_ & (blocks_ - 1)) == 0) return false;
+    const float offsets[2] = {offset_of(0), offset_of(1)};
+    const auto [sums] = weigh(scores, offsets, weights);
+    const float largest = fmaxf(fmaxf(sums[0][0], sums[0][1]), fmaxf(sums[1][0], sums[1][1]));
+    if (__any_sync(kAllLanes, largest > kLargestSum)) {
+      first_bet_ = blocks_ + blocks_ / 2;  // a row's records come ever more seldom
+      return false;
+    }
+    correction_[0] = correction_[1] = 1.f;
+    count(sums);
+    return true;
+  }
+
+  // Brings the pivots up to a block, and weighs it. It first calls mask(), once larger scores mean
+  // larger logits.
+  template <class Mask>
+  FLASH_DEVICE void follow(Scores& scores, Weights& weights, Mask mask) {
+    const bool is_reversed = scale_log2_ < 0.f;
+    if (uniform(is_reversed)) scores.each([](float& score, Slot) { score = -score; });
+    mask();
+    const auto [lane_max] = lane_maxima(scores);
+    float base[2], offsets[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float pivot = fmaxf(pivot_[half], quad_max(lane_max[half]));
+      base[half] = pivot == -CUDART_INF_F ? 0.f : pivot;
+      const float fall = (pivot_[half] - base[half]) * scale();
+      const float mass = ptx::log2(quad_sum(row_sum_[half])) - gain_[half] + fall;
+      const float gain = fmaxf(fminf(ceilf(kMostGain + kLeastMass - mass), kMostGain), kLeastGain);
+      correction_[half] = ptx::exp2(fall + (gain - gain_[half]));
+      pivot_[half] = pivot;
+      gain_[half] = gain;
+      offsets[half] = offset_of(half);
+    }
+    // A row without a key counts as large too.
+    const float largest = fmaxf(fabsf(pivot_[0]), fabsf(pivot_[1])) * scale();
+    if (__any_sync(kAllLanes, largest > kLargeLogit * kLog2e || is_reversed)) {
+      scores.each([&](float& score, Slot at) { score -= base[at.half]; });
+      offsets[0] = gain_[0];
+      offsets[1] = gain_[1];
+      first_bet_ = greater(first_bet_, blocks_ + 2);
+    }
+    count(weigh(scores, offsets, weights).values);
+  }
+
+  // What turns sums over the earlier blocks into the units of the last one's weights.
+  FLASH_DEVICE float correction(int half) const { return correction_[half]; }
+
+  // What turns sums in those units into the units of sums().
+  FLASH_DEVICE float unit(int half) const { return ptx::exp2(-gain_[half]); }
+
+  // As OnlineSoftmax's, but this one knows its scale.
+  FLASH_DEVICE RowSums sums(int half, float) const {
+    return {rounded_logit(pivot_[half], scale() * kLn2), quad_sum(row_sum_[half]) * unit(half)};
+  }
+
+ private:
+  // In base 2. The gain falls by one each time that the row's sum doubles beyond kLeastMass pivots.
+  static constexpr float kMostGain = 8.f, kLeastGain = 4.f, kLeastMass = 2.f;
+  // Of a part of a lane's row, and so also of one weight. A part of equal scores stays below it.
+  static constexpr float kLargestSum = 272.f;
+  static constexpr int kPartColumns = 64;
+  static_assert(kColumns == 2 * kPartColumns);
+  static constexpr int kFirstBet = 4;  // before which the sums are too small for a bet to be won
+
+  struct PartSums {
+    float values[2][2];  // (half, part)
+  };
+
+  FLASH_DEVICE float scale() const { return fabsf(scale_log2_); }
+  FLASH_DEVICE float offset_of(int half) const { return fmaf(-pivot_[half], scale(), gain_[half]); }
+
+  // Of each 16 keys a lane holds 2t, 2t + 1, 2t + 8 and 2t + 9, where wgmma expects 4t to 4t + 3.
+  // They stay where they are, since transpose.cuh puts V's keys in the same order.
+  FLASH_DEVICE PartSums weigh(const Scores& scores, const float (&offsets)[2],
+                              Weights& weights) const {
+    PartSums sums{{{-0.f, -0.f}, {-0.f, -0.f}}};  // so that the first additions fold away
+#pragma unroll
+    for (int word = 0; word < kColumns / 8; ++word) {
+      const int half = word % 2, column = word / 2 * 16;
+      float four[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float score = scores.values[column / 2 + 2 * half + i / 2 * 4 + i % 2];
+        four[i] = ptx::exp2(fmaf(score, scale(), offsets[half]));
+        sums.values[half][column / kPartColumns] += four[i];
+      }
+      weights.words[word] = narrow_pair(four[0], four[1]) | narrow_pair(four[2], four[3]) << 16;
+    }
+    ptx::pin(weights.words);  // so that the rounding interleaves with the exponentials
+    return sums;
+  }
+
+  FLASH_DEVICE void count(const float (&sums)[2][2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      row_sum_[half] = fmaf(row_sum_[half], correction_[half], sums[half][0] + sums[half][1]);
+    }
+    ++blocks_;
+  }
+
+  float scale_log2_;
+  float pivot_[2], gain_[2], correction_[2];
+  float row_sum_[2];  // of this lane's weights, before they are rounded
+  int blocks_, first_bet_;
+};
+
+}  // namespace flash::sm90
