@@ -66,6 +66,7 @@ def units():
         "(sm80|decode)_bf16",
         "sm90_fp16",
         "sm90_bf16",
+        "sm90_e4m3",
         "short|medium",
     ):
         included = [f"-include{path}" for path in generated if re.match(part, path.name)]

@@ -9,9 +9,13 @@
 
 #include "instructions.h"
 
+namespace flash::cuda {
+enum class Float8 : uint8_t;
+}
+
 namespace emulator {
 
-// For 16-bit elements, rank 4 and the 128-byte swizzle. It refuses what the driver does.
+// For elements of one or two bytes, rank 4 and the 128-byte swizzle. It refuses what the driver does.
 decltype(cuTensorMapEncodeTiled) emulated_cuTensorMapEncodeTiled;
 
 // Forgets all that an earlier block left under way.
@@ -23,13 +27,14 @@ void end_stores();
 
 inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
 
-// One lane's part of a 64 x width x 16 product. Without a descriptor, `left` is in registers.
+// One lane's part of a 64 x width product, 32 bytes deep. Without a descriptor, `left` is in registers.
 struct Gemm {
   float* sum;
   int width;
   bool half, keeps_sum, left_transposed, right_transposed;
   uint64_t left, right;
   uint32_t left_words[4];
+  bool fp8 = false;
 };
 
 void start_gemm(const Gemm& gemm);
@@ -118,6 +123,19 @@ struct Wgmma {
                           0,
                           right,
                           {left[0], left[1], left[2], left[3]}});
+  }
+};
+
+template <int kWidth>
+struct Wgmma<cuda::Float8, kWidth> {
+  static void add(float* sum, uint64_t left, uint64_t right, bool keep_sum) {
+    emulator::start_gemm({sum, kWidth, false, keep_sum, false, false, left, right, {}, true});
+  }
+
+  static void add(float* sum, const uint32_t* left, uint64_t right, bool keep_sum) {
+    emulator::Gemm gemm{sum, kWidth, false, keep_sum, false, false, 0, right, {}, true};
+    std::copy_n(left, 4, gemm.left_words);
+    emulator::start_gemm(gemm);
   }
 };
 

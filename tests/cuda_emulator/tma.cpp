@@ -53,6 +53,7 @@ struct TensorMap {
   uintptr_t base;
   uint64_t extents[4], strides[3];
   uint32_t box_rows;
+  int element_bytes;
 };
 
 // Calls visit(shared, global, bytes) for each 16-byte chunk, of which `bytes` lie within bounds.
@@ -64,12 +65,12 @@ void for_each_chunk(const TensorMap& map, flash::ptx::Corner at, uint32_t addres
     const int64_t x1 = int64_t{at.x1} + row;
     const uintptr_t line =
         map.base + x1 * map.strides[0] + at.x2 * map.strides[1] + at.x3 * map.strides[2];
-    for (int column = 0; column < 64; column += 8) {
-      const int x0 = at.x0 + column;
+    for (int byte = 0; byte < 128; byte += 16) {
+      const int size = map.element_bytes, x0 = at.x0 + byte / size;
       const bool exists = has(0, x0) && has(1, x1) && has(2, at.x2) && has(3, at.x3);
-      visit(in_shared(swizzled(address + 128 * row + 2 * column), 16),
-            reinterpret_cast<char*>(line + 2 * x0),
-            exists ? 2 * std::min<int>(map.extents[0] - x0, 8) : 0);
+      visit(in_shared(swizzled(address + 128 * row + byte), 16),
+            reinterpret_cast<char*>(line + size * x0),
+            exists ? std::min<int>(size * (map.extents[0] - x0), 16) : 0);
     }
   }
 }
@@ -82,11 +83,13 @@ CUresult emulated_cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType t
                                          const cuuint32_t*, CUtensorMapInterleave,
                                          CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
                                          CUtensorMapFloatOOBfill) {
-  if (type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || rank != 4 ||
-      swizzle != CU_TENSOR_MAP_SWIZZLE_128B || box[0] != 64 || box[2] != 1 || box[3] != 1) {
+  const int bytes = type == CU_TENSOR_MAP_DATA_TYPE_UINT8    ? 1
+                    : type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2
+                                                             : 0;
+  if (rank != 4 || swizzle != CU_TENSOR_MAP_SWIZZLE_128B || box[0] * bytes != 128 || box[2] != 1 || box[3] != 1) {
     return CUDA_ERROR_NOT_SUPPORTED;
   }
-  TensorMap own{.base = reinterpret_cast<uintptr_t>(base), .box_rows = box[1]};
+  TensorMap own{.base = reinterpret_cast<uintptr_t>(base), .box_rows = box[1], .element_bytes = bytes};
   std::copy_n(extents, 4, own.extents);
   std::copy_n(strides, 3, own.strides);
   bool valid = base && own.base % 16 == 0 && own.box_rows - 1 < 256;

@@ -7,7 +7,7 @@
 namespace emulator {
 namespace {
 
-constexpr int kDepth = 16;
+constexpr int kDepth = 16;  // in pairs of bytes
 
 using Group = std::vector<Gemm>;
 
@@ -54,6 +54,58 @@ struct SharedOperand {
   }
 };
 
+// The e4m3 codes in one of the two low bytes of each word.
+Floats values_of_codes(Words words, int byte) {
+  const Words codes = words >> 8 * byte, magnitude = codes & 0x7F;
+  const Words halves = (magnitude == 0x7F ? magnitude << 8 : magnitude << 7) | (codes & 0x80) << 8;
+  return values_of(halves, true) * 256;
+}
+
+// Hopper aligns the sum so far and 32 products to the largest of them, and keeps 13 bits of each
+// one's fraction, and of the result's.
+Floats truncating_sum(Floats sum, const Floats (&products)[2 * kDepth]) {
+  using Integers = int32_t __attribute__((vector_size(32)));
+  constexpr uint32_t kExponent = 0xFF << 23, kLeast = 64 << 23, kLostBits = (1 << 10) - 1;
+  Words largest = Words(sum) & kExponent;
+  for (const Floats& product : products) {
+    const Words exponent = Words(product) & kExponent;
+    largest = exponent > largest ? exponent : largest;
+  }
+  const Floats unit = Floats(largest | (largest < kLeast & kLeast)) * 0x1p-13f, per_unit = 1 / unit;
+  Integers units = __builtin_convertvector(sum * per_unit, Integers);
+  for (const Floats& product : products)
+    units += __builtin_convertvector(product * per_unit, Integers);
+  const Words result = Words(__builtin_convertvector(units, Floats) * unit) & ~kLostBits;
+  return Floats(largest == kExponent ? ~Words{} : result);
+}
+
+// Each word of the operands holds two codes.
+void multiply_in_fp8(const Gemm* const (&lanes)[32], const Words (&left_words)[2][kDepth]) {
+  const Gemm& gemm = *lanes[0];
+  Floats left[2][2 * kDepth], right[2 * kDepth], products[2 * kDepth];
+  for (int depth = 0; depth < 2 * kDepth; ++depth) {
+    for (int half = 0; half < 2; ++half)
+      left[half][depth] = values_of_codes(left_words[half][depth / 2], depth % 2);
+  }
+  for (int column = 0; column < gemm.width; column += 8) {
+    Words right_words[kDepth];
+    SharedOperand(gemm.right, false).read(column, right_words);
+    for (int depth = 0; depth < 2 * kDepth; ++depth)
+      right[depth] = values_of_codes(right_words[depth / 2], depth % 2);
+    for (int row = 0; row < 16; ++row) {
+      const auto element = [&](int i) -> float& {
+        return lanes[row % 8 * 4 + i / 2]->sum[column / 2 + row / 8 * 2 + i % 2];
+      };
+      Floats sum = {};
+      for (int i = 0; i < 8 && gemm.keeps_sum; ++i) sum[i] = element(i);
+      for (int depth = 0; depth < 2 * kDepth; ++depth)
+        products[depth] = left[row / 8][depth][row % 8] * right[depth];
+      sum = truncating_sum(sum, products);
+      for (int i = 0; i < 8; ++i) element(i) = sum[i];
+    }
+  }
+}
+
 void execute(const Gemm* const (&lanes)[32]) {
   const Gemm& gemm = *lanes[0];
   Words left_words[2][kDepth];  // (half of the rows, depth)
@@ -70,6 +122,7 @@ void execute(const Gemm* const (&lanes)[32]) {
       }
     }
   }
+  if (gemm.fp8) return multiply_in_fp8(lanes, left_words);
   float left[kDepth][16];
   for (int i = 0; i < 2 * kDepth; ++i) {
     const Floats values = values_of(left_words[i % 2][i / 2] & 0xFFFF, gemm.half);
