@@ -11,11 +11,19 @@ _MASKS = frozenset({"bias", "segment_ids", "tree_mask", "attention_chunk"})
 _FEATURES = (TRAINING | CACHES) - _MASKS - {"dropout"}
 # (head size, value size)
 _SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
+_FP8_SIZES = ((64, 64), (128, 128), (256, 256))
 
 
-def _kernel(sizes: tuple[int, int], element: str, masked: bool) -> Kernel:
+def _kernel(sizes: tuple[int, int], element: str, masked: bool, fp8: bool) -> Kernel:
     features, variant = (_FEATURES | _MASKS, "_masked") if masked else (_FEATURES, "")
-    return Kernel("decode", "decode", (element,) * 3, *sizes, features, variant, unaligned=masked)
+    types = (element, "e4m3" if fp8 else element, element)
+    if fp8:
+        features |= {"descale"}
+    return Kernel("decode", "decode", types, *sizes, features, variant, unaligned=masked)
 
 
-KERNELS = tuple(_kernel(*choices) for choices in itertools.product(_SIZES, ELEMENTS, (False, True)))
+KERNELS = tuple(
+    _kernel(*choices, fp8)
+    for fp8, sizes in ((False, _SIZES), (True, _FP8_SIZES))
+    for choices in itertools.product(sizes, ELEMENTS, (False, True))
+)

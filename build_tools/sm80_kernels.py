@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 from build_tools.kernel_table import ELEMENTS, Kernel
 from flash_attn._core.features import BASIC, CACHES, PATTERNS, TRAINING
 
 _DIMS = (64, 96, 128, 192, 256)
+_FP8_DIMS = (64, 128, 256)
 _PASSES = ("forward", "dqkv", "dq")
 
 # Every kernel has a compact tiling, for 99 KB of shared memory. These (pass, head size, general)
@@ -31,10 +33,18 @@ def _kernel(dim: int, element: str, general: bool, room: str, computes: str) -> 
     return Kernel("sm80", computes, types, dim, dim, features, variant, arguments=arguments)
 
 
-KERNELS = tuple(
-    _kernel(dim, element, general, room, computes)
-    for dim, element, general, room, computes in itertools.product(
-        _DIMS, ELEMENTS, (False, True), ("roomy", "compact"), _PASSES
-    )
-    if room == "compact" or (computes, dim, general) in _ROOMY
+def _with_fp8_cache(dim: int, element: str) -> Kernel:
+    kernel = _kernel(dim, element, True, "compact", "forward")
+    return replace(kernel, types=(element, "e4m3", element), features=kernel.features | {"descale"})
+
+
+KERNELS = (
+    *(
+        _kernel(dim, element, general, room, computes)
+        for dim, element, general, room, computes in itertools.product(
+            _DIMS, ELEMENTS, (False, True), ("roomy", "compact"), _PASSES
+        )
+        if room == "compact" or (computes, dim, general) in _ROOMY
+    ),
+    *itertools.starmap(_with_fp8_cache, itertools.product(_FP8_DIMS, ELEMENTS)),
 )

@@ -159,7 +159,8 @@ Problem with_masks_apart(const Problem& problem, const Call& call) {
       problem.statistic_count() >= kFewRowsEach * call.device.multiprocessors &&
       problem.keys.rows <= longest_leg(problem.types.out);
   const bool is_mask = bias.dtype == DType::kBool && bias.query_stride != 0 && !problem.mask.cells;
-  return is_mask && needs_no_split ? with_cells(problem, call) : problem;
+  const bool is_fp8 = problem.types.kv == DType::kFloat8;  // whose kernels may take no Mask
+  return is_mask && needs_no_split && !is_fp8 ? with_cells(problem, call) : problem;
 }
 
 }  // namespace flash::cuda::bias

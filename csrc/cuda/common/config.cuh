@@ -31,7 +31,9 @@ struct RowConfig {
 
   // Of every GEMM, so P and dS are rounded to it.
   using Operand = Query;
-  static_assert(std::is_same_v<KeyValue, Operand>, "no loader converts K and V");
+  // Whether K and V are e4m3 codes that the kernel widens to it.
+  static constexpr bool kWidens = kRow.types.kv == DType::kFloat8 && kRow.types.q != kRow.types.kv;
+  static_assert(kWidens || std::is_same_v<KeyValue, Operand>, "no loader converts K and V");
   static_assert(!kBackward || std::is_same_v<Output, Operand>, "no loader converts dO");
 };
 

@@ -16,7 +16,7 @@ FLASH_DEVICE uint32_t halves_by_bits(uint32_t codes) {
   // In bits 13 to 7 a magnitude reads as 2^-8 of its value, a subnormal one too. The sum carries
   // the sign on from bit 14 to 15. One step more flips bit 14 only for NaN, which needs it set.
   constexpr uint32_t kBit14 = 0x40004000, kStep = 0x00800080;
-  const uint32_t moved = codes * 128 + kBit14;
+  const uint32_t moved = ptx::opaque(codes * 128 + kBit14);
   const uint32_t bits = moved ^ ((moved + kStep) & kBit14);
   const __half2 pair = __hmul2(reinterpret_cast<const __half2&>(bits), __float2half2_rn(256.f));
   return reinterpret_cast<const uint32_t&>(pair);

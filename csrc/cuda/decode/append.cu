@@ -1,4 +1,4 @@
-// Rotates the queries and new keys, and writes keys and values to the cache.
+// Rotates the queries and new keys, and writes keys and values to the cache, in its type.
 //
 // A thread takes eight channels of one head of q, k or v, and a block those of one token. One more
 // block for each sequence stores its new end.
@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "core/slots.h"
+#include "cuda/common/float8.cuh"
 #include "cuda/common/fragment.cuh"
 #include "cuda/decode/launch.h"
 #include "cuda/ptx/grid.cuh"
@@ -16,8 +17,13 @@ namespace {
 constexpr int kAppendThreads = 128;
 constexpr int kChunk = 8;
 
-struct alignas(16) Chunk {
-  uint32_t words[kChunk / 2];
+template <class Element>
+struct alignas(kChunk * sizeof(Element)) Chunk {
+  uint32_t words[kChunk * sizeof(Element) / 4];
+};
+
+struct Channels {
+  float values[kChunk];
 };
 
 struct AppendJob {
@@ -33,45 +39,65 @@ FLASH_INLINE int chunks_per_head(const Problem& problem) {
 }
 
 template <class Element>
-FLASH_DEVICE Chunk* chunks_of(const HeadTensor& tensor, int entry, int row, int head) {
-  static_assert(kChunk * sizeof(Element) == sizeof(Chunk));
-  return reinterpret_cast<Chunk*>(static_cast<Element*>(tensor.data) +
-                                  tensor.offset(entry, row, head));
+FLASH_DEVICE Chunk<Element>* chunks_of(const HeadTensor& tensor, int entry, int row, int head) {
+  return reinterpret_cast<Chunk<Element>*>(static_cast<Element*>(tensor.data) +
+                                           tensor.offset(entry, row, head));
 }
 
 template <class Element>
-FLASH_DEVICE float channel_of(const Chunk& chunk, int channel) {
-  const float2 pair = unpack_pair<Element>(chunk.words[channel / 2]);
-  return channel % 2 ? pair.y : pair.x;
+FLASH_DEVICE Channels unpacked(Chunk<Element> chunk) {
+  Channels channels;
+#pragma unroll
+  for (int word = 0; word < kChunk / 2; ++word) {
+    const float2 pair = unpack_pair<Element>(chunk.words[word]);
+    channels.values[2 * word] = pair.x;
+    channels.values[2 * word + 1] = pair.y;
+  }
+  return channels;
 }
 
 template <class Element>
-FLASH_DEVICE Chunk rotated(const Rotary& rotary, const Chunk* head, int chunk, int position) {
-  const Chunk own = head[chunk];
-  if (chunk * kChunk >= rotary.dim) return own;
+FLASH_DEVICE Chunk<Element> packed(const Channels& channels) {
+  Chunk<Element> chunk;
+#pragma unroll
+  for (int word = 0; word < kChunk / 2; ++word) {
+    chunk.words[word] =
+        pack_pair<Element>(channels.values[2 * word], channels.values[2 * word + 1]);
+  }
+  return chunk;
+}
+
+// A true division, as in the portable append.
+FLASH_DEVICE Chunk<Float8> quantised(const Channels& channels, float descale) {
+  const auto pair = [&](int first) {
+    return narrow_pair(channels.values[first] / descale, channels.values[first + 1] / descale);
+  };
+  return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+}
+
+template <class Element>
+FLASH_DEVICE Channels rotated(const Rotary& rotary, const Chunk<Element>* head, int chunk,
+                              int position) {
+  const Channels own = unpacked(head[chunk]);
   const int half_chunks = rotary.dim / 2 / kChunk;
   const bool in_first_half = chunk < half_chunks;
-  const Chunk across = head[in_first_half ? chunk + half_chunks : chunk - half_chunks];
+  const Channels across = unpacked(head[in_first_half ? chunk + half_chunks : chunk - half_chunks]);
   const int64_t first_angle =
       int64_t{position} * (rotary.dim / 2) +
       (rotary.interleaved ? chunk * kChunk / 2 : chunk % half_chunks * kChunk);
-  const auto turn = [&](int channel) {
+  Channels result;
+#pragma unroll
+  for (int channel = 0; channel < kChunk; ++channel) {
     const int64_t angle = first_angle + (rotary.interleaved ? channel / 2 : channel);
     const auto read = [&](const void* table) {
       return rotary.is_float32 ? static_cast<const float*>(table)[angle]
                                : float(static_cast<const Element*>(table)[angle]);
     };
     const bool leads_pair = rotary.interleaved ? channel % 2 == 0 : in_first_half;
-    const float partner = rotary.interleaved ? channel_of<Element>(own, channel ^ 1)
-                                             : channel_of<Element>(across, channel);
+    const float partner = rotary.interleaved ? own.values[channel ^ 1] : across.values[channel];
     // Unfused, so that the cache holds the same bits as after the portable append.
-    return __fmul_rn(channel_of<Element>(own, channel), read(rotary.cos)) +
-           __fmul_rn(leads_pair ? -partner : partner, read(rotary.sin));
-  };
-  Chunk result;
-#pragma unroll
-  for (int word = 0; word < kChunk / 2; ++word) {
-    result.words[word] = pack_pair<Element>(turn(2 * word), turn(2 * word + 1));
+    result.values[channel] = __fmul_rn(own.values[channel], read(rotary.cos)) +
+                             __fmul_rn(leads_pair ? -partner : partner, read(rotary.sin));
   }
   return result;
 }
@@ -132,7 +158,8 @@ FLASH_DEVICE void store_end(const AppendJob& job, int sequence) {
   if (threadIdx.x == 0) job.ends[sequence] = valid ? old_end + tokens.keys : -1;
 }
 
-template <class Element>
+// `Element` is the type of q and of the new tokens, and `Stored` the cache's.
+template <class Element, class Stored>
 __global__ void __launch_bounds__(kAppendThreads)
     append_kernel(const __grid_constant__ AppendJob job) {
   const AppendArgs& args = job.args;
@@ -157,28 +184,57 @@ __global__ void __launch_bounds__(kAppendThreads)
   if (!fits(args, sequence, tokens, old_end)) return;
   if (chunk * kChunk >= (is_value ? problem.value_dim : problem.head_dim)) return;
 
-  const Chunk* source;
-  Chunk* destination;
+  const Chunk<Element>* source;
+  void* destination;
+  float descale = 1.f;
   int position = old_end + token;
-  if (const int query_head = head - 2 * problem.kv_heads; query_head >= 0) {
+  const int query_head = head - 2 * problem.kv_heads;
+  if (query_head >= 0) {
     if (query_head >= problem.heads || token >= tokens.queries) return;
     source = chunks_of<Element>(forward.q, sequence, row, query_head);
     destination = chunks_of<Element>(job.rotated_q, sequence, row, query_head);
     if (!args.rotary.queries_advance) position = old_end;
   } else {
-    if (token >= tokens.keys) return;
+    if (token >= tokens.keys || (is_value && !args.v.data)) return;
     const CacheLayout& cache = forward.cache;
     const int page = cache.page_of(sequence, position / cache.page_size);
     if (!cache.has_page(page)) return;  // attention meets the same page, and gives NaN
     const int kv_head = head % problem.kv_heads;
     source = chunks_of<Element>(is_value ? args.v : args.k, sequence, row, kv_head);
-    destination = chunks_of<Element>(is_value ? forward.v : forward.k, page,
-                                     position % cache.page_size, kv_head);
+    destination = chunks_of<Stored>(is_value ? forward.v : forward.k, page,
+                                    position % cache.page_size, kv_head);
+    descale = (is_value ? forward.v_descale : forward.k_descale).of(sequence, kv_head);
   }
   if (args.rotary.token_positions)
     position = args.rotary.token_positions[tokens.first_position + token];
-  destination[chunk] =
-      is_value ? source[chunk] : rotated<Element>(args.rotary, source, chunk, position);
+  auto* const in_own_type = static_cast<Chunk<Element>*>(destination) + chunk;
+  const bool quantises = !std::is_same_v<Element, Stored> && query_head < 0;
+  const bool turns = !is_value && chunk * kChunk < args.rotary.dim;
+  if (!quantises && !turns) {
+    *in_own_type = source[chunk];
+  } else if constexpr (!std::is_same_v<Element, Float8>) {
+    const Channels channels =
+        turns ? rotated(args.rotary, source, chunk, position) : unpacked(source[chunk]);
+    if (quantises) {
+      static_cast<Chunk<Float8>*>(destination)[chunk] = quantised(channels, descale);
+    } else {
+      *in_own_type = packed<Element>(channels);
+    }
+  }
+}
+
+auto kernel_for(const AppendArgs& args) {
+  const auto [q, kv, out] = args.forward.problem.types;
+  if (kv != q && kv != DType::kFloat8) {
+    throw std::invalid_argument("the append kernel needs a cache of the queries' type, or of e4m3");
+  }
+  if (q == DType::kFloat8) {
+    if (args.rotary.dim > 0) throw std::invalid_argument("the append kernel rotates no e4m3");
+    return append_kernel<Float8, Float8>;
+  }
+  return with_element(q, [quantises = kv != q]<class Element>(Element) {
+    return quantises ? append_kernel<Element, Float8> : append_kernel<Element, Element>;
+  });
 }
 
 }  // namespace
@@ -187,9 +243,7 @@ ForwardArgs enqueue_append(const AppendArgs& args, const Call& call) {
   ForwardArgs forward = args.forward;
   const Problem& problem = forward.problem;
   if (problem.batch == 0) return forward;
-  if (problem.types.q != problem.types.kv) {
-    throw std::invalid_argument("the append kernel needs queries of the cache's type");
-  }
+  const auto kernel = kernel_for(args);
   const bool rotates = args.rotary.dim > 0;
   const int rows = problem.queries.rows;
   const int tokens_per_sequence = greater(rotates ? rows : 0, args.new_keys);
@@ -210,8 +264,6 @@ ForwardArgs enqueue_append(const AppendArgs& args, const Call& call) {
   const int heads = 2 * problem.kv_heads + (rotates ? problem.heads : 0);
   const dim3 blocks(tokens + problem.batch,
                     ceil_div(heads * chunks_per_head(problem), kAppendThreads));
-  const auto kernel =
-      with_element(problem.types.kv, [](auto x) { return append_kernel<decltype(x)>; });
   if (call.queue) launch(kernel, {blocks, kAppendThreads}, job, *call.queue);
   return forward;
 }

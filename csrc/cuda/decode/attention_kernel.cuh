@@ -97,7 +97,8 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
   loader.load_next(stages);
 
   // The queries arrive with the first block, ahead of the others.
-  constexpr int kStepKeys = Config::kStepKeys;
+  constexpr int kStepKeys = Config::kStepKeys, kStages = Config::kStages,
+                kStageBytes = Config::kStageBytes;
   const int ways = uniform(key_ways(piece.tile));
   const int first_row = first_row_of_warp(piece.tile);
   const int first_step =
@@ -107,6 +108,7 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
 #pragma unroll
   for (int stage = 1; stage < kStages - 1; ++stage) loader.load_next(stages + stage * kStageBytes);
   while_waiting();
+  attention.prepare_queries();
 
   int stage = 0, free_stage = kStages - 1;
   const int end = uniform(piece.keys.end);

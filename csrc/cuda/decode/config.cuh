@@ -13,12 +13,15 @@ template <class Row>
 struct KernelConfig : RowConfig<Row> {
   static constexpr int kKeyBytes = Row::kRow.head_dim * bytes_of(Row::kRow.types.kv);
   static constexpr int kValueBytes = Row::kRow.value_dim * bytes_of(Row::kRow.types.kv);
-  static_assert(kKeyBytes % kLineBytes == 0 && kValueBytes % kLineBytes == 0);
+  static_assert((kKeyBytes % kLineBytes == 0 && kValueBytes % kLineBytes == 0) ||
+                (2 * kKeyBytes == kLineBytes && 2 * kValueBytes == kLineBytes));
 
   // Whether it takes a bias, segment IDs and a tree.
   static constexpr bool kMasked = Row::kRow.features.has(Feature::kBias);
 
-  // A stage holds a block's keys, and then its values.
+  // A stage holds a block's keys, and then its values. A thread looks up at most one key.
+  static constexpr int kStageBytes = lesser(kLargestStage, kThreads*(kKeyBytes + kValueBytes));
+  static constexpr int kStages = kSharedBytes / kStageBytes;
   static constexpr int kBlockKeys =
       std::bit_floor<unsigned>(kStageBytes / (kKeyBytes + kValueBytes));
   static constexpr int kValuesOffset = kBlockKeys * kKeyBytes;

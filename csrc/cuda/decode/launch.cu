@@ -14,8 +14,9 @@ bool only_streams(const ForwardArgs& args, const DeviceInfo& device) {
   constexpr int kLongSequence = 4096;
   const Problem& problem = args.problem;
   const CacheLayout& cache = args.cache;
-  const bool has_masks = problem.bias.data || problem.keys.segment_ids;
-  return !has_masks && cache.table_width == 1 && cache.page_size >= kLongSequence &&
+  const bool computes_more =
+      problem.bias.data || problem.keys.segment_ids || problem.types.kv == DType::kFloat8;
+  return !computes_more && cache.table_width == 1 && cache.page_size >= kLongSequence &&
          problem.kv_heads <= 16 && int64_t{problem.queries.rows} * problem.group() <= kWarpRows &&
          outgrows_l2(problem, device);
 }
@@ -50,7 +51,7 @@ int64_t balanced_workers(const Kernel& kernel, const ForwardArgs& args, int64_t 
 
 // As many as L2 keeps until they are read.
 int prefetched_blocks(int64_t thread_blocks, const DeviceInfo& device) {
-  return device.l2_bytes / 3 * 2 / (thread_blocks * kStageBytes);
+  return device.l2_bytes / 3 * 2 / (thread_blocks * kLargestStage);
 }
 
 Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const DeviceInfo& device,

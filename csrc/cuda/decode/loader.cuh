@@ -12,10 +12,11 @@ namespace flash::cuda::decode {
 // eight rows of a matrix over all banks. It comes last for the sake of ptx::copy_16_or_zero.
 template <int kRowBytes>
 FLASH_DEVICE uint32_t chunk_address(uint32_t block, int key, int chunk) {
-  return (block + key * kRowBytes + chunk * 16) ^ ((key & 7) * 16);
+  constexpr int kKeysInLine = ceil_div(kLineBytes, kRowBytes);
+  return (block + key * kRowBytes + chunk * 16) ^ ((key & 7) / kKeysInLine * 16);
 }
 
-// The address 16 * `slice` channels on from that of chunk 0 or 1.
+// The address two chunks for each `slice` on from that of chunk 0 or 1.
 FLASH_DEVICE uint32_t slice_address(uint32_t first, int slice) {
   return (first ^ (slice % 4 * 32)) + slice / 4 * 128;
 }
@@ -45,10 +46,11 @@ class BlockLoader {
       // First, or the table's entry would queue behind the copies.
       block_slot_ += Config::kBlockKeys;
       next_ = look_up();
+      if constexpr (Config::kWidens) __syncwarp();  // which holds ptxas to that order
       const ForwardArgs& forward = params_.args;
       const bool exists = forward.cache.has_page(current.page);
       met_bad_page_ |= is_seen && !exists;
-      const uint32_t wanted = __ballot_sync(kAllLanes, is_seen && exists) >> lane() / 8;
+      const uint32_t wanted = __ballot_sync(kAllLanes, is_seen && exists) >> lane() / kKeyLanes;
       copy<Config::kKeyBytes>(stage, forward.k, forward.problem.head_dim, current, wanted);
       copy<Config::kValueBytes>(stage + Config::kValuesOffset, forward.v, forward.problem.value_dim,
                                 current, wanted);
@@ -63,7 +65,10 @@ class BlockLoader {
   static constexpr int kChunkElements = kChunkBytes / sizeof(Element);
   static constexpr int kLineElements = kLineBytes / sizeof(Element);
   static constexpr int kWarpKeys = Config::kBlockKeys / kWarps;
-  static_assert(kWarpKeys <= 32 && kWarpKeys % 4 == 0, "a lane per key, four keys per pass");
+  // So many lanes copy a line of one key, or all of a narrower key.
+  static constexpr int kKeyLanes = lesser(Config::kKeyBytes, kLineBytes) / kChunkBytes;
+  static constexpr int kPassKeys = 32 / kKeyLanes;
+  static_assert(kWarpKeys <= 32 && kWarpKeys % kPassKeys == 0);
 
   struct Location {
     int page, row;
@@ -80,39 +85,41 @@ class BlockLoader {
     return {cache.table && own_slot() < end_slot_ ? entries[entry] : sequence_, row};
   }
 
-  // Eight lanes copy one 128-byte line. Bit 4 * pass of `wanted` is for this lane's key of a pass.
+  // Bit kPassKeys * pass of `wanted` is for this lane's key of a pass.
   template <int kRowBytes>
   FLASH_DEVICE void copy(uint32_t block, const HeadTensor& tensor, int dim, Location own,
                          uint32_t wanted) const {
     const uint64_t own_offset = uint64_t{unsigned(own.page)} * tensor.batch_stride +
                                 uint64_t{unsigned(own.row)} * tensor.row_stride;
-    const int chunk = threadIdx.x % 8;
+    const int chunk = threadIdx.x % kKeyLanes;
     const Element* base = static_cast<const Element*>(tensor.data) + kv_head_ * tensor.head_stride +
                           kChunkElements * chunk;
     const auto copy_pass = [&](int pass, auto copy_chunk) {
-      const int owner = 4 * pass + lane() / 8;
+      const int owner = kPassKeys * pass + lane() / kKeyLanes;
       const Element* source = base + int64_t(__shfl_sync(kAllLanes, own_offset, owner));
       const uint32_t destination =
           chunk_address<kRowBytes>(block, warp() * kWarpKeys + owner, chunk);
 #pragma unroll
-      for (int line = 0; line < kRowBytes / kLineBytes; ++line) {
+      for (int line = 0; line < ceil_div(kRowBytes, kLineBytes); ++line) {
         copy_chunk(destination + kLineBytes * line, source + kLineElements * line,
-                   wanted >> 4 * pass & 1, dim - kChunkElements * chunk - kLineElements * line);
+                   wanted >> kPassKeys * pass & 1,
+                   dim - kChunkElements * chunk - kLineElements * line);
       }
     };
     const int alignment = params_.args.alignment;
     if (Config::kUnaligned && alignment < kChunkBytes) {
 #pragma unroll 1
-      for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
+      for (int pass = 0; pass < kWarpKeys / kPassKeys; ++pass) {
         copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int elements) {
-          copy_unaligned_chunk(to, reinterpret_cast<const char*>(from),
-                               exists ? elements * int{sizeof(Element)} : 0, alignment);
+          copy_unaligned_chunk<sizeof(Element)>(to, reinterpret_cast<const char*>(from),
+                                                exists ? elements * int{sizeof(Element)} : 0,
+                                                alignment);
         });
       }
       return;
     }
 #pragma unroll
-    for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
+    for (int pass = 0; pass < kWarpKeys / kPassKeys; ++pass) {
       copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int elements) {
         ptx::copy_16_or_zero(to, from, exists && elements > 0, policy_);
       });

@@ -17,9 +17,8 @@ inline constexpr int kTileRows = kWarps * kWarpRows;
 inline constexpr int kLineBytes = 128;  // of the caches, and of the banks of shared memory
 
 // Three stages of 32 KB fit the cards with 99 KB, and an H100 holds two such thread blocks.
-inline constexpr int kStages = 3;
-inline constexpr int kStageBytes = 32 * 1024;
-inline constexpr int kSharedBytes = kStages * kStageBytes;
+inline constexpr int kLargestStage = 32 * 1024;
+inline constexpr int kSharedBytes = 3 * kLargestStage;
 
 // Balancing counts work in units of one block of keys.
 inline constexpr int kTileOverheadUnits = 1;

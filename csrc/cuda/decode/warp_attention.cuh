@@ -4,6 +4,7 @@
 #include "core/alibi.h"
 #include "cuda/common/score_rules.cuh"
 #include "cuda/common/softmax.cuh"
+#include "cuda/decode/codes.cuh"
 #include "cuda/decode/loader.cuh"
 #include "cuda/decode/masks.cuh"
 #include "cuda/ptx/matrix_copy.cuh"
@@ -50,9 +51,9 @@ class WarpAttention {
       const bool exists = row < tile.rows;
       const auto [token, head] = QueryRow::of(params.plan, tile, kv_head, row);
       const auto* query = static_cast<const typename Config::Query*>(forward.q.data) +
-                          lane_column() +
+                          lane_channel() +
                           forward.q.offset(tile.sequence, tile.query_start + token, head);
-      load_query(half, query, exists ? problem_.head_dim - lane_column() : 0, forward.alignment);
+      load_query(half, query, exists ? problem_.head_dim - lane_channel() : 0, forward.alignment);
       visible_[half] = exists ? band.seen_by(token) : Interval{0, 0};
       if (exists) shared = shared.within(visible_[half]);
     }
@@ -60,6 +61,20 @@ class WarpAttention {
                     __reduce_min_sync(kAllLanes, shared.end)};
     if constexpr (!kIsCramped) begin_alibi();
     if constexpr (kFetchesEarly) begin_masks();
+    if constexpr (kWidens) {
+      score_units_[0] = score_units_[1] = forward.k_descale.of(tile.sequence, kv_head);
+      value_unit_ = forward.v_descale.of(tile.sequence, kv_head);
+    }
+  }
+
+  // Before the first step. It may wait for the queries, so copies should be under way.
+  FLASH_DEVICE void prepare_queries() {
+    if constexpr (kWidens) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        score_units_[half] *= convert_to_half<typename Config::Query>(queries_, half);
+      }
+    }
   }
 
   // Names the first key of the next step, which need not come.
@@ -73,6 +88,7 @@ class WarpAttention {
   // Takes a step's keys from `key` on, of the block that begins at `block_key` and lies in `stage`.
   FLASH_DEVICE void step(uint32_t stage, int block_key, int key) {
     Scores scores = multiply_by_keys(stage + key * Config::kKeyBytes);
+    if constexpr (kWidens) scores.scale_rows(score_units_);
     make_logits(scores, block_key + key);
     make_weights(scores);
     accumulate_values(scores.template pack<Operand>(),
@@ -85,24 +101,27 @@ class WarpAttention {
       const int row = lane_row() + 8 * half;
       const float sum = quad_sum(row_sum_[half]);
       if (row >= rows) continue;
-      if (lane_column() == 0) results.sums[warp()][row] = {row_max_[half], sum};
-#pragma unroll
-      for (int chunk = 0; chunk < Config::kValueDim / 8; ++chunk) {
-        const float* pair = output_.values + 4 * chunk + 2 * half;
-        *reinterpret_cast<float2*>(&results.outputs[warp()][row][8 * chunk + lane_column()]) = {
-            pair[0], pair[1]};
-      }
+      if (lane_column() == 0) results.sums[warp()][row] = {row_max_[half], sum * kWeightUnit};
+      publish_output(&results.outputs[warp()][row][lane_channel()], half);
     }
   }
 
  private:
-  using Operand = typename Config::Operand;
+  static constexpr bool kWidens = Config::kWidens;
+  using Operand = std::conditional_t<kWidens, Half, typename Config::Operand>;
+  static constexpr float kWeightUnit = kWidens ? 1.f / (1 << kWeightExponent) : 1.f;
+  // What one load of matrices brings of each key.
+  static constexpr int kSliceChannels = 2 * kChunkBytes / sizeof(typename Config::KeyValue);
   static constexpr int kStepKeys = Config::kStepKeys;
   using Scores = Fragment<kStepKeys>;
 
   // The widest heads leave no registers to keep anything of the band, masks or ALiBi between steps.
   static constexpr bool kIsCramped = Config::kMasked && Config::kValueDim > 128;
   static constexpr bool kFetchesEarly = Config::kMasked && !kIsCramped;
+
+  // The first of the lane's own in Q and in the output, and how far on its nth pair in Q lies.
+  static FLASH_DEVICE int lane_channel() { return lane_column() * (kWidens ? 2 : 1); }
+  static FLASH_DEVICE int pair_offset(int n) { return kWidens ? n / 2 * 16 + n % 2 * 2 : 8 * n; }
 
   // One of the lane's two, or the tile's last in place of one that does not exist.
   FLASH_DEVICE QueryRow own_row(int half) const {
@@ -131,8 +150,8 @@ class WarpAttention {
                                int alignment) {
     const auto load = [&](auto read_pair) {
 #pragma unroll
-      for (int chunk = 0; chunk < Config::kHeadDim / 8; ++chunk) {
-        queries_.words[2 * chunk + half] = 8 * chunk < channels ? read_pair(8 * chunk) : 0;
+      for (int n = 0; n < Config::kHeadDim / 8; ++n) {
+        queries_.words[2 * n + half] = pair_offset(n) < channels ? read_pair(pair_offset(n)) : 0;
       }
     };
     if (Config::kUnaligned && alignment < 4) {
@@ -150,14 +169,19 @@ class WarpAttention {
     const uint32_t first =
         chunk_address<Config::kKeyBytes>(keys, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
 #pragma unroll
-    for (int slice = 0; slice < Config::kHeadDim / 16; ++slice) {
+    for (int slice = 0; slice < Config::kHeadDim / kSliceChannels; ++slice) {
 #pragma unroll
       for (int key = 0; key < kStepKeys; key += 16) {
         uint32_t words[4];
         ptx::load_matrices(words, slice_address(first, slice) + key * Config::kKeyBytes);
         float* const sums = scores.values + key / 2;
-        ptx::mma_m16n8k16<Operand>(sums, queries_.words + 4 * slice, words);
-        ptx::mma_m16n8k16<Operand>(sums + 4, queries_.words + 4 * slice, words + 2);
+        const uint32_t* const queries = queries_.words + kSliceChannels / 4 * slice;
+        if constexpr (kWidens) {
+          multiply_by_codes(sums, queries, words);
+        } else {
+          ptx::mma_m16n8k16<Operand>(sums, queries, words);
+          ptx::mma_m16n8k16<Operand>(sums + 4, queries, words + 2);
+        }
       }
     }
     return scores;
@@ -212,7 +236,8 @@ class WarpAttention {
       output_.scale_rows(correction);
     }
     logits.each([&](float& logit, Slot at) {
-      logit = weight_of(logit, row_max_[at.half]);
+      const float max = row_max_[at.half];
+      logit = kWidens ? lifted_weight_of(logit, max) : weight_of(logit, max);
       row_sum_[at.half] += logit;
     });
   }
@@ -222,13 +247,31 @@ class WarpAttention {
 #pragma unroll
     for (int key = 0; key < kStepKeys; key += 16) {
 #pragma unroll
-      for (int slice = 0; slice < Config::kValueDim / 16; ++slice) {
+      for (int slice = 0; slice < Config::kValueDim / kSliceChannels; ++slice) {
         uint32_t words[4];
         ptx::load_matrices_transposed(words,
                                       slice_address(first, slice) + key * Config::kValueBytes);
-        float* const sums = output_.values + 8 * slice;
-        ptx::mma_m16n8k16<Operand>(sums, weights.words + key / 4, words);
-        ptx::mma_m16n8k16<Operand>(sums + 4, weights.words + key / 4, words + 2);
+        float* const sums = output_.values + kSliceChannels / 2 * slice;
+        if constexpr (kWidens) {
+          accumulate_codes(sums, weights.words + key / 4, words);
+        } else {
+          ptx::mma_m16n8k16<Operand>(sums, weights.words + key / 4, words);
+          ptx::mma_m16n8k16<Operand>(sums + 4, weights.words + key / 4, words + 2);
+        }
+      }
+    }
+  }
+
+  // `row` points to the lane's first channel.
+  FLASH_DEVICE void publish_output(float* row, int half) const {
+#pragma unroll
+    for (int channel = 0; channel < Config::kValueDim; channel += kSliceChannels / 2) {
+      const float* sums = output_.values + channel / 2 + 2 * half;
+      if constexpr (kWidens) {
+        const auto value = [&](int i) { return sums[i] * kWeightUnit * value_unit_; };
+        *reinterpret_cast<float4*>(row + channel) = {value(0), value(4), value(1), value(5)};
+      } else {
+        *reinterpret_cast<float2*>(row + channel) = {sums[0], sums[1]};
       }
     }
   }
@@ -245,6 +288,8 @@ class WarpAttention {
   float slope_[2] = {};
   float row_max_[2] = {-INFINITY, -INFINITY};
   float row_sum_[2] = {};  // of this lane's columns
+  // With an e4m3 cache, what a unit of each row's scores is worth, and one of V.
+  float score_units_[2], value_unit_;
 };
 
 }  // namespace flash::cuda::decode

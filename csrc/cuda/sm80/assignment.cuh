@@ -11,7 +11,9 @@ namespace flash::sm80 {
 
 template <class Config>
 class Assignment {
-  static constexpr int kElementBytes = sizeof(typename Config::Operand);
+  // Only in a forward do they differ.
+  static constexpr int kResidentBytes = sizeof(typename Config::Query),
+                       kStreamedBytes = sizeof(typename Config::KeyValue);
 
  public:
   // By the whole block, first of all. False if the schedule has no tile for it.
@@ -61,16 +63,16 @@ class Assignment {
   FLASH_DEVICE StridedRows resident_rows(const PassParams& params, int role) const {
     const HeadTensor& tensor = params.resident[role];
     const int head = Config::kKeysResident ? kv_head_ : first_head_;
-    return {start_of(tensor, tile().row_start, head),
-            kElementBytes * tensor.row_stride,
+    return {start_of<kResidentBytes>(tensor, tile().row_start, head),
+            kResidentBytes * tensor.row_stride,
             {tile().row, tile().row_length}};
   }
 
   FLASH_DEVICE StridedRows streamed_rows(const PassParams& params, int role, Step step) const {
     const HeadTensor& tensor = params.streamed[role];
-    const uint64_t head_bytes = Config::kKeysResident ? kElementBytes * tensor.head_stride : 0;
+    const uint64_t head_bytes = Config::kKeysResident ? kStreamedBytes * tensor.head_stride : 0;
     return {streamed_[role] + unsigned(step.head) * head_bytes,
-            kElementBytes * tensor.row_stride,
+            kStreamedBytes * tensor.row_stride,
             {step.column, tile().column_length}};
   }
 
@@ -87,8 +89,8 @@ class Assignment {
     first_head_ = work.unit * schedule.heads_per_unit;
     kv_head_ = unsigned(first_head_) / params.problem.group();
     for (int role : {kScore, kValue}) {
-      streamed_[role] = start_of(params.streamed[role], work.tile.column_start,
-                                 Config::kKeysResident ? 0 : kv_head_);
+      streamed_[role] = start_of<kStreamedBytes>(params.streamed[role], work.tile.column_start,
+                                                 Config::kKeysResident ? 0 : kv_head_);
     }
     first_statistic_ = params.problem.statistic_index(work.tile.batch, 0, work.tile.column_start);
     blocks_ = find_blocks<Config>(params.problem, schedule, work);
@@ -107,6 +109,7 @@ class Assignment {
     return {Step::kStop};
   }
 
+  template <int kElementBytes>
   FLASH_DEVICE const char* start_of(const HeadTensor& tensor, int row, int head) const {
     return static_cast<const char*>(tensor.data) +
            kElementBytes * tensor.offset(tile().batch, row, head);

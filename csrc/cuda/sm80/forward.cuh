@@ -6,6 +6,8 @@
 //   barrier  has landed  is free  then loads   under
 //   first    K(j)        V        V(j)         S = Q K(j)'
 //   second   V(j)        K        K(j + 1)     the softmax, and O += P V(j)
+//
+// e4m3 is widened in those buffers just before the barrier, so once for all warps.
 #pragma once
 
 #include "cuda/common/finish_rows.cuh"
@@ -21,14 +23,16 @@ namespace flash::sm80 {
 template <class Config>
 struct ForwardStorage {
   SharedTile<typename Config::Query, Config::kRows, Config::kDim> q;
-  SharedTile<typename Config::KeyValue, Config::kColumns, Config::kDim> streamed[2];  // K and V
+  SharedTile<typename Config::Operand, Config::kColumns, Config::kDim> streamed[2];  // K and V
   typename PatchOptions<Config>::Values options;
   Assignment<Config> assignment;
+  float key_descale;  // of e4m3
 };
 
 template <class Config>
 class Forward {
   using Operand = typename Config::Operand;
+  using KeyValue = typename Config::KeyValue;
   using Output = typename Config::Output;
   static_assert(OnlineSoftmax::kFitsIn<Operand>);
   using Patches = ScorePatches<Config>;
@@ -49,6 +53,7 @@ class Forward {
       shared_.q.template load<Config::kThreads>(assignment_.resident_rows(params_, kScore),
                                                 params_.problem.head_dim);
       load(kScore, step);
+      if (Config::kWidens && threadIdx.x == 0) shared_.key_descale = own(params_.k_descale);
     }
     // Each row's maximum and sum after the last leg. Volatile, so that they take no registers.
     volatile float carried[kHasLegs ? 2 * kFragments : 1][2];
@@ -65,12 +70,16 @@ class Forward {
   }
 
  private:
+  FLASH_DEVICE float own(const Descale& descale) const {
+    return descale.of(assignment_.tile().batch, assignment_.kv_head());
+  }
+
   // Gives the first step of the next leg. Legs begin at fixed keys, so a short row has one.
   FLASH_DEVICE Step sum_leg(Step step) {
     constexpr unsigned kLegKeys = longest_leg(Config::kRow.types.out);
     bool goes_on;
     do {
-      await_tiles();
+      await(kScore);
       load(kValue, step);
       shared_.options.prepare(params_.problem, assignment_.tile(), step);
       const int first_row = assignment_.anew(Patches::first_row(warp_index()));
@@ -79,7 +88,7 @@ class Forward {
                                       right_operand<Over::kColumns>(shared_.streamed[kScore]));
 
       const Step next = assignment_.step_after(step, params_.schedule);
-      await_tiles();
+      await(kValue);
       if (!next.has(Step::kStop)) load(kScore, next);
       multiply_add<Operand, Config::kColumns>(out_, weigh(scores, step),
                                               right_operand<Over::kRows>(shared_.streamed[kValue]));
@@ -118,11 +127,20 @@ class Forward {
     const int channels = assignment_.anew(params_.channels(role));
     if (Config::kPaged && params_.cache.table) {
       const PagedRows<Config> rows(params_, role, shared_.assignment, step);
-      tile.template load<Config::kThreads>(rows, channels);
+      tile.template load<Config::kThreads, KeyValue>(rows, channels);
     } else {
-      tile.template load<Config::kThreads>(assignment_.streamed_rows(params_, role, step),
-                                           channels);
+      tile.template load<Config::kThreads, KeyValue>(assignment_.streamed_rows(params_, role, step),
+                                                     channels);
     }
+  }
+
+  // It is also a barrier.
+  FLASH_DEVICE void await(Role role) {
+    await_own_copies();
+    if constexpr (Config::kWidens) {
+      shared_.streamed[role].template widen_in_place<Config::kThreads>();
+    }
+    __syncthreads();
   }
 
   // Turns scores into weights, and rescales the output if their pivots move.
@@ -130,6 +148,8 @@ class Forward {
     const PatchOptions<Config> options(params_, assignment_.tile(), step, shared_.options);
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
+      if constexpr (Config::kWidens)
+        scores[i].scale_rows({shared_.key_descale, shared_.key_descale});
       options.apply(scores[i], i, [](Slot, float) {});
       float correction[2];
       if (softmax_[i].follow(scores[i], options.scale() * kLog2e, correction))
@@ -151,6 +171,9 @@ class Forward {
     const Problem& problem = params_.problem;
     const Work work = assignment_.work();
     const HeadTensor& to = params_.out;
+    // Rows that no sequence owns have no descale.
+    const float value_descale =
+        Config::kWidens && work.tile.row < work.tile.row_length ? own(params_.v_descale) : 1.f;
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       const int warp_row = Patches::first_row(warp_index()) + 16 * i,
@@ -158,6 +181,7 @@ class Forward {
       float normalisers[2];
       finish_rows<Config>(softmax_[i], params_, work, warp_row, normalisers);
       out_[i].scale_rows(normalisers);
+      if constexpr (Config::kWidens) out_[i].scale_rows({value_descale, value_descale});
       Output* const first = static_cast<Output*>(to.data) +
                             to.offset(work.tile.batch, work.tile.row_start + row, work.unit);
       store_rows(out_[i], first, to.row_stride, work.tile.row_capacity - row, problem.value_dim);

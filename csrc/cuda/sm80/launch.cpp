@@ -33,7 +33,9 @@ void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share,
   if (!call.queue) return;
   const PassParams pass{problem, schedule, {args.q}, {args.k, args.v}, remaining_scale(problem)};
   const Divisor page_size(greater(args.cache.page_size, 1));
-  call.launch(kernel, ForwardParams{pass, args.out, args.lse, args.cache, page_size}, kOrder);
+  const ForwardParams params{pass,      args.out,       args.lse,      args.cache,
+                             page_size, args.k_descale, args.v_descale};
+  call.launch(kernel, params, kOrder);
 }
 
 const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, /*computes_delta=*/false,

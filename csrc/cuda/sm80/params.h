@@ -27,6 +27,7 @@ struct ForwardParams : PassParams {
   float* lse;
   CacheLayout cache;
   Divisor page_size;
+  Descale k_descale, v_descale;
 };
 
 struct BackwardParams : PassParams {

@@ -1,6 +1,7 @@
 // A matrix in shared memory, and how it gets there.
 #pragma once
 
+#include "cuda/common/float8.cuh"
 #include "cuda/common/fragment.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/matrix_copy.cuh"
@@ -72,22 +73,41 @@ class alignas(128) SharedTile {
                     (linear ^ linear / 128 % kRowChunks * kChunkBytes));
   }
 
-  // Starts a copy, by all of a block's threads. `rows` is like StridedRows.
-  template <int kThreads, class Rows>
+  // Starts a copy, by all of a block's threads. `rows` is like StridedRows. A chunk of e4m3 lands
+  // in the first of the two that it will fill.
+  template <int kThreads, class Source = Element, class Rows>
   FLASH_DEVICE void load(Rows rows, int channels) {
-    constexpr int kRoundRows = kThreads / kRowChunks;
-    const unsigned thread = threadIdx.x;
-    const int own_row = thread / kRowChunks, own_column = thread % kRowChunks * kChunkColumns;
-    if (kRoundRows > kRows && own_row >= kRows) return;
-    const Position own = at(own_row, own_column);
-    rows.start(own_row, kElementBytes * own_column);
+    const Share<kThreads, Source> share;
+    if (share.is_empty()) return;
+    const Position own = at(share.row, share.column);
+    rows.start(share.row, int{sizeof(Source)} * share.column);
 #pragma unroll
-    for (int row = 0; row < kRows; row += kRoundRows) {
-      if (row > 0) rows.advance(kRoundRows);
+    for (int row = 0; row < kRows; row += share.kRoundRows) {
+      if (row > 0) rows.advance(share.kRoundRows);
 #pragma unroll
       for (int column = 0; column < kColumns; column += kPanelColumns) {
-        ptx::copy_16_or_zero(own.plus(row, column), rows.address() + kElementBytes * column,
-                             rows.exists() && own_column + column < channels);
+        ptx::copy_16_or_zero(own.plus(row, column), rows.address() + sizeof(Source) * column,
+                             rows.exists() && share.column + column < channels);
+      }
+    }
+  }
+
+  // Widens the e4m3 that this thread has loaded, so only its own copies need have landed.
+  template <int kThreads>
+  FLASH_DEVICE void widen_in_place() {
+    const Share<kThreads, Float8> share;
+    if (share.is_empty()) return;
+    const Position own = at(share.row, share.column);
+#pragma unroll
+    for (int row = 0; row < kRows; row += share.kRoundRows) {
+#pragma unroll
+      for (int column = 0; column < kColumns; column += kPanelColumns) {
+        const auto store = [&](int offset, uint2 low, uint2 high) {
+          ptx::store_chunk(own.plus(row, column + offset), {low.x, low.y, high.x, high.y});
+        };
+        const uint4 codes = ptx::load_chunk(own.plus(row, column));
+        store(0, widen<Element>(codes.x), widen<Element>(codes.y));
+        store(kChunkColumns, widen<Element>(codes.z), widen<Element>(codes.w));
       }
     }
   }
@@ -105,13 +125,29 @@ class alignas(128) SharedTile {
   }
 
  private:
+  // A thread copies one chunk of `Source` to each panel, in every kRoundRows-th row.
+  template <int kThreads, class Source>
+  struct Share {
+    static constexpr int kSourceColumns = kChunkBytes / sizeof(Source);
+    static constexpr int kRowThreads = kPanelColumns / kSourceColumns;
+    static constexpr int kRoundRows = kThreads / kRowThreads;
+
+    int row = threadIdx.x / kRowThreads, column = threadIdx.x % kRowThreads * kSourceColumns;
+
+    FLASH_DEVICE bool is_empty() const { return kRoundRows > kRows && row >= kRows; }
+  };
+
   char bytes_[kElementBytes * kRows * kColumns];
 };
 
-// Waits until every thread's copies have landed. It is also a barrier.
-FLASH_DEVICE void await_tiles() {
+FLASH_DEVICE void await_own_copies() {
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
+}
+
+// Waits until every thread's copies have landed. It is also a barrier.
+FLASH_DEVICE void await_tiles() {
+  await_own_copies();
   __syncthreads();
 }
 
