@@ -1,0 +1,142 @@
+"""The sm90 kernels for e4m3, on the emulator and on a GPU."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from conformance.checks import check_case
+from cuda_emulator import emulated_sm90
+from serving import calls
+from serving.calls import Scenario
+
+from build_tools import fp8_kernels
+from flash_attn import flash_attn_func
+from flash_attn._problem import FP8, Problem
+from flash_attn._verify import oracle
+from flash_attn._verify.cases import Case
+
+from .test_pipelines import CAUSAL, DTYPES, draw_scenario
+
+ON_GPU = [pytest.mark.gpu, pytest.mark.sm90]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
+def device(request):
+    if request.param == "cuda":
+        yield "cuda"
+    else:
+        with emulated_sm90() as gpu:
+            gpu.multiprocessors = 1  # so that small calls are not split
+            yield "cpu"
+
+
+@pytest.mark.parametrize("is_reversed", [False, True])
+@pytest.mark.parametrize("kernel", fp8_kernels.KERNELS, ids=lambda kernel: kernel.name)
+def test_every_kernel_is_right_whichever_warp_runs_first(emulated, kernel, is_reversed):
+    emulated.reversed, emulated.multiprocessors = is_reversed, 1
+    shape = {"head_dim": kernel.head_dim, "heads": 2, "dtype": DTYPES[kernel.types[2]]}
+    shape["fp8"] = "qkv" if kernel.types[0] == "e4m3" else "kv"
+    if kernel.computes == "forward":
+        check_case(Case("", 250, 1100, batch=1, causal=True, **shape), "sm90", backward=False)
+    else:
+        options = CAUSAL | {"num_splits": 1}
+        calls.check(calls.build(Scenario("", (1100, 5), 70, page_size=16, options=options, **shape)))
+    assert emulated.launched == [kernel.name]
+
+
+_DENSE = Case("", 256, 900, heads=4, kv_heads=2, fp8="qkv")
+_PACKED = _DENSE.but(q_length=(130, 0, 1, 300), k_length=(700, 5, 0, 300), spare_tokens=3)
+CASES = [
+    _DENSE.but(name="causal", causal=True, head_dim=128, sink=True),
+    _DENSE.but(name="window", window=(300, 20), head_dim=256, batch=1),
+    _DENSE.but(name="keyless-rows", k_length=100, causal=True),
+    _DENSE.but(name="no-keys", k_length=0),
+    _DENSE.but(name="used", q_used=(200, 0), k_used=(129, 900), head_dim=80),
+    _DENSE.but(name="unaligned", head_dim=40, value_dim=19),
+    _DENSE.but(name="narrow-values", head_dim=192, value_dim=128, batch=1),
+    _PACKED.but(name="packed", causal=True, head_dim=128),
+    _PACKED.but(name="packed-used", q_used=(7, 0, 1, 299), k_used=(650, 0, 0, 1), sink=True),
+    _PACKED.but(name="packed-splits", num_splits=3, head_dim=256),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_case(device, case):
+    check_case(case, "sm90", device, backward=False)
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.gpu
+@pytest.mark.sm90
+def test_many_long_tiles(head_dim, causal):
+    case = Case("", 2100, 2500, heads=16, kv_heads=4, head_dim=head_dim, causal=causal, fp8="qkv")
+    check_case(case, "sm90", "cuda", backward=False)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_caches(device, seed):
+    draw = random.Random(seed)
+    for _ in range(6):
+        scenario = replace(draw_scenario(draw), fp8="qkv", alibi=False)
+        print(scenario)
+        calls.check(calls.build(scenario, device))
+
+
+def draw(keys, device, queries=128, head_dim=128):
+    generator = torch.Generator().manual_seed(keys)
+    return [
+        torch.randn(1, length, 1, head_dim, generator=generator).to(device)
+        for length in (queries, keys, keys)
+    ]
+
+
+def check(q, k, v, causal=False, **descales):
+    q, k, v = (x.to(FP8) for x in (q, k, v))
+    descales = {name: q.new_full((1, 1), x, dtype=torch.float32) for name, x in descales.items()}
+    options = {"causal": causal, "return_lse": True, "backend": "sm90"}
+    results = flash_attn_func(q, k, v, **options, **descales)
+    problem = Problem(q.shape[3] ** -0.5, None, 0 if causal else None, **descales)
+    oracle.verify(oracle.Results(*results), q, k, v, problem)
+    return results[0]
+
+
+# What each of 2,048 keys adds to its logit. They are walked from the last to the first.
+_KEYS = torch.arange(2048)
+PROFILES = {
+    "rising": -_KEYS / 50,
+    "falling": _KEYS / 50,
+    "rising-slowly": -_KEYS / 500,
+    "sink-first": 12.0 * (_KEYS == 2047),
+    "sink-last": 12.0 * (_KEYS == 0),
+    "two-needles": 8.0 * (_KEYS == 2000) + 9.5 * (_KEYS == 700),
+    "faint-needle": 4.5 * (_KEYS == 1200),
+    "plateau": 3.0 * (_KEYS < 1200),
+}
+
+
+@pytest.mark.parametrize("mean", [0, 1])
+@pytest.mark.parametrize("profile", PROFILES)
+def test_weights_neither_overflow_nor_vanish(device, profile, mean):
+    q, k, v = draw(len(_KEYS), device)
+    q[..., 0], k[0, :, 0, 0] = 16, PROFILES[profile] * 128**0.5 / 16
+    check(q, k, v + mean)
+
+
+@pytest.mark.parametrize("descale", [0.0, 1.5, 2.5, 6.0, 3000.0, -1.0])
+def test_logits_of_any_size_and_sign(device, descale):
+    check(*draw(1500, device), causal=True, q_descale=descale, k_descale=1.0, v_descale=-0.5)
+
+
+def test_every_code_of_v_is_read_exactly(device):
+    v = torch.arange(256, dtype=torch.uint8, device=device).view(1, 1, 1, 256)
+    v = v.masked_fill(v % 128 == 127, 0).view(FP8)
+    assert torch.equal(flash_attn_func(v, v, v, backend="sm90"), v.bfloat16())
+
+
+def test_error_does_not_grow_with_length(device):
+    """One sum in the tensor cores would stop growing after some thousands of keys."""
+    q, k, v = draw(1 << 17 if device == "cuda" else 1 << 14, device, head_dim=64)
+    out = check(q, k, v + 1)
+    assert abs(out.double().mean() - (v + 1).to(FP8).double().mean()) < 2**-9
