@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from build_tools import decode_kernels, short_kernels, sm80_kernels, sm90_kernels, wgmma
+from build_tools import decode_kernels, fp8_kernels, short_kernels, sm80_kernels, sm90_kernels, wgmma
 from build_tools.kernel_table import Kernel
 from build_tools.targets import HOPPER
 
@@ -71,8 +71,8 @@ def _unit(kernels: list[Kernel]) -> str:
     family = kernels[0].family
     namespace, headers = _FAMILIES[family]
     prefix = ""
-    if family == "sm90" and kernels[0].types[0] == "e4m3":
-        headers, prefix = ("fp8/kernel.cuh",), "fp8_"
+    if family == "sm90" and "e4m3" in kernels[0].types:
+        headers, prefix = fp8_kernels.source_of(kernels[0])
     parts = [_NOTICE, *(f'#include "cuda/{family}/{header}"\n' for header in headers)]
     parts.append(f"\nnamespace flash::{namespace} {{\n")
     for kernel in kernels:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from build_tools.kernel_table import Kernel
+from build_tools.kernel_table import ELEMENTS, Kernel
 from flash_attn._core.features import BASIC, CACHES
 
 _FEATURES = {"forward": BASIC | {"descale"}, "split": BASIC | CACHES | {"descale", "tree_mask"}}
@@ -14,8 +14,15 @@ def _kernel(computes: str, types: tuple[str, str, str], head_dim: int) -> Kernel
     return Kernel("sm90", computes, types, head_dim, head_dim, features, "_plain", unaligned)
 
 
-KERNELS = tuple(
-    _kernel(computes, ("e4m3", "e4m3", "bf16"), head_dim)
-    for head_dim in (64, 128, 256)
-    for computes in _FEATURES
+def source_of(kernel: Kernel) -> tuple[tuple[str, ...], str]:
+    """The headers that hold it, and what its functions' names begin with."""
+    if kernel.types[0] == "e4m3":
+        return ("fp8/kernel.cuh",), "fp8_"
+    return ("fp8/widening.cuh",), "widening_"
+
+
+_HEAD_SIZES = (64, 128, 256)
+KERNELS = (
+    *(_kernel(each, ("e4m3", "e4m3", "bf16"), size) for size in _HEAD_SIZES for each in _FEATURES),
+    *(_kernel("split", (each, "e4m3", each), size) for size in _HEAD_SIZES for each in ELEMENTS),
 )

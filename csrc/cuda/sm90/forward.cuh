@@ -361,9 +361,9 @@ class ForwardConsumer {
     float correction[2] = {1.f, 1.f};
     bool moved;
     if constexpr (kFollows) {
-      moved = softmax_.follow(scores, params_.scale_log2, correction);
+      moved = softmax_.follow(scores, scale_log2(), correction);
       await_free_weights();
-      softmax_.exponentiate(scores, params_.scale_log2);
+      softmax_.exponentiate(scores, scale_log2());
       round(weights, scores);
     } else {
       constexpr int kEarly = SoleOption<Config>::kExists ? 0 : Config::kTiling.early_exponentials;
@@ -390,7 +390,15 @@ class ForwardConsumer {
     if (shared_.steps[at_.stage].read().has(Step::kStop)) return false;
     ++serial_;
     shared_.query_pipelines[consumer_].await_full(query_at_);
+    if constexpr (Config::kWidens) {
+      tile_scale_log2_ = Tiles::open(shared_.q[consumer_][query_at_.stage], params_,
+                                     shared_.work[serial_], warp_row_);
+    }
     return true;
+  }
+
+  FLASH_DEVICE float scale_log2() const {
+    return Config::kWidens ? tile_scale_log2_ : params_.scale_log2;
   }
 
   FLASH_DEVICE void start_scores(Scores& scores) {
@@ -418,7 +426,7 @@ class ForwardConsumer {
   template <int kEarly, class Pause>
   FLASH_DEVICE bool speculate(Weights& weights, Scores& scores, bool followed,
                               float (&correction)[2], Pause pause) {
-    return softmax_.speculate<kEarly>(scores, params_.scale_log2, followed, correction, pause,
+    return softmax_.speculate<kEarly>(scores, scale_log2(), followed, correction, pause,
                                       [&](const Scores& exact) { round(weights, exact); });
   }
 
@@ -435,7 +443,7 @@ class ForwardConsumer {
       for (uint32_t& word : weights.words) word = step.flags & Step::kStop;
       return false;
     }
-    const float scale = params_.scale_log2;
+    const float scale = scale_log2();
     SoleOption<Config>(params_.problem, block_of(step)).apply(scores);
     Tiles::prepare(scores, block_of(step), params_, shared_, at_.stage, step, warp_row_);
     constexpr bool kSpeculates = Config::kTiling.speculates && !Config::kFastLoop;
@@ -490,6 +498,7 @@ class ForwardConsumer {
   PipelineState<Config::kResidentStages> query_at_;
   int serial_ = -1;  // of the tile whose scores are at hand
   OnlineSoftmax softmax_;
+  float tile_scale_log2_;  // with a descale in it
 };
 
 // ---- Rows and epilogue ----

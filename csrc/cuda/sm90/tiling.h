@@ -26,9 +26,10 @@ struct Tiling {
   bool stages_under_sums = false;  // whether a single pass stages dQ under dK, rather than under S
   int lent_registers = 0;  // by each of two consumers, to a producer that copies rows itself
   int value_slice = 0;     // with FP8 weights, the channels of one GEMM of P and V
+  int widener_registers = 0;  // of a fourth warpgroup, if there is one to widen an e4m3 cache
 
   constexpr int tile_rows() const { return (paired ? 1 : consumers) * kWarpgroupRows; }
-  constexpr int threads() const { return (consumers + 1) * 128; }
+  constexpr int threads() const { return (consumers + 1 + (widener_registers > 0)) * 128; }
   // In a single-pass backward, the width of each consumer's 64 rows of a block's dQ. A piece cannot
   // straddle two panels, so the last may be padded.
   constexpr int dq_piece_channels(int head_dim) const {
@@ -36,7 +37,10 @@ struct Tiling {
   }
   // Together, what the launch grants: 168 or 128 for each thread.
   constexpr int producer_registers() const { return consumers == 3 ? 32 : 24 + 2 * lent_registers; }
-  constexpr int consumer_registers() const { return consumers == 3 ? 160 : 240 - lent_registers; }
+  constexpr int consumer_registers() const {
+    if (widener_registers) return (4 * 128 - producer_registers() - widener_registers) / 2;
+    return consumers == 3 ? 160 : 240 - lent_registers;
+  }
 };
 
 // Speculation pays for as long as the softmax, not the GEMMs, sets the pace.
@@ -85,6 +89,15 @@ constexpr Tiling fp8_tiling(Pass pass, int head_dim) {
           .speculates = true,
           .lent_registers = (splits ? 8 : 0) + (wide ? 0 : 8),
           .value_slice = 64};
+}
+
+// For 16-bit queries over an e4m3 cache, whose wideners take registers from the consumers.
+constexpr Tiling widening_tiling(int head_dim) {
+  Tiling tiling = split_tiling(head_dim, head_dim, false);
+  tiling.consumers = 2;
+  tiling.early_exponentials = 0;
+  tiling.widener_registers = 40;
+  return tiling;
 }
 
 constexpr Tiling backward_tiling(Pass pass, int head_dim, int value_dim, bool general) {

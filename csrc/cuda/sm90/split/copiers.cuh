@@ -40,7 +40,8 @@ FLASH_DEVICE uint32_t flags_of(const Schedule& schedule, const PlannedLeg<Config
 template <class Config, bool kKeys>
 class BlockCopier {
   using Storage = SplitStorage<Config>;
-  using Buffer = std::conditional_t<kKeys, typename Storage::KeyTile, typename Storage::ValueTile>;
+  using Buffer = SharedTile<ElementOf<Config::kRow.types.kv>, Config::kColumns,
+                            kKeys ? Config::kHeadDim : Config::kValueDim>;
   static constexpr int kColumns = Config::kColumns, kRounds = ceil_div(kColumns, 32);
   static constexpr int kNotice = 3;  // the steps that the scheduler gets to find a piece
 
@@ -85,10 +86,11 @@ class BlockCopier {
         at_.advance();
       }
     });
-    if constexpr (kKeys) {
+    if constexpr (kKeys || Config::kWidens) {
       pipeline().await_empty(at_);
-      if (lane() == 0) shared_.steps[at_.stage] = {Step::kStop};
-      arrive_as_warp(pipeline().full(at_));
+      if (kKeys && lane() == 0) shared_.steps[at_.stage] = {Step::kStop};
+      if constexpr (Config::kWidens) shared_.landings[!kKeys].last_stage = at_.stage;
+      arrive_as_warp(landing().full(at_));
     }
   }
 
@@ -96,11 +98,18 @@ class BlockCopier {
   FLASH_DEVICE auto& pipeline() const {
     return kKeys ? shared_.key_pipeline : shared_.value_pipeline;
   }
+  // Whose barrier says that a block has landed.
+  FLASH_DEVICE auto& landing() const {
+    if constexpr (Config::kWidens) return shared_.landings[!kKeys].pipeline;
+    return pipeline();
+  }
   FLASH_DEVICE int channels() const {
     return kKeys ? params_.problem.head_dim : params_.problem.value_dim;
   }
   FLASH_DEVICE Buffer& buffer() const {
-    if constexpr (kKeys) {
+    if constexpr (Config::kWidens) {  // the end of the stage
+      return reinterpret_cast<Buffer*>((kKeys ? shared_.k : shared_.v) + at_.stage + 1)[-1];
+    } else if constexpr (kKeys) {
       return shared_.k[at_.stage];
     } else {
       return shared_.v[at_.stage];
@@ -151,8 +160,8 @@ class BlockCopier {
   // TMA reads a page that does not exist as zeros.
   FLASH_DEVICE void copy_boxes(Leg& leg, int block, int own_page) {
     if (kKeys && !params_.cache.has_page(own_page)) leg.tile.poisoned = true;
-    ptx::Barrier& landed = pipeline().full(at_);
-    pipeline().fill(at_, Buffer::kBytes, [](ptx::Barrier&) {});
+    ptx::Barrier& landed = landing().full(at_);
+    landing().fill(at_, Buffer::kBytes, [](ptx::Barrier&) {});
     int row = params_.page_size.divide(first_slot_ + block * kColumns).remainder;
 #pragma unroll 1
     for (int box = 0, key = 0; key < kColumns; ++box, key += params_.box_rows) {
@@ -186,7 +195,7 @@ class BlockCopier {
           strides.offset(pages.of[round], params_.page_size.divide(slot).remainder, kv_head_);
       gather_lines(buffer(), 32 * round, ptx::advanced<kChunkBytes>(data, chunk));
     }
-    arrive_after_gathering(pipeline().full(at_));
+    arrive_after_gathering(landing().full(at_));
     return true;
   }
 
@@ -221,7 +230,7 @@ class BlockCopier {
 #pragma unroll
       for (int round = 1; round < kRounds; ++round) places[round - 1] = places[round];
     }
-    arrive_after_gathering(pipeline().full(at_));
+    arrive_after_gathering(landing().full(at_));
   }
 
   const SplitParams& params_;

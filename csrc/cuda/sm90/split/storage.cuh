@@ -32,7 +32,22 @@ struct PlannedLeg : Leg {
   Interval boxed;       // blocks that can come by TMA
   Interval fast;        // blocks that the fast loop takes
   TileBlocks<0, Config::kColumns, Config::kSegments> classifier;
+  Optional<Config::kWidens, float[Config::kConsumerWarps]> warp_scales;
 };
+
+// Between a copier and the warps that widen what it brings. See fp8/widening.cuh.
+template <int kStages>
+struct Landing {
+  Pipeline<kStages> pipeline;  // released as the widened block is
+  int last_stage;              // which holds no block, once the copier has stopped
+
+  FLASH_DEVICE void init() {
+    pipeline.init(1, 1);
+    last_stage = -1;
+  }
+};
+
+inline constexpr int kWideningWarps = 2;  // for K, and as many for V
 
 template <class Config>
 struct SplitStorage {
@@ -55,13 +70,18 @@ struct SplitStorage {
   Pipeline<1> leg_pipeline;
   Pipeline<Config::kResidentStages> query_pipelines[Config::kConsumers];
   Pipeline<Config::kStages> key_pipeline, option_pipeline, value_pipeline;
+  Optional<Config::kWidens, Landing<Config::kStages>[2]> landings;  // of K and V
 
   FLASH_DEVICE void init_barriers() {
+    constexpr int kFillingWarps = Config::kWidens ? kWideningWarps : 1;
     leg_pipeline.init(1, kProducerWarps - 1);
     for (auto& pipeline : query_pipelines) pipeline.init(1, 4);
-    key_pipeline.init(1, Config::kConsumerWarps);
+    key_pipeline.init(kFillingWarps, Config::kConsumerWarps);
     option_pipeline.init(1, Config::kConsumerWarps);
-    value_pipeline.init(1, Config::kConsumerWarps);
+    value_pipeline.init(kFillingWarps, Config::kConsumerWarps);
+    if constexpr (Config::kWidens) {
+      for (auto& landing : landings) landing.init();
+    }
   }
 };
 
