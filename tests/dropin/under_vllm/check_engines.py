@@ -14,7 +14,6 @@ from dropin.under_vllm import machine
 from flash_attn.backends import selection
 
 machine.prepare()
-pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 SIZES = {
     "vocab_size": 128,
@@ -47,10 +46,11 @@ MODELS = {
 }
 # Of a token's log-probability.
 TOLERANCES = {"cpu": 1e-3, "cuda": 0.05}
+GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
 
 
 @contextlib.contextmanager
-def engine(model, folder, device, **options):
+def engine(model, folder, device, backend="CUSTOM", **options):
     model.save_pretrained(folder)
     words = tokenizers.models.WordLevel({str(n): n for n in range(SIZES["vocab_size"])}, "0")
     tokenizer = transformers.TokenizersBackend(tokenizer_object=tokenizers.Tokenizer(words))
@@ -64,7 +64,7 @@ def engine(model, folder, device, **options):
     with selection.record() as runs:
         llm = LLM(
             str(folder),
-            attention_backend="CUSTOM",
+            attention_backend=backend,
             max_model_len=128,
             max_num_seqs=4,
             block_size=16,
@@ -74,7 +74,7 @@ def engine(model, folder, device, **options):
         yield llm
     llm.llm_engine.engine_core.shutdown()
     cleanup_dist_env_and_memory()
-    assert runs
+    assert bool(runs) == (backend == "CUSTOM")
 
 
 def prompts():
@@ -83,28 +83,47 @@ def prompts():
     return [{"prompt_token_ids": ids} for ids in (first, *others[:3], first[:40] + others[3])]
 
 
+def chances(answer):
+    """The log-probability of each token that was picked."""
+    steps = zip(answer.logprobs, answer.token_ids, strict=True)
+    return torch.tensor([each[token].logprob for each, token in steps])
+
+
 def random_model(kind, config):
     torch.manual_seed(0)
     return kind.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", MODELS)
 def test_an_engine_picks_the_tokens_of_transformers(name, device, tmp_path):
     model = random_model(transformers.AutoModelForCausalLM, MODELS[name])
-    greedy = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
     with engine(model, tmp_path, device, max_num_batched_tokens=32) as llm:
-        results = llm.generate(prompts(), greedy)
+        results = llm.generate(prompts(), GREEDY)
     if name in ("llama", "bloom"):  # the others have windows, whose pages vLLM has let go
         assert results[-1].num_cached_tokens == 32
     for result in results:
         prompt, answer = result.prompt_token_ids, result.outputs[0]
         logits = model(torch.tensor([prompt + answer.token_ids[:-1]])).logits
         expected = logits[0, len(prompt) - 1 :].log_softmax(-1)
-        found = [each[t].logprob for each, t in zip(answer.logprobs, answer.token_ids, strict=True)]
         for peer in (expected[range(8), answer.token_ids], expected.amax(-1)):
-            torch.testing.assert_close(torch.tensor(found), peer, rtol=0, atol=TOLERANCES[device])
+            torch.testing.assert_close(chances(answer), peer, rtol=0, atol=TOLERANCES[device])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_an_engine_picks_the_tokens_of_the_default_backend(name, tmp_path):
+    model, asked = random_model(transformers.AutoModelForCausalLM, MODELS[name]), prompts()
+    answers = []
+    for backend in ("CUSTOM", None):
+        with engine(model, tmp_path, "cuda", backend, max_num_batched_tokens=32) as llm:
+            answers.append([result.outputs[0] for result in llm.generate(asked, GREEDY)])
+    for ours, theirs in zip(*answers, strict=True):
+        assert ours.token_ids == theirs.token_ids
+        torch.testing.assert_close(chances(ours), chances(theirs), rtol=0, atol=TOLERANCES["cuda"])
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_an_encoder_gives_the_states_of_transformers(device, tmp_path):
     model, asked = random_model(transformers.AutoModel, transformers.BertConfig(**SIZES)), prompts()
     pooling = {"task": "token_embed", "use_activation": False}
