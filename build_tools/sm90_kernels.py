@@ -42,8 +42,7 @@ def _kernel(sizes: tuple[int, int], element: str, variant: str, computes: str) -
     if variant == "plain" and _has_spare_registers(sizes[0], computes):
         features |= {"segment_ids"}
     if computes == "split":
-        # A Mask's cells are for one head's queries, and these tiles hold several heads.
-        features = (features | CACHES | {"tree_mask"}) - {"mask"}
+        features |= CACHES | {"tree_mask"}
     unaligned = computes == "split" and variant == "general"
     return Kernel("sm90", computes, (element,) * 3, *sizes, features, f"_{variant}", unaligned)
 
@@ -61,6 +60,8 @@ def _variants(sizes: tuple[int, int]) -> Iterator[tuple[str, str]]:
         spills = (variant, computes, sizes[0]) == ("softcap", "dqkv", 64)
         if not (is_in_plain or spills):
             yield variant, computes
+    if sizes[0] in (64, 128):  # for a Mask's long rows
+        yield "pattern", "split"
     yield from (("general", computes) for computes in general)
 
 

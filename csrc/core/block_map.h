@@ -70,6 +70,17 @@ struct BlockMaps {
   FLASH_INLINE int index(int batch, int head, int tile) const {
     return batch * batch_stride + head * head_stride + tile;
   }
+  // The heads share one list of tiles, so the longest stands for all.
+  FLASH_INLINE MapSummary of_all_heads(int batch, int heads, int tile) const {
+    MapSummary all{{INT32_MAX, 0}, 0};
+    for (int head = 0; head < heads; ++head) {
+      const auto [hull, count] = summaries[index(batch, head, tile)];
+      if (count == 0) continue;
+      all = {{lesser(all.hull.begin, hull.begin), greater(all.hull.end, hull.end)},
+             greater(all.count, count)};
+    }
+    return all;
+  }
   FLASH_INLINE BlockBits* words_of(int index) const {
     return words + int64_t{index} * words_per_map;
   }

@@ -12,7 +12,8 @@ struct TileShape {
 
 // How many heads of a group share a tile: the number that makes the fewest tiles.
 inline int packed_heads(const Problem& problem, int tile_rows, bool batch_invariant) {
-  if (problem.rng_state) return 1;  // the columns' dropout keys differ from head to head
+  // The columns' dropout keys differ from head to head, and a Mask's cells are one head's.
+  if (problem.rng_state || problem.mask.cells) return 1;
   const int64_t mean =
       problem.packed() ? problem.queries.rows / greater(problem.batch, 1) : problem.queries.rows;
   const int tokens = batch_invariant ? 1 : greater<int64_t>(mean, 1);
@@ -42,7 +43,7 @@ inline int teams_for(const Problem& problem, const Schedule& schedule, int block
   const int64_t members = int64_t{schedule.tiles_per_sequence} * schedule.units.size();
   const int64_t line = int64_t{problem.batch} * Teams::length_of({0, blocks});
   const int teams = (machine.resident_blocks - 1) / members;
-  if (problem.packed() || line > kMaxRows || teams == 0) return 0;
+  if (problem.packed() || problem.mask.cells || line > kMaxRows || teams == 0) return 0;
 
   // Whole tiles then balance well enough, and spare most of the merge.
   if (2 * members * problem.batch >= 5 * machine.resident_blocks) return 0;
@@ -99,8 +100,8 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
   } else {
     // A merge takes about as long as two steps, and tiles of a size balance once they are many.
     constexpr int kFewBlocks = 3, kPiecesPerWorker = 4;
-    const bool are_many =
-        !is_ragged(problem) && slots * units >= 2 * kPiecesPerWorker * machine.resident_blocks;
+    const bool are_many = !is_ragged(problem) && !problem.mask.cells &&
+                          slots * units >= 2 * kPiecesPerWorker * machine.resident_blocks;
     if (blocks > kFewBlocks && !are_many)
       extra_pieces = kPiecesPerWorker * machine.resident_blocks / units + 1;
     partial_rows = lesser((extra_pieces + lesser(extra_pieces, slots)) * plan.tile_rows,
@@ -127,6 +128,7 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
   plan.sums = workspace.take<RowSums>(rows);
   plan.outputs = workspace.take<float>(rows * shape.value_dim);
   plan_segments(problem, slots, schedule, workspace);
+  plan_maps(problem, schedule, workspace);
   return {schedule, plan};
 }
 

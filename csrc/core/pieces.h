@@ -39,6 +39,7 @@ struct alignas(16) CutTile {
   Interval blocks;
   int first_partial;  // of piece 0. Each next piece's rows follow.
   int pieces;
+  int steps;  // the blocks that a Mask leaves
 
   // The last pieces, which have the masked blocks, are the shorter ones.
   FLASH_INLINE Piece piece(const Schedule& schedule, int index) const {

@@ -170,6 +170,14 @@ inline void copy_16_or_zero(uint32_t destination, const void* source, bool wante
   emulator::start_copy(destination, wanted ? source : nullptr, 16);
 }
 
+inline void copy_first_of_16(uint32_t destination, const void* source, int bytes) {
+  if (bytes == 16) return emulator::start_copy(destination, source, 16);
+  emulator::start_copy(destination, nullptr, 16);
+  for (int i = 0; i < bytes; ++i) {
+    emulator::start_copy(destination + i, static_cast<const char*>(source) + i, 1);
+  }
+}
+
 template <int kBytes>
 void copy_or_zero(uint32_t destination, const void* source, bool wanted) {
   emulator::start_copy(destination, wanted ? source : nullptr, kBytes);

@@ -5,6 +5,7 @@ import torch
 from conformance.checks import check_case
 from cuda_emulator import emulated_sm90
 
+from flash_attn import masks
 from flash_attn._verify import cases, oracle
 from flash_attn._verify.cases import Case
 from flash_attn.backends import selection
@@ -75,6 +76,42 @@ def test_a_bool_bias_is_taken_as_a_mask(run, shape, head_dim, causal):
     case = LONG.but(k_length=777, batch=2, head_dim=head_dim, causal=causal)
     launched = run(checking(case.but(bias=shape, bias_dtype=torch.bool, bias_holes=True)))
     assert launched is None or not any("general" in name for name in launched)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bias": "1hqk"},
+        {"bias": "b1qk", "head_dim": 128, "causal": True, "bias_holes": True},
+        {"bias": "1h1k", "head_dim": 256, "window": (200, 90)},
+        {"bias": "11qk", "mask": "11", "mask_kind": "blocks128", "dropout_p": 0.1},
+    ],
+    ids=str,
+)
+def test_a_bias_whose_rows_begin_anywhere(run, options, dtype):
+    run(checking(LONG.but(q_length=200, k_length=651, batch=2, bias_dtype=dtype, **options)))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"head_dim": 128, "causal": True}, {"head_dim": 256, "dropout_p": 0.1}], ids=str
+)
+@pytest.mark.parametrize("mask_heads", [1, 2])
+def test_the_long_rows_of_a_mask_are_divided(run, options, mask_heads):
+    def check(device):
+        case = LONG.but(q_length=400, k_length=4200, **options)
+        i, j = torch.arange(400)[:, None] + 3800, torch.arange(4200)
+        # A window and the first keys, but a few rows of the last head keep all, and a tile none.
+        keeps = (((i - j).abs() < 300) | (j < 3)).repeat(1, mask_heads, 1, 1)
+        keeps[:, -1, 5:9], keeps[:, 0, 128:256] = True, False
+        inputs = cases.build(case, device)
+        mask = masks.from_dense(keeps.to(device))
+        problem = inputs.problem._replace(mask_cells=mask.cells, mask_bitmaps=mask.bitmaps)
+        found = cases.run_backend(selection.load("sm90"), inputs._replace(problem=problem), False)
+        oracle.verify(found, *inputs[:3], inputs.problem._replace(bias=keeps.to(device)))
+
+    launched = run(check, multiprocessors=23)
+    assert launched is None or all(name.startswith("split") for name in launched)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32])

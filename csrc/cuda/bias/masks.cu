@@ -1,4 +1,3 @@
-#include "core/splitting.h"
 #include "cuda/bias/masks.h"
 #include "cuda/common/score_rules.cuh"
 #include "cuda/ptx/grid.cuh"
@@ -153,13 +152,8 @@ Problem with_masks_apart(const Problem& problem, const Call& call) {
   if (bias.query_stride == 0 && bias.head_stride == 0) {
     return problem.keys.segment_ids ? problem : with_segments(problem, call);
   }
-  // The split forward takes no Mask, and is needed where tiles are few or rows are long.
-  constexpr int kFewRowsEach = 64;
-  const bool needs_no_split =
-      problem.statistic_count() >= kFewRowsEach * call.device.multiprocessors &&
-      problem.keys.rows <= longest_leg(problem.types.out);
   const bool is_mask = bias.dtype == DType::kBool && bias.query_stride != 0 && !problem.mask.cells;
-  return is_mask && needs_no_split ? with_cells(problem, call) : problem;
+  return is_mask ? with_cells(problem, call) : problem;
 }
 
 }  // namespace flash::cuda::bias

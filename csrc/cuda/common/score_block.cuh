@@ -55,6 +55,8 @@ class ScoreBlock {
         row_in_tile_(warp_row + lane_row()),
         column_(first_column + lane_column()) {}
 
+  FLASH_DEVICE const Tile& tile() const { return tile_; }
+
   // Sets what is hidden to -inf.
   FLASH_DEVICE void mask(Scores& scores, MaskSources by) const {
     const Band band = band_of(problem_, tile_, kKeysAreRows, by.chunks);
@@ -65,12 +67,10 @@ class ScoreBlock {
       visible.show(half, {seen.begin, row(half) < band.rows ? seen.end : 0});
     }
     if (by.segments) hide_other_segments(visible.bits);
-    if constexpr (!kPacksHeads) {
-      if (by.cells) {
-        const CellPatch<kColumns, kKeysAreRows> patch(problem_, tile_.batch, heads_.index,
-                                                      row(0) - lane_row(), column_ - lane_column());
-        patch.hide(visible, scores);
-      }
+    if (by.cells) {  // in which case a tile has one head
+      const CellPatch<kColumns, kKeysAreRows> patch(problem_, tile_.batch, head(0),
+                                                    row(0) - lane_row(), column_ - lane_column());
+      patch.hide(visible, scores);
     }
     if (by.tree) visible.hide_by_tree(problem_, tile_.batch, {row(0), row(1)}, tile_.column_length);
     visible.apply(scores);

@@ -103,6 +103,16 @@ double forward_time(const Problem& problem, const Kernel& kernel, int multiproce
   return time * step * (reads_bias ? 2 : 1) + (splits ? kListAndMerge : 0);
 }
 
+// Only the device knows a Mask's rows. This is whether one that keeps all its keys could far
+// outlast the rest of a sparse call.
+bool may_have_long_rows(const Problem& problem, const Kernel& whole, int multiprocessors) {
+  constexpr int kSparseSteps = 14, kFewSteps = 24;
+  const int steps = ceil_div(visible_keys(problem, whole.tile_rows), whole.block_columns);
+  const int64_t tiles = tile_bound(problem, problem.queries, whole.tile_rows) * problem.heads;
+  return problem.mask.cells &&
+         steps > greater<int64_t>(kFewSteps, kSparseSteps * tiles / multiprocessors);
+}
+
 // Whole tiles, but for long rows.
 Route route_by_row_length(const Problem& problem, Forwards can) {
   const int longest = longest_leg(problem.types.out);
@@ -119,7 +129,10 @@ Route route_with_split(const Family& family, const ForwardArgs& args, const Prob
   if (args.num_splits > 0) return Route().add(*can.split);
   if (can.decode && has_few_queries(problem, *can.decode))
     return Route().add(needs_wgmma(problem) ? *can.split : *can.decode);
-  if (!can.whole || has_uneven_keys(problem)) return Route().add(*can.split);
+  if (!can.whole || has_uneven_keys(problem) ||
+      may_have_long_rows(problem, *can.whole, family.multiprocessors)) {
+    return Route().add(*can.split);
+  }
   if (forward_time(problem, *can.split, family.multiprocessors) <
       forward_time(problem, *can.whole, family.multiprocessors)) {
     return Route().add(*can.split);

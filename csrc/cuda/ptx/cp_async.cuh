@@ -41,7 +41,14 @@ FLASH_DEVICE void copy_16_or_zero(uint32_t destination, const void* source, uint
       : "memory");
 }
 
-// The same for 4 or 8 bytes, which must pass through L1.
+// Reads only the first `bytes` of the 16, and writes zeros for the rest.
+FLASH_DEVICE void copy_first_of_16(uint32_t destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+// Copies 4 or 8 bytes, which must pass through L1, or writes zeros.
 template <int kBytes>
 FLASH_DEVICE void copy_or_zero(uint32_t destination, const void* source, bool wanted) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(destination), "l"(source),

@@ -36,6 +36,7 @@ struct ForwardStorage {
   Optional<Config::kTiling.staged_output, OutputTile[Config::kConsumerWarps]> out;
   OptionalBias<Config> bias;
   OptionalValues<Config> options;
+  Optional<Config::kGeneral, int[Config::kConsumerWarps]> coming_bias;
   Step steps[Config::kStages];
   WorkBoard work;
 
@@ -44,6 +45,9 @@ struct ForwardStorage {
   Pipeline<Config::kStages> key_pipeline, option_pipeline, value_pipeline;
 
   FLASH_DEVICE void init_barriers() {
+    if constexpr (Config::kGeneral) {
+      for (int& column : coming_bias) column = WarpsBias<Config>::kNothing;
+    }
     tile_pipeline.init(1, 1);
     for (auto& pipeline : query_pipelines) pipeline.init(1, 4);
     // The options warp reads the steps too.
@@ -511,8 +515,8 @@ struct WholeTiles {
   }
 
   static FLASH_DEVICE void prepare(Fragment<Config::kColumns>& scores, const BlockOf<Config>& block,
-                                   const Params& params, const Storage& shared, int stage,
-                                   Step step, int warp_row) {
+                                   const Params& params, Storage& shared, int stage, Step step,
+                                   int warp_row) {
     prepare_scores<Config>(scores, block, params, shared, stage, step, warp_row,
                            [](Slot, float) {});
   }

@@ -3,6 +3,7 @@
 
 #include "cuda/common/score_options.cuh"
 #include "cuda/ptx/matrix_copy.cuh"
+#include "cuda/sm90/gathered_bias.cuh"
 #include "cuda/sm90/scheduler.cuh"
 #include "cuda/sm90/shared_tile.cuh"
 
@@ -96,18 +97,40 @@ FLASH_DEVICE void load_bias(const PassParams& params, Storage& shared, int stage
   }
 }
 
+// In a forward, a warp's share of the stages.
+template <class Config>
+using WarpsBias =
+    GatheredBias<Config::kColumns, sizeof(OptionalBias<Config>) / Config::kConsumerWarps>;
+
+template <class Config, class Storage>
+FLASH_DEVICE void add_unstaged_bias(Fragment<Config::kColumns>& scores, float scale,
+                                    const BlockOf<Config>& block, const Problem& problem,
+                                    Storage& shared, Step step, int warp_row) {
+  if constexpr (Config::kTiling.staged_bias && !Config::kBackward) {
+    if (WarpsBias<Config>::takes(problem.bias)) {
+      char* const room =
+          reinterpret_cast<char*>(shared.bias) + warp_row / 16 * WarpsBias<Config>::kRoom;
+      WarpsBias<Config>(problem, block.tile(), step.head, ptx::opaque(warp_row), room,
+                        shared.coming_bias[warp_row / 16])
+          .add_to(scores, scale, step);
+      return;
+    }
+  }
+  block.add_bias(scores, scale);
+}
+
 // Applies everything between a SoleOption and the softmax.
 template <class Config, class Storage, class OnTanh>
 FLASH_DEVICE void prepare_scores(Fragment<Config::kColumns>& scores, const BlockOf<Config>& block,
-                                 const PassParams& params, const Storage& shared, int stage,
-                                 Step step, int warp_row, OnTanh on_tanh) {
+                                 const PassParams& params, Storage& shared, int stage, Step step,
+                                 int warp_row, OnTanh on_tanh) {
   const Problem& problem = params.problem;
   if constexpr (Config::kGeneral) {
     const float scale = cap_and_add_alibi(scores, block, problem, shared.options[stage], on_tanh);
     if (staged_bias_bytes<Config>(params)) {
       if constexpr (Config::kTiling.staged_bias) shared.bias[stage].add_to(scores, scale, warp_row);
     } else if (problem.bias.data) {
-      block.add_bias(scores, scale);
+      add_unstaged_bias<Config>(scores, scale, block, problem, shared, step, warp_row);
     }
   }
   mask_scores<Config>(scores, block, problem, step);

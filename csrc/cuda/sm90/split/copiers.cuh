@@ -36,6 +36,14 @@ FLASH_DEVICE uint32_t flags_of(const Schedule& schedule, const PlannedLeg<Config
   return flags & kHidden ? kNoStep : flags;
 }
 
+// The next that a Mask does not hide. The leg's last block is always visited.
+template <class Config>
+FLASH_DEVICE int block_below(const Schedule& schedule, const PlannedLeg<Config>& leg,
+                             Interval blocks, int block) {
+  if (!Config::kCells || block == blocks.begin) return block - 1;
+  return leg.classifier.highest_of(schedule, {blocks.begin + 1, block});
+}
+
 // The key copier also posts the steps, and reports bad pages.
 template <class Config, bool kKeys>
 class BlockCopier {
@@ -58,7 +66,10 @@ class BlockCopier {
       const Interval blocks = leg.blocks, boxed = leg.boxed;
       const int notice = lesser(blocks.begin + kNotice, blocks.end - 1);
       // Of these the consumers need no word. The block before the run may be hidden.
-      const Interval quiet = leg.fast.within({notice + 1, lesser(blocks.end, leg.fast.end) - 1});
+      const Interval quiet =
+          Config::kCells ? Interval{0, 0}
+                         : leg.fast.within({notice + 1, lesser(blocks.end, leg.fast.end) - 1});
+      fast_steps_ = 0;
       sequence_ = leg.tile.batch;
       first_slot_ = leg.tile.column_start;
       kv_head_ = leg.kv_head;
@@ -67,13 +78,14 @@ class BlockCopier {
       // A block ahead, which hides the latency.
       Pages next = look_up(blocks.end - 1, boxed);
 #pragma unroll 1
-      for (int block = blocks.end - 1; block >= blocks.begin; --block) {
+      for (int block = blocks.end - 1, below; block >= blocks.begin; block = below) {
         const Pages pages = next;
-        next = look_up(greater(block - 1, blocks.begin), boxed);
+        below = block_below(params_.schedule, leg, blocks, block);
+        next = look_up(greater(below, blocks.begin), boxed);
         if (quiet.covers(block, 1)) {
           pipeline().await_empty(at_);
         } else {
-          if (block == notice) ask_for_next();
+          if (below < notice && notice <= block) ask_for_next();
           if (!open_step(leg, block)) continue;
         }
         if (holds_back) await_spare_stage();
@@ -119,8 +131,11 @@ class BlockCopier {
   FLASH_DEVICE bool open_step(const PlannedLeg<Config>& leg, int block) {
     const uint32_t flags = flags_of(params_.schedule, leg, block);
     if (flags == kNoStep) return false;
-    const int fast_steps = block <= leg.fast.end ? block - leg.fast.begin : 0;
-    const Step step{flags | leg.idle_warps, block * kColumns, leg.unit, fast_steps};
+    fast_steps_ = Config::kCells && fast_steps_ > 0 ? fast_steps_ - 1
+                  : block <= leg.fast.end
+                      ? leg.classifier.count_full(params_.schedule, {leg.fast.begin, block})
+                      : 0;
+    const Step step{flags | leg.idle_warps, block * kColumns, leg.unit, fast_steps_};
     pipeline().await_empty(at_);
     if (kKeys && lane() == 0) shared_.steps[at_.stage] = step;
     return true;
@@ -227,7 +242,7 @@ class BlockCopier {
   const SplitParams& params_;
   Storage& shared_;
   PipelineState<Config::kStages> at_;
-  int sequence_, first_slot_, kv_head_;
+  int sequence_, first_slot_, kv_head_, fast_steps_;
   uint64_t policy_;
   const uint32_t chunks_ = chunks_within(buffer(), channels());
 };
@@ -247,7 +262,8 @@ class QueryCopier {
       copy_queries(leg);
       if constexpr (Config::kGeneral) {
 #pragma unroll 1
-        for (int block = leg.blocks.end - 1; block >= leg.blocks.begin; --block) {
+        for (int block = leg.blocks.end - 1; block >= leg.blocks.begin;
+             block = block_below(params_.schedule, leg, leg.blocks, block)) {
           const uint32_t flags = flags_of(params_.schedule, leg, block);
           if (flags == kNoStep) continue;
           prepare_options(leg.tile, {flags, block * Config::kColumns, leg.unit});

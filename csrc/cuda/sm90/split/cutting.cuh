@@ -24,9 +24,18 @@ FLASH_DEVICE CutTile tile_in(const PieceParams& params, const SlotReader& slots,
   const Schedule& schedule = params.schedule;
   const Tile tile = slot >= 0 ? slots(slot) : Tile{};
   const Band band = band_of(params.problem, tile, false, /*takes_chunks=*/true);
-  const Interval blocks =
+  const bool exists = tile.row < tile.row_capacity;
+  Interval blocks =
       blocks_of(Sight::of(band, tile.row, schedule.tile_rows).of_any, schedule.block_columns);
-  return {tile, blocks.empty() ? Interval{0, 1} : blocks, kWholeTile, tile.row < tile.row_capacity};
+  int steps = blocks.size();
+  if (schedule.maps.words && exists) {
+    const auto [hull, count] = schedule.maps.of_all_heads(tile.batch, params.problem.mask.heads,
+                                                          tile.row / schedule.tile_rows);
+    blocks = blocks.within(hull);
+    steps = lesser(count, blocks.size());
+  }
+  if (blocks.empty()) return {tile, {0, 1}, kWholeTile, exists, 1};
+  return {tile, blocks, kWholeTile, exists, steps};
 }
 
 FLASH_DEVICE int pieces_under(int limit, int blocks) { return ceil_div<unsigned>(blocks, limit); }
@@ -58,14 +67,14 @@ class PieceSearch {
     Load own{};
     int longest = 0;
     each_tile([&](const CutTile& cut) {
-      const float blocks = cut.pieces * cut.blocks.size();
+      const float blocks = cut.pieces * cut.steps;
       const float sharing =
           greater(ceil_div<unsigned>(cut.tile.row_length, schedule.tile_rows), 1u);
       own.tiles += cut.pieces;
       own.steps += blocks;
       own.streamed_steps += streams_alone(schedule, cut.tile) ? blocks : 0.f;
       own.distinct_blocks += blocks * ptx::reciprocal(sharing * schedule.units_per_stream);
-      longest = greater(longest, cut.pieces * cut.blocks.size());
+      longest = greater(longest, cut.pieces * cut.steps);
     });
     own = summed(own);
     longest = __reduce_max_sync(kAllLanes, longest);
@@ -92,7 +101,7 @@ class PieceSearch {
     Trial own{};
     each_tile([&](const CutTile& cut) {
       // Dealt out like cards, or a few warps would have all of a small call's tiles.
-      dealt_[threadIdx.x % kWarps][threadIdx.x / kWarps] = {cut.pieces * cut.blocks.size(),
+      dealt_[threadIdx.x % kWarps][threadIdx.x / kWarps] = {cut.pieces * cut.steps,
                                                             rows_in_use(params.schedule, cut.tile)};
       __syncthreads();
       const auto [own_blocks, own_rows] = dealt_[threadIdx.x / 32][lane()];

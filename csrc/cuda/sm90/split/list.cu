@@ -20,7 +20,7 @@ FLASH_DEVICE int size_class(float blocks) {
 
 FLASH_DEVICE int class_of(const Schedule& schedule, const CutTile& cut) {
   const int queue = streams_alone(schedule, cut.tile) ? kStreamQueue : kComputeQueue;
-  return queue * kQueueClasses + size_class(pieces_under(cut.pieces, cut.blocks.size()));
+  return queue * kQueueClasses + size_class(pieces_under(cut.pieces, cut.steps));
 }
 
 // Such that both queues would end together if DRAM kept up. If it does not, it is never idle. But
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kListThreads)
   const auto each_cut_tile = [&](auto visit) {
     each_tile([&](CutTile cut) {
       if (cut.pieces == 0) return;
-      const int blocks = cut.blocks.size();
+      const int blocks = cut.steps;
       cut.pieces = plan.num_splits
                        ? lesser(fixed_pieces(plan.num_splits, cut.tile.row_length), blocks)
                        : pieces_under(limit, blocks);

@@ -78,7 +78,7 @@ class LegScheduler {
     const Schedule& schedule = params_.schedule;
     const Tile tile = leg.tile;
     const Band band = band_of(problem, tile, false, Config::kChunks);
-    decltype(leg.classifier) classifier(schedule, tile, band, false);
+    decltype(leg.classifier) classifier(schedule, tile, band, false, leg.unit);
     if (problem.tree_mask) classifier.mask_from(first_draft(problem, tile.column_length));
     const Interval visible = blocks.within(classifier.range());
     blocks = visible.empty() ? Interval{blocks.begin, blocks.begin + 1} : visible;

@@ -31,7 +31,7 @@ struct PlannedLeg : Leg {
   Interval seen;        // keys
   Interval boxed;       // blocks that can come by TMA
   Interval fast;        // blocks that the fast loop takes
-  TileBlocks<0, Config::kColumns, Config::kSegments> classifier;
+  TileBlocks<0, Config::kColumns, Config::kSegments, Config::kCells> classifier;
 };
 
 template <class Config>
