@@ -312,9 +312,9 @@ def _describe_step(
 
 
 def _takes_patterns(device: torch.device | str) -> bool:
-    """Neuron's kernels take no `masks.Mask`. AMD's do, but have never run on a GPU."""
+    """Neuron's kernels take no `masks.Mask`."""
     probe = torch.empty(0, device=device)
-    return (probe.is_cpu or (probe.is_cuda and not torch.version.hip)) and can_read(probe)
+    return (probe.is_cpu or probe.is_cuda) and can_read(probe)
 
 
 def _store(

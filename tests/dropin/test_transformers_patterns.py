@@ -100,7 +100,7 @@ def test_an_overlay_with_many_cells_and_blind_queries(all_are_large):
 
 @pytest.mark.parametrize(
     ("kind", "hip", "is_stored"),
-    [("cuda", None, True), ("cuda", "7.0", False), ("xla", None, False)],
+    [("cuda", None, True), ("cuda", "7.0", True), ("xla", None, False)],
 )
 def test_chunks_are_written_out_for_kernels_without_masks(monkeypatch, kind, hip, is_stored):
     chunks = masking_utils.chunked_causal_mask_function(4, torch.zeros(1, dtype=torch.int64))
