@@ -36,6 +36,7 @@ struct ForwardStorage {
   Optional<Config::kTiling.staged_output, OutputTile[Config::kConsumerWarps]> out;
   OptionalBias<Config> bias;
   OptionalValues<Config> options;
+  Optional<Config::kGeneral, int[Config::kConsumerWarps]> coming_bias;
   Step steps[Config::kStages];
   WorkBoard work;
 
@@ -44,6 +45,9 @@ struct ForwardStorage {
   Pipeline<Config::kStages> key_pipeline, option_pipeline, value_pipeline;
 
   FLASH_DEVICE void init_barriers() {
+    if constexpr (Config::kGeneral) {
+      for (int& column : coming_bias) column = WarpsBias<Config>::kNothing;
+    }
     tile_pipeline.init(1, 1);
     for (auto& pipeline : query_pipelines) pipeline.init(1, 4);
     // The options warp reads the steps too.
@@ -244,6 +248,8 @@ class ForwardConsumer {
   using Scores = Fragment<Config::kColumns>;
   using Weights = PackedFragment<Config::kColumns>;
   using Output = Fragment<Config::kValueDim>;
+  // One instruction may have no more registers than the launch gave each thread.
+  static constexpr int kWidestGemm = Config::kWidens ? 128 : 256;
 
  public:
   FLASH_DEVICE ForwardConsumer(const Params& params, Storage& shared, int warp)
@@ -334,7 +340,7 @@ class ForwardConsumer {
     ping_pong.take();
     start_scores(scores);
     if (!has_values) shared_.value_pipeline.await_full(previous);
-    start_accumulating(out, weights, shared_.v[previous.stage].columns(), out_is_fresh);
+    start_accumulating<kWidestGemm>(out, weights, shared_.v[previous.stage].columns(), out_is_fresh);
     ping_pong.pass();
 
     const SoleOption<Config> option(params_.problem, block_of(step));
@@ -475,7 +481,7 @@ class ForwardConsumer {
   FLASH_DEVICE void start_values(Output& out, Weights& weights, bool out_is_fresh) {
     const auto at = at_.previous();
     shared_.value_pipeline.await_full(at);
-    start_accumulating(out, weights, shared_.v[at.stage].columns(), out_is_fresh);
+    start_accumulating<kWidestGemm>(out, weights, shared_.v[at.stage].columns(), out_is_fresh);
   }
 
   // The first half of the epilogue, which readies the softmax for the next tile.
@@ -520,8 +526,8 @@ struct WholeTiles {
   }
 
   static FLASH_DEVICE void prepare(Fragment<Config::kColumns>& scores, const BlockOf<Config>& block,
-                                   const Params& params, const Storage& shared, int stage,
-                                   Step step, int warp_row) {
+                                   const Params& params, Storage& shared, int stage, Step step,
+                                   int warp_row) {
     prepare_scores<Config>(scores, block, params, shared, stage, step, warp_row,
                            [](Slot, float) {});
   }

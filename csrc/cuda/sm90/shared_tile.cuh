@@ -16,6 +16,11 @@ struct SharedOperand {
   static_assert(sizeof(Element) == 2 || !kTransposed, "wgmma transposes only 16-bit elements");
   uint32_t address;
 
+  // For the result's columns from this one on. If transposed, it must begin a panel.
+  FLASH_DEVICE SharedOperand from(int column) const {
+    return {address + (kTransposed ? column / 64 * kPanelBytes : column * kSwizzleBytes)};
+  }
+
   // The descriptor of the `step`th 32 bytes of the summed dimension. Its fields count 16 bytes.
   FLASH_DEVICE uint64_t descriptor(int step) const {
     constexpr uint64_t kEightRows = uint64_t{1024 / 16} << 32, kSwizzle128 = uint64_t{1} << 62;
