@@ -153,12 +153,8 @@ Problem with_masks_apart(const Problem& problem, const Call& call) {
     return problem.keys.segment_ids ? problem : with_segments(problem, call);
   }
   const bool is_mask = bias.dtype == DType::kBool && bias.query_stride != 0 && !problem.mask.cells;
-<<<<<<< HEAD
   const bool is_fp8 = problem.types.kv == DType::kFloat8;  // whose kernels may take no Mask
-  return is_mask && needs_no_split && !is_fp8 ? with_cells(problem, call) : problem;
-=======
-  return is_mask ? with_cells(problem, call) : problem;
->>>>>>> main
+  return is_mask && !is_fp8 ? with_cells(problem, call) : problem;
 }
 
 }  // namespace flash::cuda::bias

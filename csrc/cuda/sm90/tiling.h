@@ -96,6 +96,7 @@ constexpr Tiling widening_tiling(int head_dim) {
   Tiling tiling = split_tiling(head_dim, head_dim, false);
   tiling.consumers = 2;
   tiling.early_exponentials = 0;
+  if (head_dim > 128) tiling.block_columns = 64;
   tiling.widener_registers = 40;
   return tiling;
 }
