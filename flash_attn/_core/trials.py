@@ -55,6 +55,10 @@ _WORDS = [
 ]
 _BITMAPS = ("int32", [[[[0, 0]] * 64] * 2, [[[-1, -1]] * 64] * 2, _WORDS])
 _SPARSE_CELLS = ("int32", [[[[2, 0, 1], [0, 0, 1], [1, 1, 0]], [[1, 0, 0], [0, 0, 0], [1, 0, 2]]]])
+_DESCALES = {
+    "k_descale": ("float32", [[0.5, 1.5], [1.0, 0.7]]),
+    "v_descale": ("float32", [[2.0, 0.6], [1.3, 1.0]]),
+}
 _INTERVALS = ("int32", [[[[[j // 2, j // 2 + 9], [65, j]] for j in range(130)]]])
 
 # Between them, these have every option. A backend gets those that it takes.
@@ -164,10 +168,22 @@ TORCH_ONLY = (
         {
             "seqused_k": ("int32", [140, 70]),
             "block_table": ("int32", [[4, 0, 3], [1, 5, 2]]),
-            "k_descale": ("float32", [[0.5, 1.5], [1.0, 0.7]]),
-            "v_descale": ("float32", [[2.0, 0.6], [1.3, 1.0]]),
+            **_DESCALES,
         },
         appended=2,
+        has_backward=False,
+        fp8=True,
+    ),
+    Trial(
+        "FP8 mixed batch",
+        (129, 32),
+        (4, 16, 2),
+        arrays={
+            "cu_seqlens_q": ("int32", [0, 128, 129]),
+            "seqused_k": ("int32", [41, 20]),
+            "block_table": ("int32", [[2, 0, 1], [3, 1, 1]]),
+            **_DESCALES,
+        },
         has_backward=False,
         fp8=True,
     ),

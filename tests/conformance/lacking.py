@@ -10,10 +10,9 @@ def lacks_patterns(backend):
     """Calls with chunks, a mask, or a latent, sparse or FP8 cache have no such stand-in."""
     if backend in ("tiled", "triton"):
         return set()
-    if backend == "hip":
+    if backend in ("sm90", "sm80", "hip"):
         return {"inference"}
-    patterns = set() if backend in ("sm90", "sm80") else {"attention_chunk", "mask"}
-    return patterns | {"inference", "fp8_cache"}
+    return {"attention_chunk", "mask", "inference", "fp8_cache"}
 
 
 def fitted(case, backend):

@@ -105,6 +105,11 @@ ROUTES = {
     "sm80 backward=1": "dqkv_d128_plain_roomy",
     "sm80 backward=1 deterministic=1": "dq_d128_plain_roomy dqkv_d128_plain_roomy",
     "decode page=16": "decode_d128",
+    "sm90 kv_type=4 page=16 queries=4 keys=65536": "decode_e4m3_d128",
+    "sm90 kv_type=4 batch=4096 queries=1 keys=64 head_dim=192": "decode_e4m3_d256",
+    "sm80 kv_type=4 head_dim=96": "forward_e4m3_d128_general_compact",
+    "sm80 kv_type=4 queries=1 bias=1": "decode_e4m3_d128_masked",
+    "sm80 kv_type=4 page=16 packed=1 batch=64": "forward_e4m3_d128_general_compact decode_e4m3_d128",
 }
 
 

@@ -27,8 +27,9 @@ def ampere(emulated, monkeypatch):
 def test_self_check_runs_once_for_a_head_size_and_covers_its_kernels(ampere, monkeypatch):
     monkeypatch.setattr(trials, "TOLERANCE", trials.TOLERANCE / 2)
     assert run_automatically(CASE.but(head_dim=80)) == {"sm80"}
-    # Three passes and decode, each in two variants, and both passes for short sequences.
-    assert len(set(ampere.launched)) == 10
+    # Three passes and decode, each in two variants, both passes for short sequences, and the
+    # forward and both decode kernels for an FP8 cache.
+    assert len(set(ampere.launched)) == 13
     before = len(ampere.launched)
     assert run_automatically(CASE.but(head_dim=96)) == {"sm80"}
     assert len(ampere.launched) == before + 2

@@ -7,7 +7,7 @@ import torch
 from conformance import catalog, checks
 from conformance import test_long_rows as long_rows
 from conformance.for_emulators import CASES, FIELD_CASES, LARGE_SCORES, PATTERNED_CALLS
-from cuda_emulator import SHARED_BYTES
+from cuda_emulator import SHARED_BYTES, emulated_sm80, emulated_sm90
 from stress import corruption, draws, trials
 
 ROOMS = tuple(SHARED_BYTES)
@@ -62,6 +62,14 @@ def test_random_calls_stay_within_their_buffers(either_room):
     trials.check_random_calls("sm80", "cpu", 40, seed=either_room.shared_bytes)
     kinds = (*draws.ENGINES, draws.masked, draws.chunked)
     trials.check_random_calls("sm80", "cpu", 25, either_room.shared_bytes, kinds)
+
+
+@pytest.mark.parametrize("name", ["sm80", "sm90"])
+def test_calls_on_fp8_caches_stay_within_their_buffers(name):
+    with emulated_sm90() if name == "sm90" else emulated_sm80("compact"):
+        trials.check_random_calls(name, "cpu", 40, kinds=(draws.fp8_cache,))
+        corruption.check_corrupt_cache_indices(name, "cpu", 10, fp8="kv")
+        corruption.check_corrupt_mixes(name, "cpu", 5, fp8="kv")
 
 
 def test_corrupt_indices_stay_within_their_buffers(emulated):

@@ -36,7 +36,13 @@ def test_the_module_lists_the_rows_that_it_was_built_from():
     assert load_module().kernel_table() == rows
 
 
-@pytest.mark.parametrize("unit", dict.fromkeys(kernel.unit for kernel in sm80_kernels.KERNELS))
+def is_fp8(kernel):
+    return kernel.types[1] == "e4m3"
+
+
+@pytest.mark.parametrize(
+    "unit", dict.fromkeys(kernel.unit for kernel in sm80_kernels.KERNELS if not is_fp8(kernel))
+)
 def test_every_kernel_is_right_whichever_warp_runs_first(unit):
     element, size, kind, room = unit.split("_")
     options = catalog.DENSE_OPTIONS if kind == "general" else {}
@@ -48,6 +54,23 @@ def test_every_kernel_is_right_whichever_warp_runs_first(unit):
         check_case(case.but(deterministic=True), "sm80")
     assert {k.name for k in sm80_kernels.KERNELS if k.unit == unit} <= set(gpu.launched)
     assert gpu.bank_conflicts == 0
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [kernel for kernel in (*sm80_kernels.KERNELS, *decode_kernels.KERNELS) if is_fp8(kernel)],
+    ids=lambda kernel: kernel.name,
+)
+def test_every_kernel_for_an_fp8_cache_is_right(kernel):
+    case = CASE.but(dtype=DTYPES[kernel.types[0]], head_dim=kernel.head_dim, fp8="kv")
+    if kernel.family == "sm80":
+        case = case.but(**catalog.DENSE_OPTIONS)
+    else:
+        case = case.but(q_length=11, k_length=900, bias="1hqk" if kernel.unaligned else None)
+    with emulated_sm80("compact") as gpu:
+        for gpu.reversed in (False, True):
+            check_case(case, "sm80", backward=False)
+    assert set(gpu.launched) == {kernel.name} and gpu.bank_conflicts == 0
 
 
 @pytest.mark.parametrize(("head_dim", "barriers"), [(64, 5), (256, 7)], ids=["two-stage", "one"])

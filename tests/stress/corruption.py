@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from functools import partial
 from unittest import mock
 
 import torch
@@ -23,14 +24,14 @@ def check_corrupt_offsets(backend, device, count, seed=0):
     _repeat(_corrupt_offsets, backend, device, count, seed)
 
 
-def check_corrupt_cache_indices(backend, device, count, seed=0):
+def check_corrupt_cache_indices(backend, device, count, seed=0, fp8=""):
     """Corrupts a length, a left padding, a row or a page, with and without an append."""
-    _repeat(_corrupt_cache_index, backend, device, count, seed)
+    _repeat(partial(_corrupt_cache_index, fp8=fp8), backend, device, count, seed)
 
 
-def check_corrupt_mixes(backend, device, count, seed=0):
+def check_corrupt_mixes(backend, device, count, seed=0, fp8=""):
     """Corrupts an offset, a length or a rotary position of a packed cache call."""
-    _repeat(_corrupt_mix, backend, device, count, seed)
+    _repeat(partial(_corrupt_mix, fp8=fp8), backend, device, count, seed)
 
 
 def _repeat(attempt, backend, device, count, seed):
@@ -78,13 +79,13 @@ def _corrupt_offsets(rng, space, device):
     return True
 
 
-def _corrupt_cache_index(rng, space, device):
+def _corrupt_cache_index(rng, space, device, fp8):
     scenario = draws.cache(rng, space).scenario
     if not scenario.lengths or not scenario.queries:
         return False
     # Each sequence has a last key, which its last query sees.
     lengths = tuple(length + 1 for length in scenario.lengths)
-    call = calls.build(dataclasses.replace(scenario, lengths=lengths), device)
+    call = calls.build(dataclasses.replace(scenario, lengths=lengths, fp8=fp8), device)
     before, good = calls.copy_of(call), calls.copy_of(call)
     expected = flash_attn_with_kvcache(**good, backend=space.backend)
 
@@ -112,11 +113,11 @@ def _corrupt_cache_index(rng, space, device):
     return True
 
 
-def _corrupt_mix(rng, space, device):
+def _corrupt_mix(rng, space, device, fp8):
     scenario = draws.mixed_cache(rng, space).scenario
     if not any(scenario.queries):
         return False
-    call = calls.build(scenario, device)
+    call = calls.build(dataclasses.replace(scenario, fp8=fp8), device)
     before, good = calls.copy_of(call), calls.copy_of(call)
     expected = flash_attn_with_kvcache(**good, backend=space.backend)
 

@@ -204,6 +204,15 @@ def chunked(rng, space):
     return trial._replace(case=case)
 
 
+def fp8_cache(rng, space):
+    """Any call, with e4m3 keys and values."""
+    kinds = (cache, mixed_cache, drafts, paged_varlen, dense, used_varlen, chunked, masked)
+    trial = rng.choice(kinds)(rng, space)
+    if isinstance(trial, Serving):
+        return trial._replace(scenario=dataclasses.replace(trial.scenario, fp8="kv"))
+    return Training(trial.case.but(fp8="kv"), trial.layouts)
+
+
 def inference(rng, space):
     """Latent, sparse and FP8 caches."""
     scenario, layouts, _ = rng.choice((cache, mixed_cache))(rng, space)

@@ -3,7 +3,7 @@
 import pytest
 
 from .corruption import check_corrupt_cache_indices, check_corrupt_mixes, check_corrupt_offsets
-from .draws import ENGINES, chunked, inference, masked
+from .draws import ENGINES, chunked, fp8_cache, inference, masked
 from .trials import check_random_calls
 
 
@@ -33,6 +33,14 @@ def test_random_calls_with_chunks(backend, device, times):
 @pytest.mark.needs("inference")
 def test_random_calls_of_latent_sparse_and_fp8_caches(backend, device, times):
     check_random_calls(backend, device, times(100, 20), kinds=(inference,))
+
+
+@pytest.mark.variant
+@pytest.mark.needs("fp8_cache")
+def test_random_and_corrupt_calls_on_fp8_caches(backend, device, times):
+    check_random_calls(backend, device, times(150, 10), kinds=(fp8_cache,))
+    check_corrupt_cache_indices(backend, device, times(40, 5), fp8="kv")
+    check_corrupt_mixes(backend, device, times(30, 3), fp8="kv")
 
 
 def test_corrupt_offsets(backend, device, times):

@@ -121,9 +121,10 @@ def _check_training(trial, backend, device):
     inputs = relaid(cases.build(trial.case, device))
     inputs = inputs._replace(problem=relaid(inputs.problem))
     call = _stacked_call(trial) if trial.stacked else cases.call
-    results, inputs = cases.run_public(trial.case, inputs, backend, call=call)
+    backward = not trial.case.fp8
+    results, inputs = cases.run_public(trial.case, inputs, backend, backward, call)
     assert results.out.dtype == trial.case.dtype and results.out.is_contiguous()
-    judge(results, *inputs)
+    judge(results, *(inputs if backward else inputs[:4]))
 
 
 def _stacked_call(trial):
