@@ -21,6 +21,8 @@ class Attention:
     own_layout: tuple[Tensor | None, ...] | None = None
     # Tells apart the ways in which one peer can make the same call.
     form: str = ""
+    # Whether it rounds 16-bit queries to e4m3, and so the weights too.
+    rounds_queries: bool = False
 
     def output(self) -> Tensor:
         """Calls it, and returns `out` laid out as the workload's q."""

@@ -11,7 +11,7 @@ from importlib import resources
 from flash_attn.bench.cell import SERVE, WIDE, Cell
 from flash_attn.bench.random_cells import log_uniform
 
-EXTRAS = ("dropout", "bias", "deterministic", "decode", "paged")
+EXTRAS = ("dropout", "bias", "deterministic", "decode", "paged", "kv8")
 RECORDED_PEERS = ("cudnn", "fa2", "fa3", "fa4")
 
 # FA3's TFLOP/s under sustained load, on the card that gave h100_peers.csv.
@@ -226,7 +226,10 @@ def parse_shape(text: str, dtype: str) -> list[Cell]:
     )
     if cell.heads % cell.kv_heads:
         raise ValueError(f"--shape has {cell.heads} heads, no multiple of {cell.kv_heads} kv_heads")
-    if "page" in sizes:
+    if cell.extra == "kv8":
+        page_size = sizes.get("page", cell.page_size)
+        cell = replace(cell, extra="paged", page_size=page_size, fp8="kv", family="kv8")
+    elif "page" in sizes:
         if cell.extra not in ("", "paged"):
             raise ValueError(f"--shape has a page size, so it cannot be {cell.extra}")
         cell = replace(cell, extra="paged", page_size=sizes["page"], family=SERVE)

@@ -94,7 +94,7 @@ def peer(name: str, work: Workload) -> list[Attention]:
     cell = work.cell
     if work.segment_ids is not None or (cell.cache_lengths and cell.extra in ("decode", "append")):
         return []
-    if cell.fp8 or cell.latent:  # scored against the survey's records
+    if cell.chosen or ((cell.fp8 or cell.latent) and name != "fa3"):
         return []
     calls: dict[str, Callable[[Workload], list[Attention]]] = {
         "aiter": _aiter,

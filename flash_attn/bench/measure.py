@@ -111,7 +111,8 @@ def _verified_peer(
         for attention in contenders.peer(name, work):
             try:
                 call, outputs = first_call(work, attention)
-                verify.verify(work, samples, outputs, own_mask=work.cell.dropout_p > 0)
+                own_mask = work.cell.dropout_p > 0
+                verify.verify(work, samples, outputs, own_mask, attention.rounds_queries)
                 right.append(Entrant(call, attention.context))
             except Exception as error:  # a peer may raise anything
                 wrong[f"{name}'s {attention.form or 'plain'} form"] = _reason(error)

@@ -80,20 +80,28 @@ def fa2(work: Workload) -> list[Attention]:
 
 
 def fa3(module: ModuleType, work: Workload) -> list[Attention]:
+    """Its queries must have the cache's type. Neither that cast nor the schedule is timed."""
     cell, (k, v) = work.cell, work.dense_cache
     options: dict[str, Any] = {"causal": cell.causal, "window_size": (cell.window_left, -1)}
     options |= {"num_splits": 0, "cu_seqlens_q": work.cu_seqlens}
-    # An engine makes this once for all its layers, so it is not timed.
-    sizes = (cell.batch, cell.seqlen_q, k.shape[1], cell.heads, cell.kv_heads, cell.head_dim)
-    schedule = module.get_scheduler_metadata(*sizes, work.cache_seqlens, k.dtype, **options)
+    q, qv = work.q.to(k.dtype), None
+    if cell.latent:  # whose keys it takes in two parts: the values, and the rest
+        parts = (cell.value_dim, cell.head_dim - cell.value_dim)
+        (qv, q), k = q.split(parts, -1), k.split(parts, -1)[1]
+    # An engine makes this once for all its layers.
+    sizes = (cell.batch, cell.seqlen_q, k.shape[1], cell.heads, cell.kv_heads, q.shape[-1])
+    schedule = module.get_scheduler_metadata(
+        *sizes, work.cache_seqlens, k.dtype, headdim_v=cell.value_dim, **options
+    )
     if cell.query_lengths:
         options["max_seqlen_q"] = cell.seqlen_q
-    attend = partial(module.flash_attn_with_kvcache, work.q, **options)
+    attend = partial(module.flash_attn_with_kvcache, q, qv=qv, **options)
     by_lengths = partial(attend, k, v, cache_seqlens=work.cache_seqlens)
-    uneven = cell.cache_lengths or cell.query_lengths
+    even = partial(attend, k[:, : cell.seqlen_k], v[:, : cell.seqlen_k])
+    form = partial(Attention, rounds_queries=q.dtype != work.q.dtype)
     return [
-        Attention(partial(by_lengths, scheduler_metadata=schedule), form="scheduled"),
-        Attention(by_lengths if uneven else partial(attend, *_even_cache(work)), form="plain"),
+        form(partial(by_lengths, scheduler_metadata=schedule), form="scheduled"),
+        form(by_lengths if cell.cache_lengths or cell.query_lengths else even, form="plain"),
     ]
 
 

@@ -15,6 +15,8 @@ from flash_attn.bench.workload import Workload
 
 SAMPLED_ROWS = 128
 SCORES_AT_ONCE = 1 << 25
+# Rounding the weights to e4m3 moves a result by 2.6% of its size, and so does rounding the queries.
+FP8_ROUNDING = 0.04
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,17 @@ def take_samples(work: Workload, rng_state: Tensor | None) -> list[Sample]:
 
 
 def verify(
-    work: Workload, samples: list[Sample], results: Sequence[Tensor], own_mask: bool = False
+    work: Workload,
+    samples: list[Sample],
+    results: Sequence[Tensor],
+    own_mask: bool = False,
+    rounds_queries: bool = False,
 ) -> None:
     """`results` is `out`, or the leaves' gradients. `own_mask`: the dropout mask is unknown."""
     cell = work.cell
     # A right result is off by about a quarter of eps, and dropout by sqrt(p / (1 - p)).
     allowed = max(2 * torch.finfo(result_dtype(work.q.dtype)).eps, 1e-4)
+    allowed += FP8_ROUNDING * (2 if rounds_queries else work.q.dtype is FP8)
     if own_mask:
         allowed += 1.5 * (cell.dropout_p / (1 - cell.dropout_p)) ** 0.5
     for name, result in zip(samples[0].expected, results, strict=True):

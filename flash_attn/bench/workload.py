@@ -89,7 +89,12 @@ class Workload:
     @cached_property
     def dense_cache(self) -> tuple[Tensor, Tensor]:
         """K and V with each sequence's pages in a row: (B, slots, Hk, D)."""
-        return self.k[self.block_table].flatten(1, 2), self.v[self.block_table].flatten(1, 2)
+
+        def gathered(pages: Tensor) -> Tensor:  # as bytes, since few of PyTorch's kernels take FP8
+            return pages.view(torch.uint8)[self.block_table].flatten(1, 2).view(pages.dtype)
+
+        k = gathered(self.k)
+        return k, k[..., : self.cell.value_dim] if self.cell.latent else gathered(self.v)
 
     @cached_property
     def packed_cache(self) -> tuple[Tensor, Tensor]:

@@ -109,7 +109,9 @@ ROUTES = {
     "sm90 kv_type=4 batch=4096 queries=1 keys=64 head_dim=192": "decode_e4m3_d256",
     "sm80 kv_type=4 head_dim=96": "forward_e4m3_d128_general_compact",
     "sm80 kv_type=4 queries=1 bias=1": "decode_e4m3_d128_masked",
-    "sm80 kv_type=4 page=16 packed=1 batch=64": "forward_e4m3_d128_general_compact decode_e4m3_d128",
+    "sm80 kv_type=4 page=16 packed=1 batch=64": (
+        "forward_e4m3_d128_general_compact decode_e4m3_d128"
+    ),
 }
 
 

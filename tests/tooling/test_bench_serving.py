@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from flash_attn.bench import contenders, measure, report, runner, serving_calls
+from flash_attn._problem import FP8
+from flash_attn.bench import cells, contenders, measure, report, runner, serving_calls
 from flash_attn.bench.attention import Attention
 from flash_attn.bench.cell import SERVE, Cell
 from flash_attn.bench.results import OURS, Machine, Result, Run, Settings
@@ -26,6 +27,12 @@ def attend(q, k, v, causal):
     """One sequence as (S, H, D), with the diagonal at the bottom right."""
     keep = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q) if causal else len(k))
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    if q.dtype is FP8:
+        k, v = (x.float().repeat_interleave(len(q) // len(x), 0) for x in (k, v))
+        scores = (q.float() @ k.mT * q.shape[-1] ** -0.5).masked_fill(~keep, -torch.inf)
+        weights = 256 * (scores - scores.amax(-1, keepdim=True)).exp()
+        out = weights.to(FP8).float() @ v / weights.sum(-1, keepdim=True)
+        return out.transpose(0, 1).bfloat16()
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, keep, enable_gqa=True)
     return out.transpose(0, 1)
 
@@ -38,7 +45,7 @@ def on_batch(q, k, v, causal, q_starts=None, k_starts=None, used=None):
     parts = sequences(q, q_starts), sequences(k, k_starts), sequences(v, k_starts)
     used = [None] * len(parts[0]) if used is None else used
     outs = [attend(a, b[:n], c[:n], causal) for a, b, c, n in zip(*parts, used, strict=True)]
-    return torch.cat(outs).view_as(q)
+    return torch.cat(outs).view(*q.shape[:-1], -1)
 
 
 def flash_operator(q, k, v, q_starts, k_starts, max_q, max_k, dropout_p, causal, debug):
@@ -51,15 +58,22 @@ def cudnn_operator(q, k, v, bias, q_starts, k_starts, max_q, max_k, with_lse):
 
 
 def fa3_schedule(batch, max_q, max_k, heads, kv_heads, head_dim, lengths, dtype, **options):
-    return (batch, max_q, max_k, heads, kv_heads, head_dim, options["causal"])
+    sizes = (batch, max_q, max_k, heads, kv_heads, head_dim, options["headdim_v"])
+    return (*sizes, dtype, options["causal"])
 
 
-def fa3_cache(q, k, v, *, causal, cu_seqlens_q, num_splits, cache_seqlens=None, **options):
-    assert num_splits == 0
+def fa3_cache(q, k, v, *, qv, causal, cu_seqlens_q, num_splits, cache_seqlens=None, **options):
+    assert num_splits == 0 and q.dtype == k.dtype == v.dtype
     max_q = q.shape[1] if cu_seqlens_q is None else options["max_seqlen_q"]
-    sizes = (len(k), max_q, k.shape[1], q.shape[-2], *k.shape[2:], causal)
+    sizes = (len(k), max_q, k.shape[1], q.shape[-2], *k.shape[2:], v.shape[-1], k.dtype, causal)
     assert options.get("scheduler_metadata", sizes) == sizes
+    if qv is not None:
+        q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
     return on_batch(q, k, v, causal, cu_seqlens_q, used=cache_seqlens)
+
+
+def fa3_function(q, k, v, *, causal, window_size, deterministic, num_splits=1):
+    return on_batch(q, k, v, causal)
 
 
 def fa4_function(q, k, v, *, causal, cu_seqlens_q=None, seqused_k=None, **options):
@@ -70,7 +84,9 @@ def fa4_function(q, k, v, *, causal, cu_seqlens_q=None, seqused_k=None, **option
 def peers(monkeypatch):
     modules = {
         "fa3_fwd_interface": SimpleNamespace(
-            get_scheduler_metadata=fa3_schedule, flash_attn_with_kvcache=fa3_cache
+            get_scheduler_metadata=fa3_schedule,
+            flash_attn_with_kvcache=fa3_cache,
+            flash_attn_func=fa3_function,
         ),
         "flash_attn.cute": SimpleNamespace(
             flash_attn_func=fa4_function, flash_attn_varlen_func=fa4_function
@@ -93,6 +109,30 @@ def test_every_form_of_every_peer_is_given_the_cells_problem(peers, batch, causa
     result = run(replace(CALL, causal=causal).with_sequences(BATCHES[batch]), *peers)
     assert result.failures == result.lost_forms == {}
     assert result.times_us.keys() == {OURS, *peers} - ({"cudnn"} if batch == "mixed" else set())
+
+
+(KV8,) = cells.parse_shape(
+    "batch=3,seqlen=4,seqlen_k=600,heads=8,kv_heads=2,head_dim=64,causal,kv8", "bfloat16"
+)
+FA3_ONLY = {
+    "kv8": KV8,
+    "fp8": replace(KV8, seqlen_q=600, extra="", fp8="qkv", family="fp8"),
+    "wide-mla": replace(KV8, fp8="", head_dim_v=48, latent=True, family="wide-mla"),
+}
+
+
+@pytest.mark.parametrize("name", FA3_ONLY)
+def test_fa3_alone_runs_on_fp8_and_latent_caches(peers, name):
+    result = run(FA3_ONLY[name], *peers)
+    assert result.failures == result.lost_forms == {}
+    assert result.times_us.keys() == {OURS, "fa3"}
+
+
+@pytest.mark.parametrize("name", ["kv8", "fp8"])
+def test_the_allowance_for_fp8_lets_no_wrong_result_pass(peers, monkeypatch, name):
+    right = on_batch
+    monkeypatch.setitem(globals(), "on_batch", lambda *call, **used: 1.1 * right(*call, **used))
+    assert "out is off by" in run(FA3_ONLY[name], "fa3").failures["fa3"]
 
 
 def test_a_window_reaches_sdpas_mask():
