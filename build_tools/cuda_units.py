@@ -10,7 +10,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from build_tools import decode_kernels, fp8_kernels, short_kernels, sm80_kernels, sm90_kernels, wgmma
+from build_tools import (
+    decode_kernels,
+    fp8_kernels,
+    short_kernels,
+    sm80_kernels,
+    sm90_kernels,
+    wgmma,
+)
 from build_tools.kernel_table import Kernel
 from build_tools.targets import HOPPER
 

@@ -15,7 +15,8 @@ enum class Float8 : uint8_t;
 
 namespace emulator {
 
-// For elements of one or two bytes, rank 4 and the 128-byte swizzle. It refuses what the driver does.
+// For elements of one or two bytes, rank 4 and the 128-byte swizzle. It refuses what the driver
+// does.
 decltype(cuTensorMapEncodeTiled) emulated_cuTensorMapEncodeTiled;
 
 // Forgets all that an earlier block left under way.
@@ -27,7 +28,8 @@ void end_stores();
 
 inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
 
-// One lane's part of a 64 x width product, 32 bytes deep. Without a descriptor, `left` is in registers.
+// One lane's part of a 64 x width product, 32 bytes deep. Without a descriptor, `left` is in
+// registers.
 struct Gemm {
   float* sum;
   int width;

@@ -86,10 +86,12 @@ CUresult emulated_cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType t
   const int bytes = type == CU_TENSOR_MAP_DATA_TYPE_UINT8    ? 1
                     : type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2
                                                              : 0;
-  if (rank != 4 || swizzle != CU_TENSOR_MAP_SWIZZLE_128B || box[0] * bytes != 128 || box[2] != 1 || box[3] != 1) {
+  if (rank != 4 || swizzle != CU_TENSOR_MAP_SWIZZLE_128B || box[0] * bytes != 128 || box[2] != 1 ||
+      box[3] != 1) {
     return CUDA_ERROR_NOT_SUPPORTED;
   }
-  TensorMap own{.base = reinterpret_cast<uintptr_t>(base), .box_rows = box[1], .element_bytes = bytes};
+  TensorMap own{
+      .base = reinterpret_cast<uintptr_t>(base), .box_rows = box[1], .element_bytes = bytes};
   std::copy_n(extents, 4, own.extents);
   std::copy_n(strides, 3, own.strides);
   bool valid = base && own.base % 16 == 0 && own.box_rows - 1 < 256;

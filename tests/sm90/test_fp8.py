@@ -9,9 +9,10 @@ from conformance.checks import check_case
 from cuda_emulator import emulated_sm90
 from serving import calls
 from serving.calls import Scenario
+from stress import corruption, draws, trials
 
 from build_tools import fp8_kernels
-from flash_attn import flash_attn_func
+from flash_attn import flash_attn_func, flash_attn_with_kvcache
 from flash_attn._problem import FP8, Problem
 from flash_attn._verify import oracle
 from flash_attn._verify.cases import Case
@@ -19,6 +20,7 @@ from flash_attn._verify.cases import Case
 from .test_pipelines import CAUSAL, DTYPES, draw_scenario
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.sm90]
+each_format = pytest.mark.parametrize("fp8", ["qkv", "kv"])
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
@@ -41,7 +43,9 @@ def test_every_kernel_is_right_whichever_warp_runs_first(emulated, kernel, is_re
         check_case(Case("", 250, 1100, batch=1, causal=True, **shape), "sm90", backward=False)
     else:
         options = CAUSAL | {"num_splits": 1}
-        calls.check(calls.build(Scenario("", (1100, 5), 70, page_size=16, options=options, **shape)))
+        calls.check(
+            calls.build(Scenario("", (1100, 5), 70, page_size=16, options=options, **shape))
+        )
     assert emulated.launched == [kernel.name]
 
 
@@ -61,27 +65,46 @@ CASES = [
 ]
 
 
+@each_format
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_case(device, case):
-    check_case(case, "sm90", device, backward=False)
+def test_case(device, case, fp8):
+    check_case(case.but(fp8=fp8), "sm90", device, backward=False)
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("causal", [False, True])
+@each_format
 @pytest.mark.gpu
 @pytest.mark.sm90
-def test_many_long_tiles(head_dim, causal):
-    case = Case("", 2100, 2500, heads=16, kv_heads=4, head_dim=head_dim, causal=causal, fp8="qkv")
+def test_many_long_tiles(head_dim, causal, fp8):
+    case = Case("", 2100, 2500, heads=16, kv_heads=4, head_dim=head_dim, causal=causal, fp8=fp8)
     check_case(case, "sm90", "cuda", backward=False)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_random_caches(device, seed):
-    draw = random.Random(seed)
-    for _ in range(6):
-        scenario = replace(draw_scenario(draw), fp8="qkv", alibi=False)
+@each_format
+def test_random_caches(device, fp8):
+    draw = random.Random(fp8)
+    for _ in range(20 if device == "cuda" else 4):
+        scenario = replace(draw_scenario(draw), fp8=fp8, alibi=False)
         print(scenario)
-        calls.check(calls.build(scenario, device))
+        calls.check(calls.build(scenario, device, draw.choice([*DTYPES.values()])))
+
+
+def test_random_and_corrupt_calls_stay_within_their_buffers(device):
+    trials.check_random_calls("sm90", device, 30, kinds=(draws.all_fp8,))
+    corruption.check_corrupt_cache_indices("sm90", device, 10, fp8="qkv")
+    corruption.check_corrupt_mixes("sm90", device, 5, fp8="qkv")
+
+
+def test_a_row_of_bfloat16_queries_has_its_own_range(device):
+    scenario = Scenario("", (700,), 40, head_dim=128, page_size=16, fp8="kv", options=CAUSAL)
+    call = calls.build(scenario, device)
+    expected, _ = calls.check(call)
+    for head, factor in enumerate((2.0**70, torch.inf, 2.0**-100)):
+        call["q"][:, :, head] *= factor
+    out = flash_attn_with_kvcache(**call)
+    assert out[:, :, ::2].isfinite().all() and out[:, :, 1].isnan().all()
+    calls.assert_same(out[:, :, 3], expected[:, :, 3], 2**-9)
 
 
 def draw(keys, device, queries=128, head_dim=128):
@@ -92,8 +115,8 @@ def draw(keys, device, queries=128, head_dim=128):
     ]
 
 
-def check(q, k, v, causal=False, **descales):
-    q, k, v = (x.to(FP8) for x in (q, k, v))
+def check(q, k, v, causal=False, dtype=FP8, **descales):
+    q, k, v = q.to(dtype), k.to(FP8), v.to(FP8)
     descales = {name: q.new_full((1, 1), x, dtype=torch.float32) for name, x in descales.items()}
     options = {"causal": causal, "return_lse": True, "backend": "sm90"}
     results = flash_attn_func(q, k, v, **options, **descales)
@@ -125,8 +148,9 @@ def test_weights_neither_overflow_nor_vanish(device, profile, mean):
 
 
 @pytest.mark.parametrize("descale", [0.0, 1.5, 2.5, 6.0, 3000.0, -1.0])
-def test_logits_of_any_size_and_sign(device, descale):
-    check(*draw(1500, device), causal=True, q_descale=descale, k_descale=1.0, v_descale=-0.5)
+@pytest.mark.parametrize("dtype", [FP8, *DTYPES.values()], ids=str)
+def test_logits_of_any_size_and_sign(device, dtype, descale):
+    check(*draw(1500, device), True, dtype, k_descale=descale, v_descale=-0.5)
 
 
 def test_every_code_of_v_is_read_exactly(device):

@@ -55,6 +55,11 @@ def _beyond(rng, limit):
     return rng.choice((*near, 2**29, 2**30, _INT32_MAX, -_INT32_MAX - 1))
 
 
+def _in_format(scenario, fp8):
+    scenario = dataclasses.replace(scenario, fp8=fp8)
+    return draws.without_rotary(scenario) if fp8 == "qkv" else scenario
+
+
 def _corrupt_offsets(rng, space, device):
     case = draws.varlen(rng, space).case
     if not any(case.q_length):
@@ -85,7 +90,7 @@ def _corrupt_cache_index(rng, space, device, fp8):
         return False
     # Each sequence has a last key, which its last query sees.
     lengths = tuple(length + 1 for length in scenario.lengths)
-    call = calls.build(dataclasses.replace(scenario, lengths=lengths, fp8=fp8), device)
+    call = calls.build(_in_format(dataclasses.replace(scenario, lengths=lengths), fp8), device)
     before, good = calls.copy_of(call), calls.copy_of(call)
     expected = flash_attn_with_kvcache(**good, backend=space.backend)
 
@@ -117,7 +122,7 @@ def _corrupt_mix(rng, space, device, fp8):
     scenario = draws.mixed_cache(rng, space).scenario
     if not any(scenario.queries):
         return False
-    call = calls.build(dataclasses.replace(scenario, fp8=fp8), device)
+    call = calls.build(_in_format(scenario, fp8), device)
     before, good = calls.copy_of(call), calls.copy_of(call)
     expected = flash_attn_with_kvcache(**good, backend=space.backend)
 

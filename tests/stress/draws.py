@@ -213,6 +213,21 @@ def fp8_cache(rng, space):
     return Training(trial.case.but(fp8="kv"), trial.layouts)
 
 
+def all_fp8(rng, space):
+    """With e4m3 queries too, and none of the options that only the general kernels have."""
+    trial = rng.choice((cache, mixed_cache, drafts, paged_varlen, dense, used_varlen))(rng, space)
+    if isinstance(trial, Training):
+        plain = {"softcap": 0.0, "alibi": None, "bias": None, "segments": None, "dropout_p": 0.0}
+        return Training(trial.case.but(fp8="qkv", dtype=torch.bfloat16, **plain), trial.layouts)
+    options = trial.scenario.options | {"softcap": 0.0}
+    scenario = dataclasses.replace(trial.scenario, fp8="qkv", alibi=False, options=options)
+    return trial._replace(scenario=without_rotary(scenario))
+
+
+def without_rotary(scenario):
+    return dataclasses.replace(scenario, rotary_dim=0, positions=False)
+
+
 def inference(rng, space):
     """Latent, sparse and FP8 caches."""
     scenario, layouts, _ = rng.choice((cache, mixed_cache))(rng, space)

@@ -49,6 +49,10 @@ FLASH_DEVICE float sink_of(const Problem& problem, int head) {
   return problem.sink ? problem.sink[head] : -CUDART_INF_F;
 }
 
+// A scale is a float, or RowValues of them.
+FLASH_DEVICE float of_row(float scale, int) { return scale; }
+FLASH_DEVICE float of_row(RowValues<float> scales, int half) { return scales.values[half]; }
+
 // Over this lane's columns.
 template <int kColumns>
 FLASH_DEVICE RowValues<float> lane_maxima(const Fragment<kColumns>& scores) {
@@ -72,7 +76,7 @@ class OnlineSoftmax {
   // Brings the pivots up to a new block. If it returns true, in all lanes, earlier blocks' results
   // must be multiplied by `correction`.
   template <int kColumns>
-  FLASH_DEVICE bool follow(Fragment<kColumns>& scores, float scale_log2, float (&correction)[2]) {
+  FLASH_DEVICE bool follow(Fragment<kColumns>& scores, auto scale_log2, float (&correction)[2]) {
     const auto [lane_max] = lane_maxima(scores);
     const bool moved = __any_sync(kAllLanes, lane_max[0] > limit_[0] || lane_max[1] > limit_[1]);
     if (moved) move_pivots(scores, lane_max, scale_log2, correction);
@@ -81,7 +85,7 @@ class OnlineSoftmax {
 
   // After follow(), turns scores into unnormalised weights.
   template <int kColumns>
-  FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, float scale_log2) {
+  FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, auto scale_log2) {
     exponentiate<0, kColumns / 2>(scores, scale_log2, row_sum_);
   }
 
@@ -93,7 +97,7 @@ class OnlineSoftmax {
   // `pause()` once, after the lane's first kEarly exponentials. There is no bet to lose if follow()
   // has `followed` these scores.
   template <int kEarly, int kColumns, class Pause, class Use>
-  FLASH_DEVICE bool speculate(Fragment<kColumns>& scores, float scale_log2, bool followed,
+  FLASH_DEVICE bool speculate(Fragment<kColumns>& scores, auto scale_log2, bool followed,
                               float (&correction)[2], Pause pause, Use use) {
     const float largest_sum = followed ? CUDART_INF_F : lane_is_settled() ? kLargestSum : -1.f;
     float sums[2] = {-0.f, -0.f};  // so that the first additions fold away
@@ -135,12 +139,12 @@ class OnlineSoftmax {
   static constexpr float kMargin = 4.f;
 
   template <int kBegin, int kEnd, int kColumns>
-  FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, float scale_log2,
+  FLASH_DEVICE void exponentiate(Fragment<kColumns>& scores, auto scale_log2,
                                  float (&sums)[2]) const {
     const float offset[2] = {offset_of(0, scale_log2), offset_of(1, scale_log2)};
     scores.each([&](float& score, Slot at) {
       if (at.index < kBegin || at.index >= kEnd) return;
-      score = ptx::exp2(fmaf(score, scale_log2, offset[at.half]));
+      score = ptx::exp2(fmaf(score, of_row(scale_log2, at.half), offset[at.half]));
       sums[at.half] += score;
     });
   }
@@ -149,26 +153,33 @@ class OnlineSoftmax {
 
   template <int kColumns>
   FLASH_DEVICE void move_pivots(Fragment<kColumns>& scores, const float (&lane_max)[2],
-                                float scale_log2, float (&correction)[2]) {
+                                auto scale_log2, float (&correction)[2]) {
     float base[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float pivot = fmaxf(pivot_[half], quad_max(lane_max[half]));
       base[half] = pivot == -CUDART_INF_F ? 0.f : pivot;
-      correction[half] = ptx::exp2((pivot_[half] - base[half]) * scale_log2);
+      correction[half] = ptx::exp2((pivot_[half] - base[half]) * of_row(scale_log2, half));
       row_sum_[half] *= correction[half];
       pivot_[half] = pivot;
-      limit_[half] = fmaf(kMargin, ptx::reciprocal(scale_log2), pivot);
+      limit_[half] = fmaf(kMargin, ptx::reciprocal(of_row(scale_log2, half)), pivot);
     }
-    const float largest = fmaxf(fabsf(base[0]), fabsf(base[1])) * scale_log2;
+    const float largest = larger_product(base, scale_log2);
     if (__any_sync(kAllLanes, largest > kLargeLogit * kLog2e)) {
       scores.each([&](float& score, Slot at) { score -= base[at.half]; });
       limit_[0] = limit_[1] = -CUDART_INF_F;
     }
   }
 
-  FLASH_DEVICE float offset_of(int half, float scale_log2) const {
-    return limit_[half] == -CUDART_INF_F ? 0.f : -pivot_[half] * scale_log2;
+  static FLASH_DEVICE float larger_product(const float (&scores)[2], float scale) {
+    return fmaxf(fabsf(scores[0]), fabsf(scores[1])) * scale;
+  }
+  static FLASH_DEVICE float larger_product(const float (&scores)[2], RowValues<float> scales) {
+    return fmaxf(fabsf(scores[0]) * scales.values[0], fabsf(scores[1]) * scales.values[1]);
+  }
+
+  FLASH_DEVICE float offset_of(int half, auto scale_log2) const {
+    return limit_[half] == -CUDART_INF_F ? 0.f : -pivot_[half] * of_row(scale_log2, half);
   }
 
   float pivot_[2];

@@ -292,6 +292,7 @@ class ForwardConsumer {
         }
       }
       const bool new_tile = step.has(Step::kEndsTile);
+      const auto last_scale = scale_log2();
       if (new_tile && !open_tile()) break;
 
       step = shared_.steps[at_.stage];
@@ -302,7 +303,7 @@ class ForwardConsumer {
       step = step.read();
 
       typename Tiles::Closed closed;
-      if (new_tile) closed = close_softmax(serial_ - 1);
+      if (new_tile) closed = close_softmax(serial_ - 1, last_scale);
       finish_gemms<1>(scores);
       release_keys(step);
       float row_factors[2] = {1.f, 1.f};  // or they would hold registers all the way round
@@ -322,7 +323,7 @@ class ForwardConsumer {
     }
 
     start_values(out, weights, out_is_fresh);
-    const auto closed = close_softmax(serial_);
+    const auto closed = close_softmax(serial_, scale_log2());
     finish_gemms<0>(out);
     store_out(out, serial_, closed);
     ptx::wait_for_bulk_reads();
@@ -340,7 +341,8 @@ class ForwardConsumer {
     ping_pong.take();
     start_scores(scores);
     if (!has_values) shared_.value_pipeline.await_full(previous);
-    start_accumulating<kWidestGemm>(out, weights, shared_.v[previous.stage].columns(), out_is_fresh);
+    start_accumulating<kWidestGemm>(out, weights, shared_.v[previous.stage].columns(),
+                                    out_is_fresh);
     ping_pong.pass();
 
     const SoleOption<Config> option(params_.problem, block_of(step));
@@ -397,14 +399,18 @@ class ForwardConsumer {
     ++serial_;
     shared_.query_pipelines[consumer_].await_full(query_at_);
     if constexpr (Config::kWidens) {
-      tile_scale_log2_ = Tiles::open(shared_.q[consumer_][query_at_.stage], params_,
-                                     shared_.work[serial_], warp_row_);
+      row_scales_ =
+          Tiles::open(shared_.q[consumer_][query_at_.stage], params_, shared_.work[serial_]);
     }
     return true;
   }
 
-  FLASH_DEVICE float scale_log2() const {
-    return Config::kWidens ? tile_scale_log2_ : params_.scale_log2;
+  FLASH_DEVICE auto scale_log2() const {
+    if constexpr (Config::kWidens) {
+      return row_scales_;
+    } else {
+      return params_.scale_log2;
+    }
   }
 
   FLASH_DEVICE void start_scores(Scores& scores) {
@@ -449,7 +455,7 @@ class ForwardConsumer {
       for (uint32_t& word : weights.words) word = step.flags & Step::kStop;
       return false;
     }
-    const float scale = scale_log2();
+    const auto scale = scale_log2();
     SoleOption<Config>(params_.problem, block_of(step)).apply(scores);
     Tiles::prepare(scores, block_of(step), params_, shared_, at_.stage, step, warp_row_);
     constexpr bool kSpeculates = Config::kTiling.speculates && !Config::kFastLoop;
@@ -460,7 +466,7 @@ class ForwardConsumer {
 
     // Each branch has its own exponentials, so that they interleave with what follows them.
     if (drops) {
-      softmax_.exponentiate(scores, ptx::opaque(scale));  // or the branches are merged
+      softmax_.exponentiate(scores, ptx::opaque(of_row(scale, 0)));  // or the branches are merged
       apply_dropout<Config>(scores, block_of(step), params_, shared_, at_.stage);
       round(weights, scores);
       softmax_.pin_sums();
@@ -485,8 +491,13 @@ class ForwardConsumer {
   }
 
   // The first half of the epilogue, which readies the softmax for the next tile.
-  FLASH_DEVICE auto close_softmax(int serial) {
-    const auto closed = Tiles::close(softmax_, params_, shared_.work[serial], warp_row_);
+  FLASH_DEVICE auto close_softmax(int serial, auto scale) {
+    typename Tiles::Closed closed;
+    if constexpr (Config::kWidens) {
+      closed = Tiles::close(softmax_, scale);
+    } else {
+      closed = Tiles::close(softmax_, params_, shared_.work[serial], warp_row_);
+    }
     softmax_.reset();
     __syncwarp();
     return closed;
@@ -504,7 +515,7 @@ class ForwardConsumer {
   PipelineState<Config::kResidentStages> query_at_;
   int serial_ = -1;  // of the tile whose scores are at hand
   OnlineSoftmax softmax_;
-  float tile_scale_log2_;  // with a descale in it
+  RowValues<float> row_scales_;  // over an e4m3 cache
 };
 
 // ---- Rows and epilogue ----
@@ -533,8 +544,8 @@ struct WholeTiles {
   }
 
   // Stores the LSE.
-  static FLASH_DEVICE Closed close(const auto& softmax, const Params& params,
-                                   const Work& work, const int& warp_row) {
+  static FLASH_DEVICE Closed close(const auto& softmax, const Params& params, const Work& work,
+                                   const int& warp_row) {
     Closed closed;
     finish_rows<Config>(softmax, params, work, warp_row, closed.normalisers);
     return closed;

@@ -45,7 +45,7 @@ FLASH_DEVICE void start_accumulating(Fragment<kColumns>& sum, PackedFragment<kDe
 #pragma unroll
     for (int first = 0; first < kColumns; first += kWidth) {
       ptx::Wgmma<typename Right::Element, kWidth>::template add_from_registers<Right::kTransposed>(
-          reinterpret_cast<float(&)[kWidth / 2]>(sum.values[first / 2]), left.words + 4 * step,
+          reinterpret_cast<float (&)[kWidth / 2]>(sum.values[first / 2]), left.words + 4 * step,
           right.from(first).descriptor(step), step > 0 || !fresh);
     }
   }

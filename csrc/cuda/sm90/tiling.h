@@ -24,8 +24,8 @@ struct Tiling {
   bool paired = false;  // whether two consumers hold the same keys, one for dK and one for dV
   bool folds_statistics = false;   // whether the GEMMs subtract the LSE and delta
   bool stages_under_sums = false;  // whether a single pass stages dQ under dK, rather than under S
-  int lent_registers = 0;  // by each of two consumers, to a producer that copies rows itself
-  int value_slice = 0;     // with FP8 weights, the channels of one GEMM of P and V
+  int lent_registers = 0;     // by each of two consumers, to a producer that copies rows itself
+  int value_slice = 0;        // with FP8 weights, the channels of one GEMM of P and V
   int widener_registers = 0;  // of a fourth warpgroup, if there is one to widen an e4m3 cache
 
   constexpr int tile_rows() const { return (paired ? 1 : consumers) * kWarpgroupRows; }
@@ -83,7 +83,9 @@ constexpr Tiling split_tiling(int head_dim, int value_dim, bool general) {
 constexpr Tiling fp8_tiling(Pass pass, int head_dim) {
   const bool splits = pass == Pass::kSplitForward, wide = head_dim > 128;
   return {.block_columns = kSwizzleBytes,
-          .stages = wide ? 3 : splits ? 5 : 4,
+          .stages = wide     ? 3
+                    : splits ? 5
+                             : 4,
           .resident_stages = wide ? 1 : 2,
           .staged_output = !splits && !wide,
           .speculates = true,
@@ -97,7 +99,7 @@ constexpr Tiling widening_tiling(int head_dim) {
   tiling.consumers = 2;
   tiling.early_exponentials = 0;
   if (head_dim > 128) tiling.block_columns = 64;
-  tiling.widener_registers = 40;
+  tiling.widener_registers = head_dim > 128 ? 24 : 40;
   return tiling;
 }
 

@@ -26,7 +26,9 @@ template <class Config>
 struct WholeFp8Storage : Fp8Storage<Config, ForwardStorage<Config>> {
   static constexpr int kTransposingWarps = 2;  // that the producer has to spare
 
-  FLASH_DEVICE void init_barriers() { WholeFp8Storage::Fp8Storage::init_barriers(kTransposingWarps); }
+  FLASH_DEVICE void init_barriers() {
+    WholeFp8Storage::Fp8Storage::init_barriers(kTransposingWarps);
+  }
 };
 
 // The life of a transposing warp.

@@ -35,7 +35,8 @@ class Transposer {
 #pragma unroll
     for (int next = 0, last = -kAhead; last < kAll; ++next, ++last) {
       if (last >= 0) store(panels_ + nth(last).to, words[next % kAhead]);
-      if (next < kAll) ptx::load_matrices_transposed(words[next % kAhead], panels_ + nth(next).from);
+      if (next < kAll)
+        ptx::load_matrices_transposed(words[next % kAhead], panels_ + nth(next).from);
     }
   }
 

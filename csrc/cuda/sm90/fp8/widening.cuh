@@ -24,51 +24,56 @@ struct WideningConfig : Given {
 
 // ---- Keys and values ----
 
-// One warp's share of a tile: eight rows at a time, and those a panel at a time. A panel overwrites
-// only codes that have been read.
-template <int kRows, int kColumns>
+// One warp's share of a tile, in strips of eight rows by one panel, kTogether at a time. A row's
+// strips go from left to right, and so overwrite only codes that have been read.
+template <int kTogether, int kRows, int kColumns>
 FLASH_DEVICE void widen_tile(SharedTile<Half, kRows, kColumns>& tile, int member) {
   using Wide = SharedTile<Half, kRows, kColumns>;
   using Codes = SharedTile<Float8, kRows, kColumns>;
-  constexpr int kGroupBytes = 8 * kSwizzleBytes, kTogether = greater(4 / Wide::kPanels, 1);
-  constexpr int kGroups = kRows / 8 / kWideningWarps;
+  constexpr int kOwnRows = kRows / kWideningWarps, kStrips = greater(kTogether, Wide::kPanels);
+  constexpr int kRowsOfRound = kStrips / Wide::kPanels * 8;
+  static_assert(kOwnRows % kRowsOfRound == 0);
   // Eight lanes have two rows, which differ in bits 0 and 2. So neither reads nor writes conflict.
-  const unsigned row = lane() / 8 ^ lane() / 4 % 2 * 5, column = lane() % 4 * 16;
-  static_assert(kRows % (8 * kWideningWarps) == 0 && kGroups % kTogether == 0);
+  const unsigned own_row = lane() / 8 ^ lane() / 4 % 2 * 5, own_column = lane() % 4 * 16;
+  const uint32_t from = Codes::chunk_offset(own_row, own_column) + Wide::kBytes - Codes::kBytes,
+                 to = Wide::chunk_offset(own_row, own_column);
 #pragma unroll 1
-  for (int group = member * kGroups; group < (member + 1) * kGroups; group += kTogether) {
-    const uint32_t wide = tile.address() + group * kGroupBytes;
-    uint4 codes[kTogether][Wide::kPanels];
-    const auto each = [&](auto visit) {
-#pragma unroll
-      for (int i = 0; i < kTogether * Wide::kPanels; ++i) {
-        const int later = i / Wide::kPanels, panel = i % Wide::kPanels;
-        visit(codes[later][panel], wide + later * kGroupBytes, panel * Wide::kPanelColumns + column);
-      }
+  for (int row = member * kOwnRows; row < (member + 1) * kOwnRows; row += kRowsOfRound) {
+    const auto rows_of = [&](int strip) {
+      return tile.address() + (row + strip / Wide::kPanels * 8) * kSwizzleBytes;
     };
-    each([&](uint4& chunk, uint32_t rows, unsigned first) {
-      chunk = ptx::load_chunk(rows + Wide::kBytes - Codes::kBytes + Codes::chunk_offset(row, first));
-    });
-    __syncwarp();
-    each([&](uint4 chunk, uint32_t rows, unsigned first) {
-      const auto put = [&](unsigned to, uint2 low, uint2 high) {
-        ptx::store_chunk(rows + Wide::chunk_offset(row, to), {low.x, low.y, high.x, high.y});
-      };
-      put(first, widen<Half>(chunk.x), widen<Half>(chunk.y));
-      put(first + 8, widen<Half>(chunk.z), widen<Half>(chunk.w));
-    });
+#pragma unroll
+    for (int first = 0; first < kStrips; first += kTogether) {
+      uint4 codes[kTogether];
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        const int panel = (first + i) % Wide::kPanels;
+        codes[i] = ptx::load_chunk(rows_of(first + i) + panel / 2 * Codes::kPanelBytes +
+                                   (from ^ panel % 2 * kSwizzleBytes / 2));
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        const uint32_t strip = rows_of(first + i) + (first + i) % Wide::kPanels * Wide::kPanelBytes;
+        const auto put = [](uint32_t address, uint2 low, uint2 high) {
+          ptx::store_chunk(address, {low.x, low.y, high.x, high.y});
+        };
+        put(strip + to, widen<Half>(codes[i].x), widen<Half>(codes[i].y));
+        put(strip + (to ^ kChunkBytes), widen<Half>(codes[i].z), widen<Half>(codes[i].w));
+      }
+    }
   }
 }
 
 // The life of a widening warp. It passes the keys' stop on.
-template <int kStages, class Buffer>
+template <int kTogether, int kStages, class Buffer>
 FLASH_DEVICE void widen_blocks(Buffer (&buffers)[kStages], Landing<kStages>& landing,
                                Pipeline<kStages>& widened, int member) {
 #pragma unroll 1
   for (PipelineState<kStages> at;; at.advance()) {
     landing.pipeline.await_full(at);
     const bool stops = uniform(landing.last_stage) == at.stage;
-    if (!stops) widen_tile(buffers[at.stage], member);
+    if (!stops) widen_tile<kTogether>(buffers[at.stage], member);
     ptx::publish_to_async_proxy();
     arrive_as_warp(widened.full(at));
     if (stops) return;
@@ -77,36 +82,34 @@ FLASH_DEVICE void widen_blocks(Buffer (&buffers)[kStages], Landing<kStages>& lan
 
 // ---- Queries ----
 
-// A consumer warp's 16 rows.
+// One row of Q, by the quad that has its scores.
 template <class Config>
-class WarpQueries {
+class QueryRow {
   using Tile = typename SplitStorage<Config>::QueryTile;
   using Given = typename Config::GivenQuery;
 
  public:
-  FLASH_DEVICE WarpQueries(Tile& tile, int warp_row)
-      : first_(tile.address() + warp_row % kWarpgroupRows * kSwizzleBytes +
-               ptx::opaque(lane()) * kChunkBytes) {}
+  FLASH_DEVICE QueryRow(const Tile& tile, int half) {
+    const unsigned thread = ptx::opaque(threadIdx.x);
+    const unsigned row = thread / 32 % 4 * 16 + thread / 4 % 8 + 8 * half;
+    first_ = tile.address() + row * kSwizzleBytes + thread % 8 * kChunkBytes;
+  }
 
-  // The power of two that brings the largest finite element to fp16's last binade but one. All
+  // The power of two that brings the largest element to fp16's last binade but one. All that are
   // within 2^-31 of it keep every bit.
   FLASH_DEVICE float fitting_factor() const {
     if constexpr (std::is_same_v<Given, Half>) return 1.f;
-    constexpr int kLeastExponent = 64;  // as it is stored
     __nv_bfloat162 largest = {};
     each_chunk([&](uint32_t, const uint32_t (&words)[4]) {
 #pragma unroll
       for (const uint32_t& word : words) {
-        const auto pair = reinterpret_cast<const __nv_bfloat162&>(word);
-        largest = __hmax2(largest, __habs2(pair - pair + pair));  // which ignores NaN
+        largest = __hmax2(largest, __habs2(reinterpret_cast<const __nv_bfloat162&>(word)));
       }
     });
-    const int exponent = __bfloat16_as_ushort(__hmax(largest.x, largest.y)) >> 7;
-    const int of_all = greater(__reduce_max_sync(kAllLanes, exponent), kLeastExponent);
-    return __int_as_float((2 * 127 + 14 - of_all) << 23);
+    const float of_row = quad_max(fmaxf(fmaxf(largest.x, largest.y), 0x1p-60f));
+    return __int_as_float((2 * 127 + 14 - (__float_as_int(of_row) >> 23)) << 23);
   }
 
-  // The ping-pong's barrier comes between this and the warpgroup's GEMM.
   FLASH_DEVICE void to_fp16(float factor) const {
     if (std::is_same_v<Given, Half> && factor == 1.f) return;
     each_chunk([&](uint32_t address, uint32_t (&words)[4]) {
@@ -117,25 +120,26 @@ class WarpQueries {
       }
       ptx::store_chunk(address, words);
     });
-    ptx::publish_to_async_proxy();
   }
 
  private:
+  // A lane has two chunks of each panel. Their order does not matter, and so neither does the
+  // swizzle.
   template <class Visit>
   FLASH_DEVICE void each_chunk(Visit visit) const {
-    constexpr int kRounds = 16 * kSwizzleBytes / (32 * kChunkBytes);
+    const auto address = [&](unsigned first, int i) {
+      return (first_ ^ i % 2 * kSwizzleBytes / 2) + (first / 2 + i / 2) * Tile::kPanelBytes;
+    };
+    constexpr int kAll = 2 * Tile::kPanels, kTogether = lesser(kAll, 4);
 #pragma unroll 1
-    for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      const auto address = [&](int round) {
-        return first_ + panel * Tile::kPanelBytes + round * 32 * kChunkBytes;
-      };
-      uint4 chunks[kRounds];
+    for (int first = 0; first < kAll; first += kTogether) {
+      uint4 chunks[kTogether];
 #pragma unroll
-      for (int round = 0; round < kRounds; ++round) chunks[round] = ptx::load_chunk(address(round));
+      for (int i = 0; i < kTogether; ++i) chunks[i] = ptx::load_chunk(address(first, i));
 #pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        uint32_t words[4] = {chunks[round].x, chunks[round].y, chunks[round].z, chunks[round].w};
-        visit(address(round), words);
+      for (int i = 0; i < kTogether; ++i) {
+        uint32_t words[4] = {chunks[i].x, chunks[i].y, chunks[i].z, chunks[i].w};
+        visit(address(first, i), words);
       }
     }
   }
@@ -149,25 +153,30 @@ template <class Config>
 struct WidenedTiles : SplitTiles<Config> {
   using Closed = typename SplitTiles<Config>::Closed;
 
-  // Readies a warp's queries, and gives the scale of its scores, for base 2. That must be positive,
-  // so the queries take the sign of K's descale.
-  static FLASH_DEVICE float open(typename SplitStorage<Config>::QueryTile& tile,
-                                 const SplitParams& params, PlannedLeg<Config>& leg, int warp_row) {
+  // Readies a warp's queries, and gives the scales of their scores, for base 2. Those must be
+  // positive, so the queries take the sign of K's descale. The ping-pong's barrier follows.
+  static FLASH_DEVICE RowValues<float> open(typename SplitStorage<Config>::QueryTile& tile,
+                                            const SplitParams& params,
+                                            const PlannedLeg<Config>& leg) {
     constexpr float kLeastScale = 0x1p-100f;  // with which every logit is as good as 0
-    const float descale = uniform(params.k_descale.of(leg.tile.batch, leg.kv_head));
-    const WarpQueries<Config> queries(tile, warp_row);
-    const float factor = copysignf(queries.fitting_factor(), descale);
-    queries.to_fp16(factor);
-    const float exact = params.problem.scale * descale * ptx::reciprocal(factor);
-    const float scale = exact < kLeastScale ? kLeastScale : exact;
-    leg.warp_scales[warp_row / 16] = scale;  // by every lane, so that each may read it
-    return scale * kLog2e;
+    const float descale = params.k_descale.of(leg.tile.batch, leg.kv_head);
+    RowValues<float> scales;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const QueryRow<Config> query(tile, half);
+      const float factor = copysignf(query.fitting_factor(), descale);
+      query.to_fp16(factor);
+      const float scale = params.scale_log2 * descale * ptx::reciprocal(factor);
+      scales.values[half] = scale < kLeastScale ? kLeastScale : scale;
+    }
+    ptx::publish_to_async_proxy();
+    __syncwarp();
+    return scales;
   }
 
-  static FLASH_DEVICE Closed close(const OnlineSoftmax& softmax, const SplitParams&,
-                                   const PlannedLeg<Config>& leg, int warp_row) {
-    const float scale = leg.warp_scales[warp_row / 16];
-    return {{softmax.sums(0, scale), softmax.sums(1, scale)}};
+  static FLASH_DEVICE Closed close(const OnlineSoftmax& softmax, RowValues<float> scales_log2) {
+    const auto [scales] = scales_log2;
+    return {{softmax.sums(0, scales[0] * kLn2), softmax.sums(1, scales[1] * kLn2)}};
   }
 
   static FLASH_DEVICE void store(Fragment<Config::kValueDim>& out, Closed closed,
@@ -195,8 +204,10 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
   } else {
     ptx::shrink_registers<Config::kTiling.widener_registers>();
     const bool of_keys = widener < kWideningWarps;
-    widen_blocks(of_keys ? shared.k : shared.v, shared.landings[!of_keys],
-                 of_keys ? shared.key_pipeline : shared.value_pipeline, widener % kWideningWarps);
+    constexpr int kTogether = Config::kTiling.widener_registers >= 40 ? 4 : 2;
+    widen_blocks<kTogether>(of_keys ? shared.k : shared.v, shared.landings[!of_keys],
+                            of_keys ? shared.key_pipeline : shared.value_pipeline,
+                            widener % kWideningWarps);
   }
 }
 

@@ -85,7 +85,8 @@ FLASH_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int fi
       if (is_aligned) {
         ptx::copy_16_or_zero(destination(row, panel), from, left > 0);
       } else {
-        copy_unaligned_chunk<sizeof(Element)>(destination(row, panel), from, left, source.alignment);
+        copy_unaligned_chunk<sizeof(Element)>(destination(row, panel), from, left,
+                                              source.alignment);
       }
     }
   }

@@ -32,7 +32,6 @@ struct PlannedLeg : Leg {
   Interval boxed;       // blocks that can come by TMA
   Interval fast;        // blocks that the fast loop takes
   TileBlocks<0, Config::kColumns, Config::kSegments, Config::kCells> classifier;
-  Optional<Config::kWidens, float[Config::kConsumerWarps]> warp_scales;
 };
 
 // Between a copier and the warps that widen what it brings. See fp8/widening.cuh.

@@ -39,8 +39,7 @@ struct SplitTiles {
     mask_scores<Config>(scores, block, problem, step);
   }
 
-  static FLASH_DEVICE Closed close(const auto& softmax, const Params& params, const Leg&,
-                                   int) {
+  static FLASH_DEVICE Closed close(const auto& softmax, const Params& params, const Leg&, int) {
     const float scale = remaining_scale<Config>(params.problem);
     return {{softmax.sums(0, scale), softmax.sums(1, scale)}};
   }
