@@ -2,6 +2,7 @@
 // them beside the data. Consumers just follow, so they hold no scheduling state in registers.
 #pragma once
 
+#include "core/alibi.h"
 #include "cuda/common/step.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/shared_tile.cuh"
@@ -93,7 +94,7 @@ class StepWalker {
     const Interval blocks = own_blocks(classifier.range());
     is_blind_ = Config::kCells && Config::kKeysResident && classifier.range().empty();
     const Sight warp_sight = Config::kTiling.skips_idle_warps ? sight_of_lanes_warp(tile) : Sight{};
-    const Interval fast = Config::kFastLoop ? fast_blocks(tile, blocks, classifier) : Interval{};
+    Interval fast = Config::kFastLoop ? fast_blocks(tile, blocks, classifier) : Interval{};
     const int heads = Config::kKeysResident ? schedule_.heads_per_unit : 1;
 
     // Downwards, so that causal tiles over keys stream the same queries together.
@@ -101,6 +102,10 @@ class StepWalker {
     if (Config::kKeysResident && schedule_.window_blocks) {
       block = greater(block - block % schedule_.window_blocks, blocks.begin);
     }
+    // ALiBi's scores peak on the diagonal. On the way there, every block would move the pivots.
+    constexpr bool kStartsOnDiagonal = Config::kSoleAlibi && !Config::kBackward;
+    if constexpr (kStartsOnDiagonal) block = diagonal_end(tile, blocks);
+    const int last_after_wrap = block;
     const int first_head = run_of(work()) * heads, notice = lesser(kNotice, blocks.size());
     bool is_first = true;
     int gap = 0;  // of blocks that a Mask hides, below the one at hand
@@ -108,6 +113,9 @@ class StepWalker {
     for (int left = blocks.size(); left > 0; left -= ways() + gap) {
       block =
           (block == blocks.begin ? blocks.end : block) - (left < blocks.size() ? ways() + gap : 1);
+      if (kStartsOnDiagonal && block >= last_after_wrap) {
+        fast.begin = greater(fast.begin, last_after_wrap + 1);
+      }
       const bool had_notice = left < notice;
       if constexpr (Config::kCells) {
         gap =
@@ -167,6 +175,14 @@ class StepWalker {
     if (seen.empty()) return {0, 1};
     const int end = seen.end - (work().unit - run_of(work()) * ways());
     return end > seen.begin ? Interval{seen.begin, end} : Interval{seen.end, seen.end + 1};
+  }
+
+  // Of the blocks up to the one in which the tile's last row meets ALiBi's diagonal.
+  FLASH_DEVICE int diagonal_end(const Tile& tile, Interval blocks) const {
+    const int64_t column =
+        tile.row + Config::kRows - alibi_origin(problem_, tile.row_length, tile.column_length);
+    return clamp(ceil_div(int(clamp<int64_t>(column, 0, kMaxRows)), Config::kColumns),
+                 blocks.begin + 1, blocks.end);
   }
 
   // The full blocks, apart from the last to be visited. A tile that leaves a whole consumer idle
