@@ -1,5 +1,5 @@
 # Builds flash_attn._C_cuda and flash_attn._C_hip. build_tools/cmake.py gives every setting.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.25.2)
 project(flash_attn LANGUAGES CXX)
 
 set(FLASH_CUDA_ARCHS "" CACHE STRING "NVIDIA targets, such as sm_80;sm_90a;compute_80")
