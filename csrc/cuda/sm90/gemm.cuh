@@ -31,17 +31,44 @@ FLASH_DEVICE void start_gemm(Fragment<kColumns>& result, Left left, Right right)
 }
 
 // Starts sum = (fresh ? 0 : sum) + left * right', as one wgmma group. `left` has the type of
-// `right`.
-template <int kDepth, int kColumns, class Right>
+// `right`. No one wgmma is wider than kWidest.
+template <int kWidest = 256, int kDepth, int kColumns, class Right>
 FLASH_DEVICE void start_accumulating(Fragment<kColumns>& sum, PackedFragment<kDepth>& left,
                                      Right right, bool fresh) {
+  constexpr int kWidth = lesser(kColumns, kWidest);
+  static_assert(kColumns % kWidth == 0);
   ptx::pin(sum.values);
   ptx::pin(left.words);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kDepth / 16; ++step) {
-    ptx::Wgmma<typename Right::Element, kColumns>::template add_from_registers<Right::kTransposed>(
-        sum.values, left.words + 4 * step, right.descriptor(step), step > 0 || !fresh);
+#pragma unroll
+    for (int first = 0; first < kColumns; first += kWidth) {
+      ptx::Wgmma<typename Right::Element, kWidth>::template add_from_registers<Right::kTransposed>(
+          reinterpret_cast<float(&)[kWidth / 2]>(sum.values[first / 2]), left.words + 4 * step,
+          right.from(first).descriptor(step), step > 0 || !fresh);
+    }
+  }
+  ptx::wgmma_commit();
+}
+
+// The same in FP8, with `left` in registers or in shared memory.
+template <int kDepth, int kColumns, class Left, class Right>
+FLASH_DEVICE void start_fp8_gemm(Fragment<kColumns>& sum, const Left& left, Right right,
+                                 bool fresh) {
+  static_assert(!Right::kTransposed);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kDepth / 32; ++step) {
+    const auto add = [&](auto operand) {
+      ptx::Wgmma<Float8, kColumns>::add(sum.values, operand, right.descriptor(step),
+                                        step > 0 || !fresh);
+    };
+    if constexpr (std::is_same_v<Left, PackedFragment<kDepth, Float8>>) {
+      add(left.words + 4 * step);
+    } else {
+      add(left.descriptor(step));
+    }
   }
   ptx::wgmma_commit();
 }
