@@ -17,6 +17,8 @@ PASSES = {
     "dqkv": "kAllGradients",
     "dkv": "kKeyValueGradients",
     "dq": "kQueryGradient",
+    "dk": "kKeyGradient",
+    "dv": "kValueGradient",
 }
 
 

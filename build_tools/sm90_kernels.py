@@ -13,7 +13,7 @@ _EVERY_PASS = ("forward", "split", "dqkv", *_TWO_PASSES)
 
 # For each (head size, value size), the passes of its plain and of its general kernels. A call runs
 # on the first entry that holds it and has the pass. Above 128, dQ does not fit in registers beside
-# dK and dV, so there is no single pass.
+# dK and dV, so there is no single pass. Above 256, no two gradients do.
 _SIZES = {
     (32, 32): (("forward", "dqkv", *_TWO_PASSES), ()),
     (64, 64): (_EVERY_PASS, _EVERY_PASS),
@@ -24,6 +24,7 @@ _SIZES = {
     (192, 128): (("forward", "split", *_TWO_PASSES), ("forward", *_TWO_PASSES)),
     (192, 192): (("forward", *_TWO_PASSES), ("forward",)),
     (256, 256): (("forward", "split", *_TWO_PASSES), ("forward", "split", *_TWO_PASSES)),
+    (512, 512): (("dq", "dk", "dv"), ()),
 }
 
 # A call with just one of these gets the plain kernel's tiles and loops, at the usual sizes.

@@ -11,12 +11,14 @@ enum class Pass {
   kAllGradients,       // dK and dV, and dQ by atomic addition
   kKeyValueGradients,  // dK and dV
   kQueryGradient,
+  kKeyGradient,  // these two stand for kKeyValueGradients in the widest heads
+  kValueGradient,
 };
 
 constexpr bool is_backward(Pass pass) { return pass >= Pass::kAllGradients; }
 
 constexpr bool keeps_keys_resident(Pass pass) {
-  return pass == Pass::kAllGradients || pass == Pass::kKeyValueGradients;
+  return is_backward(pass) && pass != Pass::kQueryGradient;
 }
 
 }  // namespace flash

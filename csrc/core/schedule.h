@@ -60,7 +60,7 @@ struct Schedule {
   int tile_rows, block_columns;
   Interval batches, units;
   int heads_per_unit;
-  int ways = 1;  // in a pass over keys, so many units in a row take the same heads' blocks in turn
+  int ways = 1;  // in a backward pass, so many units in a row take the same heads' blocks in turn
   int units_per_stream;  // that stream the same tensors
 
   // A chunk is a run of tiles that start together for each unit, and so share what they stream.

@@ -53,13 +53,13 @@ struct QuerySums {
 // Where a pass leaves the gradient of a resident tensor.
 struct GradientOutput {
   HeadTensor rounded;
-  // Contiguous fp32 (batch, row, unit, channel), used when several units share a KV head.
+  // Contiguous fp32 (batch, row, unit, channel), used when several units share a head.
   float* partial_sums;
 };
 
 // All that a backward pass may write. What is null is left out.
 struct PassOutputs {
-  GradientOutput resident[2];  // dK and dV, or dQ
+  GradientOutput resident[2];  // dK and dV, or dQ and nothing
   QuerySums query_sums;
 };
 

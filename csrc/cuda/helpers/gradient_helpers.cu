@@ -112,28 +112,27 @@ __global__ void __launch_bounds__(kThreads) round_query_sums(const __grid_consta
   }
 }
 
-struct KeyJob {
-  BackwardArgs args;
-  const float *key_sums, *value_sums;
-  int parts;
+struct PartsJob {
+  Problem problem;
+  int rows, heads, parts;
+  struct {
+    GradientOutput output;
+    int channels;
+  } gradients[2];  // by blockIdx.y
 };
 
-// blockIdx.y is 0 for dK and 1 for dV.
 template <class Element>
-__global__ void __launch_bounds__(kThreads) add_partial_sums(const __grid_constant__ KeyJob job) {
-  const BackwardArgs& args = job.args;
-  const Problem& problem = args.problem;
-  const HeadRow at(problem, problem.keys.rows, problem.kv_heads);
+__global__ void __launch_bounds__(kThreads) add_partial_sums(const __grid_constant__ PartsJob job) {
+  const HeadRow at(job.problem, job.rows, job.heads);
   ptx::follow_previous_kernel();
   if (!at.exists) return;
 
-  const bool keys = blockIdx.y == 0;
-  const int channels = keys ? problem.head_dim : problem.value_dim;
-  const float* sums = (keys ? job.key_sums : job.value_sums) + at.index * job.parts * channels;
+  const auto [output, channels] = job.gradients[blockIdx.y];
+  const float* sums = output.partial_sums + at.index * job.parts * channels;
   for (int channel = at.first_channel; channel < channels; channel += 64) {
     Chunk chunk;
     for (int part = 0; part < job.parts; ++part) chunk.add(sums + part * channels + channel, 1.f);
-    at.chunk<Element>(keys ? args.dk : args.dv, channel) = chunk.rounded<Element>();
+    at.chunk<Element>(output.rounded, channel) = chunk.rounded<Element>();
   }
 }
 
@@ -155,13 +154,17 @@ void finish_query_gradient(const BackwardArgs& args, QuerySums sums, Queue queue
          queue);
 }
 
-void finish_key_value_gradients(const BackwardArgs& args, const float* key_sums,
-                                const float* value_sums, int parts, Queue queue) {
-  const Problem& problem = args.problem;
-  const auto kernel =
-      with_element(problem.types.kv, [](auto x) { return add_partial_sums<decltype(x)>; });
-  launch(kernel, shape_for(problem, problem.keys.rows, problem.kv_heads, 2),
-         KeyJob{args, key_sums, value_sums, parts}, queue);
+void finish_parts(const Problem& problem, bool keys_resident, const PassOutputs& outputs, int parts,
+                  Queue queue) {
+  PartsJob job{problem, (keys_resident ? problem.keys : problem.queries).rows,
+               keys_resident ? problem.kv_heads : problem.heads, parts};
+  unsigned count = 0;
+  const auto& [score, value] = outputs.resident;
+  if (score.partial_sums) job.gradients[count++] = {score, problem.head_dim};
+  if (value.partial_sums) job.gradients[count++] = {value, problem.value_dim};
+  const auto kernel = with_element(keys_resident ? problem.types.kv : problem.types.q,
+                                   [](auto x) { return add_partial_sums<decltype(x)>; });
+  launch(kernel, shape_for(problem, job.rows, job.heads, count), job, queue);
 }
 
 }  // namespace flash::cuda

@@ -12,8 +12,8 @@ void begin_backward(const BackwardArgs& args, QuerySums sums, Queue queue);
 // Scales and rounds the sums into dQ.
 void finish_query_gradient(const BackwardArgs& args, QuerySums sums, Queue queue);
 
-// Adds up each KV head's `parts` partial sums (see GradientOutput) into dK and dV.
-void finish_key_value_gradients(const BackwardArgs& args, const float* key_sums,
-                                const float* value_sums, int parts, Queue queue);
+// Adds up each head's `parts` partial sums, of those resident gradients that have any.
+void finish_parts(const Problem& problem, bool keys_resident, const PassOutputs& outputs, int parts,
+                  Queue queue);
 
 }  // namespace flash::cuda

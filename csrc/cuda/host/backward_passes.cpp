@@ -25,33 +25,47 @@ class BackwardPasses {
 
   void over_queries(const Kernel& kernel) const {
     if (problem_.queries.rows == 0) return;
-    if (call_.queue && !launcher_.computes_delta) begin_backward(args_, {}, *call_.queue);
-    launcher_.launch(kernel, args_, {.resident = {{args_.dq}}}, {.share = share_}, call_);
+    if (call_.queue && !launcher_.computes_delta(kernel)) begin_backward(args_, {}, *call_.queue);
+    in_parts(kernel, {.resident = {{args_.dq}}});
   }
 
   // Without `sums`, it leaves dQ out.
   void over_keys(const Kernel& kernel, QuerySums sums = {}) const {
     if (problem_.keys.rows == 0) return;
-    // Partial sums would be added up over the short sequences' gradients too.
-    Part part = share_.is_remainder() ? Part{.heads_per_unit = problem_.group()}
-                                      : divide_key_tiles(problem_, kernel, call_.machine(kernel),
-                                                         launcher_.interleaves);
-    part.share = share_;
-    const int parts = problem_.group() / part.heads_per_unit * part.ways;
-    PassOutputs outputs{.resident = {{args_.dk}, {args_.dv}}, .query_sums = sums};
-    auto& [dk, dv] = outputs.resident;
-    if (parts > 1) {
-      const int64_t rows = problem_.stored_batch() * problem_.keys.rows * problem_.kv_heads * parts;
-      dk.partial_sums = call_.workspace.take<float>(rows * problem_.head_dim);
-      dv.partial_sums = call_.workspace.take<float>(rows * problem_.value_dim);
-    }
-    launcher_.launch(kernel, args_, outputs, part, call_);
-    if (call_.queue && parts > 1) {
-      finish_key_value_gradients(args_, dk.partial_sums, dv.partial_sums, parts, *call_.queue);
-    }
+    in_parts(kernel, {.resident = {{args_.dk}, {args_.dv}}, .query_sums = sums});
   }
 
  private:
+  void in_parts(const Kernel& kernel, PassOutputs outputs) const {
+    const bool keys_resident = keeps_keys_resident(kernel.pass);
+    const int group = keys_resident ? problem_.group() : 1;
+    // Partial sums would be added up over the short sequences' gradients too.
+    Part part = share_.is_remainder() ? Part{.heads_per_unit = group}
+                                      : divide_tiles(problem_, kernel, call_.machine(kernel),
+                                                     launcher_.interleaves(kernel));
+    part.share = share_;
+    const int parts = group / part.heads_per_unit * part.ways;
+
+    // The next pass may use the same scratch.
+    Workspace scratch = call_.workspace.borrow();
+    if (parts > 1) {
+      const int64_t rows = problem_.stored_batch() * (problem_.heads / group) * parts *
+                           (keys_resident ? problem_.keys : problem_.queries).rows;
+      auto& [score, value] = outputs.resident;
+      if (kernel.pass != Pass::kValueGradient) {
+        score.partial_sums = scratch.take<float>(rows * problem_.head_dim);
+      }
+      if (keys_resident && kernel.pass != Pass::kKeyGradient) {
+        value.partial_sums = scratch.take<float>(rows * problem_.value_dim);
+      }
+    }
+    launcher_.launch(kernel, args_, outputs, part, {call_.device, scratch, call_.queue});
+    if (call_.queue && parts > 1) {
+      finish_parts(problem_, keys_resident, outputs, parts, *call_.queue);
+    }
+    call_.workspace.make_room_for(scratch);
+  }
+
   const BackwardLauncher& launcher_;
   const BackwardArgs& args_;
   const Problem& problem_;

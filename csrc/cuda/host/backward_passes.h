@@ -13,8 +13,8 @@ struct BackwardLauncher {
   void (*launch)(const Kernel&, const BackwardArgs&, const PassOutputs&, Part, const Call&);
   // The layout and the panels' width of the sums that this kernel adds dQ into.
   QuerySums (*sums_for)(const Kernel&);
-  bool computes_delta;  // in its pass over queries
-  bool interleaves;     // whether its passes over keys take `Schedule::ways`
+  bool (*computes_delta)(const Kernel&);  // in this pass over queries
+  bool (*interleaves)(const Kernel&);     // whether it takes `Schedule::ways`
 };
 
 // All but a bias's gradient. Returns `BackwardArgs::residues`.

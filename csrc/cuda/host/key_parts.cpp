@@ -8,6 +8,17 @@
 namespace flash::cuda {
 namespace {
 
+// The query heads that add to one gradient.
+int group_of(const Problem& problem, const Kernel& kernel) {
+  return keeps_keys_resident(kernel.pass) ? problem.group() : 1;
+}
+
+// Of one head.
+int64_t count_tiles(const Problem& problem, const Kernel& kernel) {
+  const Side& rows = keeps_keys_resident(kernel.pass) ? problem.keys : problem.queries;
+  return tile_bound(problem, rows, kernel.tile_rows);
+}
+
 // In steps, for one query head.
 struct TileLengths {
   int shortest, longest;
@@ -16,7 +27,8 @@ struct TileLengths {
 
 // Under a band they change evenly, so three tiles tell.
 TileLengths lengths_of_tiles(const Problem& problem, const Kernel& kernel) {
-  const Band band = make_band(problem, problem.queries.rows, problem.keys.rows).transposed();
+  Band band = make_band(problem, problem.queries.rows, problem.keys.rows);
+  if (keeps_keys_resident(kernel.pass)) band = band.transposed();
   const auto steps = [&](int row) {
     const Interval seen = Sight::of(band, row, kernel.tile_rows).of_any;
     return greater(blocks_of(seen, kernel.block_columns).size(), 1);
@@ -32,39 +44,53 @@ double time_of(const Problem& problem, const Kernel& kernel, Machine machine, Ti
   constexpr double kTileSteps = 1.5;      // to begin and end one
   constexpr double kIdleShare = 0.27;     // of the tiles' spread in length, at the end of the pass
   constexpr double kColumnsPerSum = 220;  // whose GEMMs take as long as a tile's partial sums
-  const double waves = double(tile_bound(problem, problem.keys, kernel.tile_rows)) * problem.heads /
-                       part.heads_per_unit * part.ways / machine.resident_blocks;
+  const double waves = double(count_tiles(problem, kernel)) * problem.heads / part.heads_per_unit *
+                       part.ways / machine.resident_blocks;
   const double share = double(part.heads_per_unit) / part.ways;
   const double even = waves * (lengths.mean * share + kTileSteps) +
                       kIdleShare * (lengths.longest - lengths.shortest) * share;
   const double in_waves = std::ceil(waves) * (lengths.shortest * share + kTileSteps);
   const double longest = ceil_div(lengths.longest, part.ways) * part.heads_per_unit + kTileSteps;
-  const bool is_whole = part.heads_per_unit == problem.group() && part.ways == 1;
+  const bool is_whole = part.heads_per_unit == group_of(problem, kernel) && part.ways == 1;
   const double summing = is_whole ? 0 : kTileSteps + waves * kColumnsPerSum / kernel.block_columns;
   return greater(greater(even, in_waves), longest) + summing;
 }
 
+// The widest heads read over twice as fast as DRAM delivers, so tiles must find in L2 what their
+// neighbours have just read. Tiles of unequal length drift apart, and the further the more heads
+// they walk. In a model of L2, two heads keep them close enough.
+int most_heads_per_unit(const Problem& problem, const Kernel& kernel) {
+  constexpr int kFewestQueries = 1024;  // from which partial sums cost less than the misses
+  const bool is_wide = kernel.pass == Pass::kKeyGradient || kernel.pass == Pass::kValueGradient;
+  const bool is_causal = (problem.upper < kMaxRows) != (problem.lower > -kMaxRows);
+  const int queries = problem.queries.rows / (problem.packed() ? greater(problem.batch, 1) : 1);
+  if (!is_wide || !is_causal || queries < kFewestQueries) return group_of(problem, kernel);
+  return std::gcd(problem.group(), 2);
+}
+
 }  // namespace
 
-Part divide_key_tiles(const Problem& problem, const Kernel& kernel, Machine machine,
-                      bool may_interleave) {
-  const int group = problem.group();
+Part divide_tiles(const Problem& problem, const Kernel& kernel, Machine machine,
+                  bool may_interleave) {
+  const int group = group_of(problem, kernel), most_heads = most_heads_per_unit(problem, kernel);
   const bool is_band = !problem.keys.segment_ids && !problem.mask.cells && !problem.attention_chunk;
   if (!may_interleave || is_ragged(problem) || !is_band) {
-    return {.heads_per_unit = heads_summed_on_chip(problem, kernel.tile_rows, machine)};
+    const int heads = heads_summed_on_chip(problem, kernel.tile_rows, machine);
+    return {.heads_per_unit = lesser(heads, most_heads)};
   }
-  // This bounds the partial sums by the size of the GPU.
+  // Unless `most_heads` needs more, this bounds the partial sums by the size of the GPU.
   constexpr int kMostWaves = 12, kMostParts = 64;
-  const int64_t tiles = tile_bound(problem, problem.keys, kernel.tile_rows) * problem.kv_heads;
+  const int64_t tiles = count_tiles(problem, kernel) * (problem.heads / group);
   const int most_parts = lesser<int64_t>(kMostWaves * machine.resident_blocks / tiles, kMostParts);
   const TileLengths lengths = lengths_of_tiles(problem, kernel);
 
-  Part best{.heads_per_unit = group};
+  Part best{.heads_per_unit = most_heads};
   double least = time_of(problem, kernel, machine, lengths, best);
   for (int parts = 2; parts <= most_parts; ++parts) {
     // Heads divide a tile exactly, so they go first.
     const int runs = std::gcd(group, parts);
     const Part part{.heads_per_unit = group / runs, .ways = parts / runs};
+    if (part.heads_per_unit > most_heads) continue;
     if (part.ways > (has_window(problem) ? 1 : lengths.longest)) continue;
     const double time = time_of(problem, kernel, machine, lengths, part);
     if (time < least) best = part, least = time;

@@ -1,4 +1,4 @@
-// Divides the tiles of a pass over keys among thread blocks, so that it balances for any group size
+// Divides the tiles of a backward pass among thread blocks, so that it balances for any group size
 // and head count.
 #pragma once
 
@@ -7,7 +7,7 @@
 namespace flash::cuda {
 
 // `may_interleave` says whether the kernel takes `Part::ways`.
-Part divide_key_tiles(const Problem& problem, const Kernel& kernel, Machine machine,
-                      bool may_interleave);
+Part divide_tiles(const Problem& problem, const Kernel& kernel, Machine machine,
+                  bool may_interleave);
 
 }  // namespace flash::cuda

@@ -231,6 +231,14 @@ Route route(const Family& family, const BackwardArgs& args) {
       return route;
     }
   }
+  if (!single && !over_keys) {  // the widest heads take a pass for each gradient
+    for (const Pass pass : {Pass::kQueryGradient, Pass::kKeyGradient, Pass::kValueGradient}) {
+      const Kernel* kernel = find(family, pass, problem, needed);
+      if (!kernel) throw no_kernel(family.name, problem, needed);
+      route.add(*kernel);
+    }
+    return route;
+  }
   // A family without a kernel for dK and dV alone lets its single pass leave dQ out.
   for (const Kernel* kernel :
        {find(family, Pass::kQueryGradient, problem, needed), over_keys ? over_keys : single}) {

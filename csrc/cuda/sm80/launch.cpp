@@ -25,6 +25,8 @@ QuerySums sums_for(const Kernel&) {
   return {.layout = QuerySums::Layout::kOctets, .panel_channels = kQueryPanelChannels};
 }
 
+bool never(const Kernel&) { return false; }
+
 }  // namespace
 
 void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
@@ -36,7 +38,7 @@ void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share,
   call.launch(kernel, ForwardParams{pass, args.out, args.lse, args.cache, page_size}, kOrder);
 }
 
-const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, /*computes_delta=*/false,
-                                         /*interleaves=*/false};
+const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, /*computes_delta=*/never,
+                                         /*interleaves=*/never};
 
 }  // namespace flash::sm80

@@ -18,6 +18,8 @@ struct KernelConfig : RowConfig<Row> {
   // A softcap comes between the GEMM and the LSE.
   static constexpr bool kFoldsDelta = kTiling.folds_statistics,
                         kFoldsLse = kFoldsDelta && !RowConfig<Row>::kSoleSoftcap;
+  // Whether several thread blocks may share a tile; see Schedule::ways.
+  static constexpr bool kTakesParts = RowConfig<Row>::kKeysResident || kTiling.quartered;
   static constexpr int kConsumers = kTiling.consumers, kConsumerWarps = 4 * kConsumers;
 
   template <class Storage, class Params>

@@ -30,6 +30,19 @@ FLASH_DEVICE void start_gemm(Fragment<kColumns>& result, Left left, Right right)
   ptx::wgmma_commit();
 }
 
+// Starts result += left * right', as one wgmma group. The last one on `result` need not have ended.
+template <int kDepth, int kColumns, class Left, class Right>
+FLASH_DEVICE void continue_gemm(Fragment<kColumns>& result, Left left, Right right) {
+  using Wgmma = ptx::Wgmma<typename Left::Element, kColumns>;
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    Wgmma::template add<Left::kTransposed, Right::kTransposed>(result.values, left.descriptor(step),
+                                                               right.descriptor(step));
+  }
+  ptx::wgmma_commit();
+}
+
 // Starts sum = (fresh ? 0 : sum) + left * right', as one wgmma group. `left` has the type of
 // `right`.
 template <int kDepth, int kColumns, class Right>

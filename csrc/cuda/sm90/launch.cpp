@@ -56,6 +56,8 @@ void describe_inputs(const Kernel& kernel, Operands query_side, Operands key_sid
   if (params.bias_by_tma) params.bias = bias_map(problem, queries);
 }
 
+bool computes_delta(const Kernel& kernel) { return !tiling_of(kernel).quartered; }
+
 void launch_backward(const Kernel& kernel, const BackwardArgs& args, const PassOutputs& outputs,
                      Part part, const Call& call) {
   const Problem problem = as_tiles_see_it(args.problem);
@@ -80,7 +82,7 @@ void launch_backward(const Kernel& kernel, const BackwardArgs& args, const PassO
   describe_output(0, schedule.rows_of(problem), problem.head_dim);
   if (schedule.keys_resident) {
     describe_output(1, problem.keys, problem.value_dim);
-  } else {
+  } else if (computes_delta(kernel)) {
     params.out = head_map(args.out, problem.types.out, problem.queries.rows, problem.value_dim,
                           kernel.tile_rows);
   }
@@ -90,6 +92,10 @@ void launch_backward(const Kernel& kernel, const BackwardArgs& args, const PassO
 QuerySums sums_for(const Kernel& kernel) {
   return {.layout = QuerySums::Layout::kRows,
           .panel_channels = tiling_of(kernel).dq_piece_channels(kernel.head_dim)};
+}
+
+bool interleaves(const Kernel& kernel) {
+  return keeps_keys_resident(kernel.pass) || tiling_of(kernel).quartered;
 }
 
 }  // namespace
@@ -107,7 +113,6 @@ void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share,
   call.launch(kernel, params, order_of(kernel));
 }
 
-const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, /*computes_delta=*/true,
-                                         /*interleaves=*/true};
+const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, computes_delta, interleaves};
 
 }  // namespace flash::sm90

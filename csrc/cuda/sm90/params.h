@@ -39,7 +39,7 @@ struct GradientMap {
 
 struct BackwardParams : PassParams {
   const float *lse, *residues;
-  // A pass over queries reads `out` and `dlse` and writes `delta`. The others read `delta`.
+  // A pass that computes `delta` reads `out` and `dlse`. The others read `delta`.
   HeadMap out;
   const float* dlse;
   float* delta;

@@ -59,6 +59,11 @@ class TileScheduler {
   int ticket_;
 };
 
+FLASH_DEVICE HeadRows streamed_rows(const Tile& tile, int head, Step step) {
+  return {tile.batch, head, tile.column_start + tile.column_length,
+          tile.column_length - step.column};
+}
+
 // Walks the steps of one tile after another. All lanes of the loader run it together.
 template <class Config>
 class StepWalker {
@@ -139,19 +144,17 @@ class StepWalker {
 
   FLASH_DEVICE HeadRows resident_rows() const {
     HeadRows rows =
-        sm90::resident_rows(work().tile, Config::kKeysResident ? kv_head_ : work().unit);
+        sm90::resident_rows(work().tile, Config::kKeysResident ? kv_head_ : run_of(work()));
     if (Config::kCells && is_blind_) rows.count = 0;
     return rows;
   }
 
   FLASH_DEVICE HeadRows streamed_rows(Step step) const {
-    const Tile& tile = work().tile;
-    return {tile.batch, Config::kKeysResident ? step.head : kv_head_,
-            tile.column_start + tile.column_length, tile.column_length - step.column};
+    return sm90::streamed_rows(work().tile, Config::kKeysResident ? step.head : kv_head_, step);
   }
 
  private:
-  FLASH_DEVICE int ways() const { return Config::kKeysResident ? schedule_.ways : 1; }
+  FLASH_DEVICE int ways() const { return Config::kTakesParts ? schedule_.ways : 1; }
 
   // Of heads.
   FLASH_DEVICE int run_of(const Work& work) const {

@@ -22,6 +22,9 @@ struct Tiling {
   bool speculates = false;        // whether the softmax bets on its pivots; see OnlineSoftmax
   int early_exponentials = 0;     // of a lane, that a fast step has registers to take under PV
   bool paired = false;  // whether two consumers hold the same keys, one for dK and one for dV
+  // Whether a backward pass moves its tensors in quarters, and paired consumers halve one gradient.
+  // `value_stages` then counts the buffers of the tensor that is not summed.
+  bool quartered = false;
   bool folds_statistics = false;   // whether the GEMMs subtract the LSE and delta
   bool stages_under_sums = false;  // whether a single pass stages dQ under dK, rather than under S
   int lent_registers = 0;  // by each of two consumers, to a producer that copies rows itself
@@ -75,6 +78,13 @@ constexpr Tiling split_tiling(int head_dim, int value_dim, bool general) {
 }
 
 constexpr Tiling backward_tiling(Pass pass, int head_dim, int value_dim, bool general) {
+  if (head_dim > 256) {
+    return {.block_columns = 64,
+            .stages = 3,
+            .value_stages = pass == Pass::kValueGradient ? 6 : 3,
+            .paired = true,
+            .quartered = true};
+  }
   const bool roomy = head_dim <= 64;
   if (pass == Pass::kAllGradients) {
     if (general) {

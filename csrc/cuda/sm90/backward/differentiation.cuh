@@ -10,6 +10,25 @@ struct RowStatistics {
   RowValues<float> offset, delta, row_lse, residue;
 
   FLASH_DEVICE const RowValues<float>& lse() const { return row_lse; }
+
+  // For a pass that finds delta ready.
+  FLASH_DEVICE void load(const BackwardParams& params, const Tile& tile, int head, int warp_row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile.row + warp_row + lane_row() + 8 * half;
+      const bool exists = row < tile.row_length;
+      const int64_t index = params.problem.statistic_index(tile.batch, head, tile.row_start + row);
+      row_lse.values[half] = exists ? params.lse[index] : 0.f;
+      residue.values[half] = exists ? params.residues[index] : 0.f;
+      delta.values[half] = exists ? params.delta[index] : 0.f;
+      offset.values[half] = exponent_offset(row_lse.values[half]);
+    }
+  }
+
+  // Of the warp's LSEs.
+  FLASH_DEVICE bool any_extreme() const {
+    return __any_sync(kAllLanes, is_extreme(row_lse.values[0]) || is_extreme(row_lse.values[1]));
+  }
 };
 
 template <class Config>

@@ -7,24 +7,26 @@
 
 namespace flash::sm90 {
 
-// By TMA if `staging`, an array of panels or Absent, has room from kFirstPanel on.
+// By TMA if `staging`, an array of panels or Absent, has room from kFirstPanel on. Only a
+// `sum` that is not staged may have a `first_channel`.
 template <class Config, int kFirstPanel, int kChannels, class Staging>
 FLASH_DEVICE void store_resident_gradient(Fragment<kChannels>& sum, float factor,
                                           const GradientMap& to, int channels,
                                           const BackwardParams& params, const Work& work,
-                                          int warp_row, Staging& staging) {
+                                          int warp_row, Staging& staging, int first_channel = 0) {
   using Element = typename Config::Operand;
   if (work.tile.poisoned) factor = CUDART_NAN_F;
   sum.each([&](float& value, Slot) { value *= factor; });
-  float* const partial_sums = Config::kKeysResident ? to.partial_sums : nullptr;
+  float* const partial_sums = Config::kTakesParts ? to.partial_sums : nullptr;
   if constexpr (kFirstPanel + WarpTile<Element, kChannels>::kPanels <= std::extent_v<Staging>) {
     if (!partial_sums) {
       return send_rows(sum, reinterpret_cast<WarpTile<Element, kChannels>&>(staging[kFirstPanel]),
                        to.rounded, stored_rows(work.tile, work.unit, warp_row));
     }
   }
-  store_gradient<Element>(sum, {to.rounded.tensor, partial_sums}, params.problem, params.schedule,
-                          work, warp_row, 0, channels);
+  store_gradient<Element, Config::kKeysResident>(sum, {to.rounded.tensor, partial_sums},
+                                                 params.problem, params.schedule, work, warp_row,
+                                                 first_channel, channels);
 }
 
 // dQ, or dK and dV.

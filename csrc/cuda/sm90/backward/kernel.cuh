@@ -17,6 +17,8 @@
 //   separate_mainloop  dQ alone, or dK and dV
 //   fused_mainloop     all three gradients in a single pass
 //   paired_mainloop    dK and dV of large heads
+//   quarters           storage, loads and GEMMs for heads above 256
+//   wide_mainloop      dQ, dK or dV of those
 //   epilogue           storing the resident gradients
 #pragma once
 
@@ -24,10 +26,11 @@
 #include "cuda/sm90/backward/paired_mainloop.cuh"
 #include "cuda/sm90/backward/producer.cuh"
 #include "cuda/sm90/backward/separate_mainloop.cuh"
+#include "cuda/sm90/backward/wide_mainloop.cuh"
 
 namespace flash::sm90 {
 
-// The producer's other three warps. The first are the consumers' dQ writers.
+// The producer's other three warps. The first are the consumers' dQ writers, or copiers.
 template <class Config>
 FLASH_DEVICE void help_loader(const BackwardParams& params, BackwardStorage<Config>& shared,
                               int helper) {
@@ -37,6 +40,15 @@ FLASH_DEVICE void help_loader(const BackwardParams& params, BackwardStorage<Conf
     }
   } else if constexpr (Computes<Config>::kStreamedGradient) {
     write_query_gradients<Config>(params, shared, helper);
+  } else if constexpr (Config::kTiling.quartered) {
+    constexpr int kSummed = BackwardStorage<Config>::kSummedTensor;
+    if (helper == 0) {
+      copy_quarters(params.problem, params.streamed[kSummed], shared, shared.summed,
+                    shared.summed_pipeline);
+    } else {
+      copy_quarters(params.problem, params.streamed[1 - kSummed], shared, shared.passing,
+                    shared.passing_pipeline);
+    }
   }
 }
 
@@ -57,7 +69,9 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
   } else {
     ptx::grow_registers<Config::kTiling.consumer_registers()>();
     const int consumer_warp = warp - kProducerWarps;
-    if constexpr (Config::kTiling.paired) {
+    if constexpr (Config::kTiling.quartered) {
+      WideConsumer<Config>(params, shared, consumer_warp).run();
+    } else if constexpr (Config::kTiling.paired) {
       PairedConsumer<Config>(params, shared, consumer_warp).run();
     } else if constexpr (Config::kPass == Pass::kAllGradients) {
       FusedConsumer<Config>(params, shared, consumer_warp).run();

@@ -1,14 +1,16 @@
 // The producer warps of a backward pass: a loader for the tensors, and a statistics warp for each
-// step's small values. query_gradient.cuh has the single pass's two dQ writers.
+// step's small values. query_gradient.cuh has the single pass's two dQ writers, and
+// quarters.cuh the two copiers of the widest heads.
 #pragma once
 
-#include "cuda/sm90/backward/storage.cuh"
+#include "cuda/sm90/backward/quarters.cuh"
 
 namespace flash::sm90 {
 
 template <class Config>
 class BackwardLoader {
   using Storage = BackwardStorage<Config>;
+  static constexpr bool kHasCopiers = Config::kTiling.quartered;
 
  public:
   FLASH_DEVICE BackwardLoader(const BackwardParams& params, Storage& shared)
@@ -29,17 +31,25 @@ class BackwardLoader {
  private:
   // In the order in which the buffers come free.
   FLASH_DEVICE void load(Step step, bool is_first) {
-    const HeadRows rows = walker_.streamed_rows(step);
-    if constexpr (Config::kValueStages == Config::kStages) load_value(rows);
-    load_score(step, rows);
-    if constexpr (Config::kValueStages < Config::kStages) load_value(rows);
+    if constexpr (kHasCopiers) {
+      post(step);
+      arrive_as_warp(shared_.score_pipeline.full(score_at_));
+      score_at_.advance();
+    } else {
+      const HeadRows rows = walker_.streamed_rows(step);
+      if constexpr (Config::kValueStages == Config::kStages) load_value(rows);
+      load_score(step, rows);
+      if constexpr (Config::kValueStages < Config::kStages) load_value(rows);
+    }
     if (is_first) load_resident();
   }
 
   FLASH_DEVICE void post(Step step) {
     shared_.score_pipeline.await_empty(score_at_);
     if (lane() == 0) shared_.steps[score_at_.stage] = step;
-    if constexpr (Storage::kHasStatisticsWarp) arrive_as_warp(shared_.posted[score_at_.stage]);
+    if constexpr (Storage::kHasStatisticsWarp || kHasCopiers) {
+      arrive_as_warp(shared_.posted[score_at_.stage]);
+    }
   }
 
   FLASH_DEVICE void load_score(Step step, HeadRows rows) {
@@ -65,18 +75,26 @@ class BackwardLoader {
     const HeadRows rows = walker_.resident_rows();
     if (!ptx::elect_one()) return;
     Storage::ResidentScore::prefetch(params_.resident[0], rows);
-    if constexpr (!Config::kKeysResident) Storage::ResidentValue::prefetch(params_.out, rows);
-    Storage::ResidentValue::prefetch(params_.resident[1], rows);
+    if constexpr (!Config::kKeysResident && !kHasCopiers) {
+      Storage::ResidentValue::prefetch(params_.out, rows);
+    }
+    if constexpr (Config::kPass != Pass::kValueGradient) {
+      Storage::ResidentValue::prefetch(params_.resident[1], rows);
+    }
   }
 
   FLASH_DEVICE void load_resident() {
-    constexpr int kBytes = Storage::ResidentScore::kBytes + Storage::ResidentValue::kBytes;
     const HeadRows rows = walker_.resident_rows();
     shared_.resident_pipeline.await_empty(resident_at_);
-    shared_.resident_pipeline.fill(resident_at_, kBytes, [&](ptx::Barrier& landed) {
-      shared_.resident_score[resident_at_.stage].load(params_.resident[0], rows, landed);
-      shared_.resident_value[resident_at_.stage].load(params_.resident[1], rows, landed);
-    });
+    shared_.resident_pipeline.fill(
+        resident_at_, Storage::kResidentBytes, [&](ptx::Barrier& landed) {
+          if constexpr (kHasCopiers) {
+            load_resident_quarters(params_, shared_, rows, landed);
+          } else {
+            shared_.resident_score[resident_at_.stage].load(params_.resident[0], rows, landed);
+            shared_.resident_value[resident_at_.stage].load(params_.resident[1], rows, landed);
+          }
+        });
     resident_at_.advance();
   }
 

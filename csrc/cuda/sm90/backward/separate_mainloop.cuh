@@ -125,8 +125,7 @@ class SeparateConsumer {
         params_.delta[index] = tile.poisoned ? CUDART_NAN_F : rows_.delta.values[half];
       }
     }
-    return __any_sync(kAllLanes,
-                      is_extreme(rows_.row_lse.values[0]) || is_extreme(rows_.row_lse.values[1]));
+    return rows_.any_extreme();
   }
 
   FLASH_DEVICE auto& staging() {

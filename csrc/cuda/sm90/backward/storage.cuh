@@ -29,6 +29,7 @@ struct BackwardStorage {
   using ResidentValue = SharedTile<Element, Config::kRows, Config::kValueDim>;
   using StreamedScore = SharedTile<Element, Config::kColumns, Config::kHeadDim>;
   using StreamedValue = SharedTile<Element, Config::kColumns, Config::kValueDim>;
+  static constexpr int kResidentBytes = ResidentScore::kBytes + ResidentValue::kBytes;
   static constexpr int kOutputPanels =
       ResidentScore::kPanels + (Config::kKeysResident ? ResidentValue::kPanels : 0);
   static constexpr bool kHasStatisticsWarp = Config::kKeysResident || Config::kGeneral;
