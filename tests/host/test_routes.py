@@ -91,6 +91,8 @@ ROUTES = {
     "sm90 backward=1 keys=1025": "dqkv_d128_plain",
     "sm90 backward=1 keys=4096 deterministic=1": "dq_d128_plain dkv_d128_plain",
     "sm90 backward=1 keys=4096 head_dim=256": "dq_d256_plain dkv_d256_plain",
+    "sm90 backward=1 head_dim=264": "dq_d512_plain dk_d512_plain dv_d512_plain",
+    "sm90 backward=1 head_dim=64 value_dim=512": "dq_d512_plain dk_d512_plain dv_d512_plain",
     "sm90 backward=1 bias=1": "dqkv_d128_general",
     "sm90 backward=1 bias=1 dbias=1": "dqkv_d128_general",
     "sm80": "forward_d128_plain_roomy",

@@ -99,8 +99,9 @@ struct alignas(1024) SharedTile {
     load(source.map, rows.corner_in<Element>(source), landed);
   }
 
-  static FLASH_DEVICE void prefetch(const HeadMap& source, HeadRows rows) {
+  static FLASH_DEVICE void prefetch(const HeadMap& source, HeadRows rows, int first_column = 0) {
     ptx::Corner at = rows.corner_in<Element>(source);
+    at.x0 = first_column;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel, at.x0 += kPanelColumns) {
       ptx::prefetch_box_to_l2(source.map, at);

@@ -31,12 +31,13 @@ class BackwardLoader {
  private:
   // In the order in which the buffers come free.
   FLASH_DEVICE void load(Step step, bool is_first) {
+    const HeadRows rows = walker_.streamed_rows(step);
     if constexpr (kHasCopiers) {
+      prefetch_quarter<Config>(params_, walker_.work(), rows);
       post(step);
       arrive_as_warp(shared_.score_pipeline.full(score_at_));
       score_at_.advance();
     } else {
-      const HeadRows rows = walker_.streamed_rows(step);
       if constexpr (Config::kValueStages == Config::kStages) load_value(rows);
       load_score(step, rows);
       if constexpr (Config::kValueStages < Config::kStages) load_value(rows);

@@ -78,6 +78,16 @@ FLASH_DEVICE void load_resident_quarters(const PassParams& params, BackwardStora
   }
 }
 
+// By the loader, which is a step or two ahead of the copies. These have no slack for DRAM's
+// latency, so the tiles that stream a block together each ask L2 for an eighth of it.
+template <class Config>
+FLASH_DEVICE void prefetch_quarter(const PassParams& params, const Work& work, HeadRows rows) {
+  using Quarter = typename BackwardStorage<Config>::Quarter;
+  const unsigned turn = work.tile.row / Config::kRows + work.unit;
+  const HeadMap& source = params.streamed[turn / kQuarters % 2];
+  if (ptx::elect_one()) Quarter::prefetch(source, rows, turn % kQuarters * kQuarterChannels);
+}
+
 // The life of a copier warp, which streams one tensor. Each refills a buffer as soon as it is free.
 template <class Config, class Quarter, int kStages>
 FLASH_DEVICE void copy_quarters(const Problem& problem, const HeadMap& source,
