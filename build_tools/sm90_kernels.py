@@ -50,7 +50,7 @@ def _kernel(sizes: tuple[int, int], element: str, variant: str, computes: str) -
 
 
 def _has_spare_registers(head_dim: int, computes: str) -> bool:
-    return computes in ("forward", "split") and 64 < head_dim <= 128
+    return head_dim > 256 or (computes in ("forward", "split") and 64 < head_dim <= 128)
 
 
 def _variants(sizes: tuple[int, int]) -> Iterator[tuple[str, str]]:

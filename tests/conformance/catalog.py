@@ -2,7 +2,7 @@
 
 SMALL reaches every option in a few tiles, for emulated backends. STANDARD crosses tiles of 64, 128
 and 192 raggedly. LARGE has more tiles than a GPU has multiprocessors. WIDE is fp32, fp64 and heads
-above 256, which native kernels refuse. SPLIT has so few tiles of queries that a GPU divides
+above 256, which most native kernels refuse. SPLIT has so few tiles of queries that a GPU divides
 their keys. PATTERNED has chunks and masks, which not every backend takes.
 """
 
@@ -195,6 +195,15 @@ def _large():
     yield packed.but(name="large-packed-combined", head_dim=64, **PACKED_OPTIONS)
 
 
+_D512 = Case("", 200, 270, batch=1, heads=4, kv_heads=2, head_dim=512)
+WIDE_HEADS = [
+    _D512.but(name="d512-gqa-causal-sink", causal=True, sink=True, lse_gradient=True),
+    _D512.but(name="d512-window-deterministic", window=(70, 9), deterministic=True),
+    _D512.but(name="d512-packed-causal", q_length=(130, 0, 1, 70), k_length=None, causal=True),
+    _D512.but(name="d512-used", batch=2, q_used=(66, 200), k_used=(129, 0)),
+]
+
+
 def _wide():
     for dtype in (FP32, FP64):
         name = DTYPE_NAMES[dtype]
@@ -204,6 +213,7 @@ def _wide():
     yield _BASE.but(name="mask-fp32", mask="1h", dtype=FP32, window=(200, 30))
     yield Case("d320", 150, 170, head_dim=320, causal=True)
     yield Case("d512", 150, 170, head_dim=512, dtype=FP16)
+    yield from WIDE_HEADS
 
 
 def _split():

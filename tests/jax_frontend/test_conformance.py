@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from conformance.catalog import LARGE, SMALL, SMALL_PATTERNED, STANDARD, WIDE
+from conformance.catalog import LARGE, SMALL, SMALL_PATTERNED, STANDARD, WIDE, WIDE_HEADS
 
 from flash_attn._verify import cases, oracle
 from flash_attn.backends import selection
@@ -135,6 +135,13 @@ def test_fused_equals_pytorch(case):
     else:
         out, lse = cases.run_forward(selection.load(name), *inputs[:4])
     assert torch.equal(results.out, out) and torch.equal(results.lse, lse)
+
+
+@pytest.mark.gpu
+@pytest.mark.sm90
+@each(WIDE_HEADS)
+def test_wide_heads_are_fused_on_hopper(case):
+    check(case, "fused", "cuda")
 
 
 @pytest.mark.gpu

@@ -7,7 +7,9 @@ import torch
 from conformance import checks
 from conformance import test_large_scores as large_scores
 from cuda_emulator import emulated_sm90
+from stress import draws, trials
 
+from flash_attn._problem import Gradients
 from flash_attn._verify import cases
 from flash_attn._verify.cases import Case
 from flash_attn._verify.oracle import Results
@@ -26,6 +28,8 @@ CASES = [
     WIDE.but(name="d264", head_dim=264, causal=True),
     WIDE.but(name="d456-v72", head_dim=456, value_dim=72),
     WIDE.but(name="d64-v392", head_dim=64, value_dim=392, dtype=FP16),
+    WIDE.but(name="segments", q_length=330, k_length=None, segments="sorted", causal=True),
+    WIDE.but(name="interleaved-segments", segments="interleaved", batch=2, heads=1),
     WIDE.but(name="no-keys", k_length=0),
     WIDE.but(name="no-queries", q_length=0),
     WIDE.but(name="used", batch=2, q_used=(66, 0), k_used=(129, 7)),
@@ -94,6 +98,25 @@ def test_whole_and_divided_tiles(multiprocessors, is_reversed):
         assert gpu.launched == [f"{name}_bf16_d512_plain" for name in ("dq", "dk", "dv")]
         # Besides those: residues, delta, and for each pass its counter or its parts' sum.
         assert gpu.launches == 8
+
+
+def test_random_calls_stay_within_their_buffers(place):
+    trials.check_random_calls("sm90", place, 12, kinds=(draws.wide_heads,))
+
+
+@pytest.mark.parametrize("field", ["seqused_q", "seqused_k"])
+def test_a_bad_length_spoils_its_own_sequence(place, field):
+    inputs = cases.build(WIDE.but(batch=2, q_used=(150, 150), k_used=(200, 200)), place)
+    q, k, v, problem, dout, _ = inputs
+    sm90 = checks.load("sm90")
+    good = cases.run_backend(sm90, inputs)
+    lengths = getattr(problem, field).clone()
+    lengths[1] = 2**31 - 1
+    found = Gradients(*map(torch.zeros_like, (q, k, v)))
+    problem, delta = problem._replace(**{field: lengths}), torch.empty_like(good.lse)
+    sm90.backward(dout, None, q, k, v, good.out, good.lse, problem, delta, found)
+    for gradient, expected in zip(found[:3], good[2:5], strict=True):
+        assert torch.equal(gradient[0], expected[0]) and gradient[1].isnan().all()
 
 
 @pytest.mark.parametrize("factor", [1024, -1024])

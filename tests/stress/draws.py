@@ -192,6 +192,15 @@ def masked(rng, space):
     return Training(case.but(chunk=_sometimes(rng, _length(rng, space)) or 0), layouts)
 
 
+def wide_heads(rng, space):
+    """Training with a head above 256, and none of the options that sm90 leaves to Triton there."""
+    trial = rng.choice((dense, varlen, used_varlen))(rng, space)
+    sizes = [rng.choice((257, 264, 320, 384, 392, 500, 512, 512)), rng.choice((40, 256, 512))]
+    head_dim, value_dim = sizes[:: rng.choice((1, -1))] if _coin(rng) else (sizes[0], None)
+    case = _without_transforms(trial.case).but(bias=None, dropout_p=0.0, num_splits=0)
+    return Training(case.but(head_dim=head_dim, value_dim=value_dim), trial.layouts)
+
+
 def chunked(rng, space):
     trial = rng.choice((dense, used_varlen, stacked, cache, paged_varlen, mixed_cache))(rng, space)
     chunk = max(_length(rng, space), 1)

@@ -3,7 +3,7 @@
 import pytest
 
 from .corruption import check_corrupt_cache_indices, check_corrupt_mixes, check_corrupt_offsets
-from .draws import ENGINES, chunked, inference, masked
+from .draws import ENGINES, chunked, inference, masked, wide_heads
 from .trials import check_random_calls
 
 
@@ -16,6 +16,12 @@ def test_random_calls(backend, device, times, seed):
 def test_random_calls_of_engines(backend, device, times):
     count = 6 if backend == "triton" else times(90, 15)  # which compiles for most of them
     check_random_calls(backend, device, count, kinds=ENGINES)
+
+
+@pytest.mark.gpu
+@pytest.mark.sm90
+def test_random_calls_with_wide_heads():
+    check_random_calls("sm90", "cuda", 100, kinds=(wide_heads,))
 
 
 @pytest.mark.needs("mask")
