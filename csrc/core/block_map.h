@@ -14,7 +14,7 @@ struct alignas(8) BlockBits {
 
 struct alignas(16) MapSummary {
   Interval hull;  // of the blocks that are seen
-  int count;
+  int count, partial_count;
 };
 
 class BlockMap {
@@ -46,7 +46,30 @@ class BlockMap {
     return count;
   }
 
+  // The `index`th of `shares` runs that hold the seen ones of `blocks` about equally. It begins and
+  // ends with a seen block, or is empty.
+  FLASH_INLINE Interval share_of(Interval blocks, int index, int shares) const {
+    int64_t seen = 0;
+    for (Interval left = blocks; !left.empty(); left.end = word_start(left)) {
+      seen += count_bits(last_word(left).seen);
+    }
+    const int first = seen * index / shares, end = seen * (index + 1) / shares;
+    if (first == end) return {0, 0};
+    return {seen_from_top(blocks, end - 1), seen_from_top(blocks, first) + 1};
+  }
+
  private:
+  // The seen block that has `above` others above it. There must be one.
+  FLASH_INLINE int seen_from_top(Interval blocks, int above) const {
+    uint32_t seen = last_word(blocks).seen;
+    for (; above >= count_bits(seen); seen = last_word(blocks).seen) {
+      above -= count_bits(seen);
+      blocks.end = word_start(blocks);
+    }
+    for (; above > 0; --above) seen ^= 1u << highest_bit(seen);
+    return word_start(blocks) + highest_bit(seen);
+  }
+
   static FLASH_INLINE int word_start(Interval blocks) { return (blocks.end - 1) & ~31; }
 
   // Without the bits outside `blocks`.

@@ -21,6 +21,7 @@ struct PassShape {
   int skippable_rows = 0;    // the first tile may start a multiple of this before row 0
   bool persistent = true;    // else the hardware hands out the tiles, as blocks
   bool reads_slots = false;  // whether the kernel can find its tile without a list
+  LongTiles long_tiles{};
 };
 
 // Whether lengths are known only on the device.
@@ -44,7 +45,7 @@ inline int64_t work_bound(const Schedule& schedule) {
   const int64_t tiles = schedule.list_capacity
                             ? schedule.list_capacity
                             : int64_t{schedule.batches.size()} * schedule.tiles_per_sequence;
-  return tiles * schedule.units.size();
+  return (tiles + schedule.long_tiles.capacity) * schedule.units.size();
 }
 
 // Enough tiles to hide the DRAM traffic of the one that streams a block first.
@@ -111,7 +112,8 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
       .chunk_tiles = 1,
       .tiles_per_sequence = ceil_div(rows.rows, shape.tile_rows),
       .last_tile_first = shape.keys_resident ? problem.lower > -kMaxRows : problem.upper < kMaxRows,
-      .batch_within_head = problem.bias.data && problem.bias.batch_stride == 0};
+      .batch_within_head = problem.bias.data && problem.bias.batch_stride == 0,
+      .long_tiles = shape.long_tiles};
 
   schedule.section_slices = schedule.units_per_stream;
   const bool banded = problem.lower > -kMaxRows || problem.upper < kMaxRows;

@@ -55,6 +55,36 @@ struct Share {
   }
 };
 
+// What a tile costs one head under a Mask: at most, and on average.
+struct alignas(8) TileSteps {
+  int most;
+  float mean;
+};
+
+// The tiles of a pass over keys that a Mask leaves so long that they would set its pace. They are
+// cut into pieces on the device, for all units alike. Pieces go before the list, which leaves their
+// tiles out, and one more kernel adds their sums.
+struct LongTiles {
+  static constexpr int kFewestSteps = 8;  // that are worth a piece
+  struct Piece {
+    Tile tile;
+    int index, count;  // among its tile's pieces, which lie together
+  };
+  struct Verdict {
+    int limit;  // on TileSteps::most, above which a tile is cut
+    int pieces;
+  };
+
+  int capacity;       // of `pieces`. With 0 nothing is cut, and the arrays are null.
+  int thread_blocks;  // that run at once
+  TileSteps* steps;   // (batch, tile)
+  Verdict* verdict;
+  Piece* pieces;
+  Interval* blocks;  // (piece, unit). A unit has no work and no sums where this is empty.
+
+  FLASH_INLINE bool has(int slot) const { return capacity && steps[slot].most > verdict->limit; }
+};
+
 struct Schedule {
   bool keys_resident;
   int tile_rows, block_columns;
@@ -97,6 +127,7 @@ struct Schedule {
   int blocks_per_sequence;
 
   BlockMaps maps;  // with a Mask
+  LongTiles long_tiles;
 
   FLASH_INLINE bool is_unlisted() const { return list_capacity && !list; }
 

@@ -61,6 +61,8 @@ struct GradientOutput {
 struct PassOutputs {
   GradientOutput resident[2];  // dK and dV, or dQ and nothing
   QuerySums query_sums;
+  // For LongTiles, fp32 (piece, row in the tile, unit, channel).
+  float* piece_sums[2];
 };
 
 }  // namespace flash::cuda

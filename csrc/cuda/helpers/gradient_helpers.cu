@@ -136,6 +136,45 @@ __global__ void __launch_bounds__(kThreads) add_partial_sums(const __grid_consta
   }
 }
 
+struct PiecesJob {
+  Problem problem;
+  PassOutputs outputs;
+  LongTiles tiles;
+  int tile_rows, parts;
+};
+
+// It counts pieces as batch entries, and a tile's first adds them all. blockIdx.y is 0 for dK.
+template <class Element>
+__global__ void __launch_bounds__(kThreads) add_piece_sums(const __grid_constant__ PiecesJob job) {
+  const Problem& problem = job.problem;
+  HeadRow at(problem, job.tile_rows, problem.kv_heads);
+  const int first = at.batch, row = at.row;
+  ptx::follow_previous_kernel();
+  if (first >= job.tiles.verdict->pieces) return;
+  const auto [tile, index, count] = job.tiles.pieces[first];
+  if (index > 0 || tile.row + row >= tile.row_capacity) return;
+  at.batch = tile.batch, at.row = tile.row + row;
+
+  const int channels = blockIdx.y == 0 ? problem.head_dim : problem.value_dim;
+  const int units = problem.kv_heads * job.parts;
+  for (int channel = at.first_channel; channel < channels; channel += 64) {
+    Chunk chunk;
+    for (int unit = at.head * job.parts; unit < (at.head + 1) * job.parts; ++unit) {
+#pragma unroll 4
+      for (int piece = first; piece < first + count; ++piece) {
+        const int64_t line = (int64_t{piece} * job.tile_rows + row) * units + unit;
+        // Read even where it was never written, so that no load waits for another.
+        Chunk term;
+        term.add(job.outputs.piece_sums[blockIdx.y] + line * channels + channel, 1.f);
+        const bool exists = !job.tiles.blocks[piece * units + unit].empty();
+#pragma unroll
+        for (int i = 0; i < 8; ++i) chunk.values[i] += exists ? term.values[i] : 0.f;
+      }
+    }
+    at.chunk<Element>(job.outputs.resident[blockIdx.y].rounded, channel) = chunk.rounded<Element>();
+  }
+}
+
 }  // namespace
 
 void begin_backward(const BackwardArgs& args, QuerySums sums, Queue queue) {
@@ -165,6 +204,14 @@ void finish_parts(const Problem& problem, bool keys_resident, const PassOutputs&
   const auto kernel = with_element(keys_resident ? problem.types.kv : problem.types.q,
                                    [](auto x) { return add_partial_sums<decltype(x)>; });
   launch(kernel, shape_for(problem, job.rows, job.heads, count), job, queue);
+}
+
+void finish_pieces(const Problem& problem, const PassOutputs& outputs, const LongTiles& tiles,
+                   int tile_rows, int parts, Queue queue) {
+  const int threads = tiles.capacity * tile_rows * problem.kv_heads * kRowLanes;
+  launch(with_element(problem.types.kv, [](auto x) { return add_piece_sums<decltype(x)>; }),
+         {dim3(ceil_div(threads, kThreads), 2), kThreads},
+         PiecesJob{problem, outputs, tiles, tile_rows, parts}, queue);
 }
 
 }  // namespace flash::cuda

@@ -3,6 +3,7 @@
 #include "cuda/common/device.h"
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/start.cuh"
+#include "cuda/helpers/long_tiles.h"
 #include "cuda/helpers/schedule_setup.h"
 #include "cuda/ptx/grid.cuh"
 
@@ -59,7 +60,7 @@ __global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant
       }
     } else {
       for (int slot = threadIdx.x; slot < setup.schedule.list_capacity; slot += kListThreads) {
-        visit_if_any(tile_in(slot));
+        if (!setup.schedule.long_tiles.has(slot)) visit_if_any(tile_in(slot));
       }
     }
   };
@@ -183,6 +184,7 @@ __global__ void map_blocks(const __grid_constant__ Setup setup) {
     if (summary.count == 0) summary.hull.begin = 32 * word + __ffs(seen) - 1;
     summary.hull.end = 32 * word + highest_bit(seen) + 1;
     summary.count += count_bits(seen);
+    summary.partial_count += count_bits(partial);
   }
   if (lane() == 0) schedule.maps.summaries[index] = summary;
 }
@@ -196,6 +198,7 @@ void set_up_schedule(const Problem& problem, const Schedule& schedule, Queue que
         int64_t{problem.mask.batch} * problem.mask.heads * schedule.tiles_per_sequence;
     launch(map_blocks, warp_for_each(maps, 1), setup, queue);
   }
+  if (schedule.long_tiles.capacity) cut_long_tiles(problem, schedule, queue);
   if (schedule.list) {
     launch(list_tiles, {1, kListThreads}, setup, queue);
   } else if (schedule.ticket_counter) {

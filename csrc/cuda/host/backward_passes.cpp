@@ -39,31 +39,38 @@ class BackwardPasses {
   void in_parts(const Kernel& kernel, PassOutputs outputs) const {
     const bool keys_resident = keeps_keys_resident(kernel.pass);
     const int group = keys_resident ? problem_.group() : 1;
+    Workspace scratch = call_.workspace.borrow();  // which the next pass may use again
+    Part part{.heads_per_unit = group};
     // Partial sums would be added up over the short sequences' gradients too.
-    Part part = share_.is_remainder() ? Part{.heads_per_unit = group}
-                                      : divide_tiles(problem_, kernel, call_.machine(kernel),
-                                                     launcher_.interleaves(kernel));
+    if (!share_.is_remainder()) {
+      const Machine machine = call_.machine(kernel);
+      const bool interleaves = launcher_.interleaves(kernel);
+      part = divide_tiles(problem_, kernel, machine, interleaves);
+      if (interleaves) part.long_tiles = plan_long_tiles(problem_, kernel, machine, part, scratch);
+    }
     part.share = share_;
-    const int parts = group / part.heads_per_unit * part.ways;
 
-    // The next pass may use the same scratch.
-    Workspace scratch = call_.workspace.borrow();
-    if (parts > 1) {
-      const int64_t rows = problem_.stored_batch() * (problem_.heads / group) * parts *
-                           (keys_resident ? problem_.keys : problem_.queries).rows;
-      auto& [score, value] = outputs.resident;
-      if (kernel.pass != Pass::kValueGradient) {
-        score.partial_sums = scratch.take<float>(rows * problem_.head_dim);
+    const int parts = group / part.heads_per_unit * part.ways;
+    const int64_t units = problem_.heads / group * parts;
+    const auto take_sums = [&](int index, int channels) {
+      const int rows = (keys_resident ? problem_.keys : problem_.queries).rows;
+      if (parts > 1) {
+        outputs.resident[index].partial_sums =
+            scratch.take<float>(problem_.stored_batch() * rows * units * channels);
       }
-      if (keys_resident && kernel.pass != Pass::kKeyGradient) {
-        value.partial_sums = scratch.take<float>(rows * problem_.value_dim);
-      }
-    }
+      outputs.piece_sums[index] =
+          scratch.take<float>(units * part.long_tiles.capacity * kernel.tile_rows * channels);
+    };
+    if (kernel.pass != Pass::kValueGradient) take_sums(0, problem_.head_dim);
+    if (keys_resident && kernel.pass != Pass::kKeyGradient) take_sums(1, problem_.value_dim);
+
     launcher_.launch(kernel, args_, outputs, part, {call_.device, scratch, call_.queue});
-    if (call_.queue && parts > 1) {
-      finish_parts(problem_, keys_resident, outputs, parts, *call_.queue);
-    }
     call_.workspace.make_room_for(scratch);
+    if (!call_.queue) return;
+    if (parts > 1) finish_parts(problem_, keys_resident, outputs, parts, *call_.queue);
+    if (part.long_tiles.capacity) {
+      finish_pieces(problem_, outputs, part.long_tiles, kernel.tile_rows, parts, *call_.queue);
+    }
   }
 
   const BackwardLauncher& launcher_;

@@ -14,7 +14,7 @@ struct BackwardLauncher {
   // The layout and the panels' width of the sums that this kernel adds dQ into.
   QuerySums (*sums_for)(const Kernel&);
   bool (*computes_delta)(const Kernel&);  // in this pass over queries
-  bool (*interleaves)(const Kernel&);     // whether it takes `Schedule::ways`
+  bool (*interleaves)(const Kernel&);     // whether it takes `Schedule::ways` and `long_tiles`
 };
 
 // All but a bias's gradient. Returns `BackwardArgs::residues`.

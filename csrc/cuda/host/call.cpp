@@ -46,7 +46,8 @@ Schedule Call::plan(const Kernel& kernel, const Problem& problem, Part part,
                         .ways = part.ways,
                         .skippable_rows = order.skippable_rows,
                         .persistent = order.persistent,
-                        .reads_slots = kernel.pass == Pass::kForward};
+                        .reads_slots = kernel.pass == Pass::kForward,
+                        .long_tiles = part.long_tiles};
   const Interval batches{0, problem.batch},
       units{0, problem.heads / part.heads_per_unit * part.ways};
   // Passes run one after another, so they can all use the same scratch.

@@ -14,6 +14,7 @@ namespace flash::cuda {
 struct Part {
   int heads_per_unit = 1, ways = 1;
   Share share;
+  LongTiles long_tiles{};
 };
 
 // How a family's kernels take their tiles. Both are PassShape's.

@@ -98,4 +98,26 @@ Part divide_tiles(const Problem& problem, const Kernel& kernel, Machine machine,
   return best;
 }
 
+LongTiles plan_long_tiles(const Problem& problem, const Kernel& kernel, Machine machine, Part part,
+                          Workspace& workspace) {
+  if (!problem.mask.cells || !keeps_keys_resident(kernel.pass) || problem.packed()) return {};
+  // With a unit for each thread block, no tile that all heads share is longer than one's load.
+  const int units = problem.heads / part.heads_per_unit;
+  if (units >= machine.resident_blocks) return {};
+  const int64_t tiles = count_tiles(problem, kernel);
+  const int64_t steps =
+      int64_t{ceil_div(problem.queries.rows, kernel.block_columns)} * part.heads_per_unit;
+  const int64_t most_pieces = steps / LongTiles::kFewestSteps;
+  if (most_pieces < 4) return {};  // of a tile. Two more launches would cost what they save.
+
+  // Pieces as long as a thread block's load always fit, and the sums are bounded by the GPU's size.
+  const int capacity = lesser<int64_t>(2 * machine.resident_blocks / units, tiles * most_pieces);
+  return {.capacity = capacity,
+          .thread_blocks = machine.resident_blocks,
+          .steps = workspace.take<TileSteps>(tiles),
+          .verdict = workspace.take<LongTiles::Verdict>(1),
+          .pieces = workspace.take<LongTiles::Piece>(capacity),
+          .blocks = workspace.take<Interval>(capacity * units)};
+}
+
 }  // namespace flash::cuda

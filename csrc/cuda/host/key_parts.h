@@ -10,4 +10,9 @@ namespace flash::cuda {
 Part divide_tiles(const Problem& problem, const Kernel& kernel, Machine machine,
                   bool may_interleave);
 
+// The tables for cutting the long tiles of a Mask, in a kernel that takes `Part::ways`. Their
+// capacity is 0 if no mask could make that worth while.
+LongTiles plan_long_tiles(const Problem& problem, const Kernel& kernel, Machine machine, Part part,
+                          Workspace& workspace);
+
 }  // namespace flash::cuda

@@ -20,6 +20,8 @@ struct KernelConfig : RowConfig<Row> {
                         kFoldsLse = kFoldsDelta && !RowConfig<Row>::kSoleSoftcap;
   // Whether several thread blocks may share a tile; see Schedule::ways.
   static constexpr bool kTakesParts = RowConfig<Row>::kKeysResident || kTiling.quartered;
+  // And whether it takes Schedule::long_tiles.
+  static constexpr bool kTakesPieces = RowConfig<Row>::kKeysResident && RowConfig<Row>::kCells;
   static constexpr int kConsumers = kTiling.consumers, kConsumerWarps = 4 * kConsumers;
 
   template <class Storage, class Params>

@@ -77,7 +77,7 @@ void launch_backward(const Kernel& kernel, const BackwardArgs& args, const PassO
     const auto& [rounded, partial_sums] = outputs.resident[index];
     const DType dtype = schedule.keys_resident ? problem.types.kv : problem.types.q;
     params.resident_gradient[index] = {output_map(kernel, rounded, dtype, side, channels),
-                                       partial_sums};
+                                       partial_sums, outputs.piece_sums[index]};
   };
   describe_output(0, schedule.rows_of(problem), problem.head_dim);
   if (schedule.keys_resident) {

@@ -34,7 +34,7 @@ struct ForwardParams : PassParams {
 // A GradientOutput, ready for TMA.
 struct GradientMap {
   HeadMap rounded;
-  float* partial_sums;
+  float *partial_sums, *piece_sums;
 };
 
 struct BackwardParams : PassParams {

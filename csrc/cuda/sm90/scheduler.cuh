@@ -21,6 +21,12 @@ class Board {
 
 using WorkBoard = Board<Work, 8>;
 
+// Of a long tile. A whole tile has no number and no blocks.
+struct PieceOfTile {
+  int number = -1;
+  Interval blocks{};
+};
+
 // This thread block's share of the schedule: a ticket is the number of a tile. All lanes of a warp
 // use it together.
 class TileScheduler {
@@ -37,10 +43,21 @@ class TileScheduler {
   // False if the ticket at hand lies beyond the last tile.
   FLASH_DEVICE bool current(Work& work) {
     ticket_ = uniform(ticket_);
-    if (ticket_ >= tiles_ * schedule_.units.size()) return false;
-    work = schedule_.list ? listed_work(schedule_, tiles_, ticket_)
-                          : uniform_work(problem_, schedule_, ticket_);
-    return true;
+    return find(work, ticket_);
+  }
+
+  // The same for a pass that may have LongTiles, whose pieces take the first tickets.
+  FLASH_DEVICE bool current(Work& work, PieceOfTile& piece) {
+    const LongTiles& cut = schedule_.long_tiles;
+    const int units = schedule_.units.size();
+    const int tickets = cut.capacity ? cut.verdict->pieces * units : 0;
+    for (; (ticket_ = uniform(ticket_)) < tickets; advance()) {
+      piece = {int(unsigned(ticket_) / units), cut.blocks[ticket_]};
+      work = {cut.pieces[piece.number].tile, ticket_ - piece.number * units};
+      if (!piece.blocks.empty()) return true;
+    }
+    piece = {};
+    return find(work, ticket_ - tickets);
   }
 
   // To be called a little ahead, to hide the atomic's latency. Far ahead would spoil the balance.
@@ -53,6 +70,13 @@ class TileScheduler {
   }
 
  private:
+  FLASH_DEVICE bool find(Work& work, int index) const {
+    if (index >= tiles_ * schedule_.units.size()) return false;
+    work = schedule_.list ? listed_work(schedule_, tiles_, index)
+                          : uniform_work(problem_, schedule_, index);
+    return true;
+  }
+
   const Problem& problem_;
   const Schedule& schedule_;
   int tiles_;
@@ -86,16 +110,18 @@ class StepWalker {
     is_blind_ = false;
   }
 
+  FLASH_DEVICE int serial() const { return serial_; }
   FLASH_DEVICE Work& work() const { return board_[serial_]; }
 
   // Calls visit(step, is_first) for each of the tile's steps. There is at least one, perhaps wholly
   // masked, so that an empty tile needs no path of its own.
-  // Calls near_end() once, when at most kNotice blocks are left.
+  // Calls near_end() once, when at most kNotice blocks are left. A piece has its own blocks.
   template <int kNotice, class NearEnd, class Visit>
-  FLASH_DEVICE void for_each_step(NearEnd near_end, Visit visit) {
+  FLASH_DEVICE void for_each_step(NearEnd near_end, Visit visit, Interval of_piece = {}) {
     const Tile& tile = work().tile;
     const BlocksOf<Config> classifier = find_blocks<Config>(problem_, schedule_, work());
-    const Interval blocks = own_blocks(classifier.range());
+    const Interval blocks =
+        Config::kTakesPieces && !of_piece.empty() ? of_piece : own_blocks(classifier.range());
     is_blind_ = Config::kCells && Config::kKeysResident && classifier.range().empty();
     const Sight warp_sight = Config::kTiling.skips_idle_warps ? sight_of_lanes_warp(tile) : Sight{};
     const Interval fast = Config::kFastLoop ? fast_blocks(tile, blocks, classifier) : Interval{};

@@ -153,7 +153,7 @@ class FusedConsumer {
     }
     inputs_.release_resident();
     stage(piece);
-    store_resident_gradients<Config>(sums.keys, sums.values, params_, inputs_.work(), 16 * warp_,
+    store_resident_gradients<Config>(sums.keys, sums.values, params_, inputs_, 16 * warp_,
                                      dq_.lend_staging());
   }
 

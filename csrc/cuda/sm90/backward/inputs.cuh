@@ -32,6 +32,13 @@ class BackwardInputs {
   FLASH_DEVICE void release_value() { release(shared_.value_pipeline, value_at_); }
 
   FLASH_DEVICE const Work& work() const { return shared_.work[serial_]; }
+  FLASH_DEVICE int piece() const {
+    if constexpr (Config::kTakesPieces) {
+      return shared_.pieces[serial_];
+    } else {
+      return PieceOfTile{}.number;
+    }
+  }
   FLASH_DEVICE int stage() const { return score_at_.stage; }
   FLASH_DEVICE Step step() const { return shared_.steps[stage()].read(); }
   FLASH_DEVICE const auto& statistics() const { return shared_.statistics[stage()]; }

@@ -51,8 +51,8 @@ class PairedConsumer {
         if (step.has(Step::kEndsTile)) break;
         inputs_.await_step();
       }
-      store_resident_gradient<Config, 0>(sum, factor, to, channels, params_, inputs_.work(),
-                                         16 * warp_, shared_.output);
+      store_resident_gradient<Config, 0>(sum, factor, to, channels, params_, inputs_, 16 * warp_,
+                                         shared_.output);
       __syncwarp();
     }
   }

@@ -18,11 +18,17 @@ class BackwardLoader {
 
   FLASH_DEVICE void run() {
     TileScheduler scheduler(params_);
-    for (Work work; scheduler.current(work);) {
+    Work work;
+    PieceOfTile piece;
+    while (Config::kTakesPieces ? scheduler.current(work, piece) : scheduler.current(work)) {
       walker_.post_tile(work);
+      if constexpr (Config::kTakesPieces) {
+        if (lane() == 0) shared_.pieces[walker_.serial()] = piece.number;
+      }
       prefetch_resident();
       walker_.template for_each_step<1>([&] { scheduler.advance(); },
-                                        [&](Step step, bool is_first) { load(step, is_first); });
+                                        [&](Step step, bool is_first) { load(step, is_first); },
+                                        piece.blocks);
     }
     post({Step::kStop});
     arrive_as_warp(shared_.score_pipeline.full(score_at_));

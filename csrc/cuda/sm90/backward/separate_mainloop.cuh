@@ -32,7 +32,7 @@ class SeparateConsumer {
       sum_tile(score_sum, value_sum);
       ptx::wait_for_bulk_reads();
       __syncwarp();
-      store_resident_gradients<Config>(score_sum, value_sum, params_, inputs_.work(), 16 * warp_,
+      store_resident_gradients<Config>(score_sum, value_sum, params_, inputs_, 16 * warp_,
                                        staging());
     }
     ptx::wait_for_bulk_reads();

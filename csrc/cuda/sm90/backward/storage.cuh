@@ -47,6 +47,7 @@ struct BackwardStorage {
   OptionalValues<Config> options;
   Step steps[Config::kStages];
   WorkBoard work;
+  Optional<Config::kTakesPieces, Board<int, 8>> pieces;  // each one's PieceOfTile::number
 
   Pipeline<Config::kResidentStages> resident_pipeline;
   Pipeline<Config::kStages> score_pipeline;

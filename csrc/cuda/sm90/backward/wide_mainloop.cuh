@@ -125,10 +125,9 @@ class WideConsumer {
     const float factor = kTensor == 0 ? params_.problem.scale : 1.f;
 #pragma unroll
     for (int i = 0; i < kQuarters / 2; ++i) {
-      store_resident_gradient<Config, 0>(sums[i], factor, params_.resident_gradient[kTensor],
-                                         channels_of(kTensor), params_, inputs_.work(), 16 * warp_,
-                                         shared_.output,
-                                         gemms_.quarter_of(consumer, i) * kQuarterChannels);
+      store_resident_gradient<Config, 0>(
+          sums[i], factor, params_.resident_gradient[kTensor], channels_of(kTensor), params_,
+          inputs_, 16 * warp_, shared_.output, gemms_.quarter_of(consumer, i) * kQuarterChannels);
     }
     __syncwarp();
   }
