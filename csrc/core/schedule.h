@@ -55,12 +55,42 @@ struct Share {
   }
 };
 
+// What a tile costs one head under a Mask: at most, and on average.
+struct alignas(8) TileSteps {
+  int most;
+  float mean;
+};
+
+// The tiles of a pass over keys that a Mask leaves so long that they would set its pace. They are
+// cut into pieces on the device, for all units alike. Pieces go before the list, which leaves their
+// tiles out, and one more kernel adds their sums.
+struct LongTiles {
+  static constexpr int kFewestSteps = 8;  // that are worth a piece
+  struct Piece {
+    Tile tile;
+    int index, count;  // among its tile's pieces, which lie together
+  };
+  struct Verdict {
+    int limit;  // on TileSteps::most, above which a tile is cut
+    int pieces;
+  };
+
+  int capacity;       // of `pieces`. With 0 nothing is cut, and the arrays are null.
+  int thread_blocks;  // that run at once
+  TileSteps* steps;   // (batch, tile)
+  Verdict* verdict;
+  Piece* pieces;
+  Interval* blocks;  // (piece, unit). A unit has no work and no sums where this is empty.
+
+  FLASH_INLINE bool has(int slot) const { return capacity && steps[slot].most > verdict->limit; }
+};
+
 struct Schedule {
   bool keys_resident;
   int tile_rows, block_columns;
   Interval batches, units;
   int heads_per_unit;
-  int ways = 1;  // in a pass over keys, so many units in a row take the same heads' blocks in turn
+  int ways = 1;  // in a backward pass, so many units in a row take the same heads' blocks in turn
   int units_per_stream;  // that stream the same tensors
 
   // A chunk is a run of tiles that start together for each unit, and so share what they stream.
@@ -97,6 +127,7 @@ struct Schedule {
   int blocks_per_sequence;
 
   BlockMaps maps;  // with a Mask
+  LongTiles long_tiles;
 
   FLASH_INLINE bool is_unlisted() const { return list_capacity && !list; }
 

@@ -22,7 +22,12 @@ VARIANT_OPTIONS = {
     "general": catalog.DENSE_OPTIONS,
 }
 CAUSAL = {"causal": True, "backend": "sm90"}
-UNITS = dict.fromkeys(kernel.unit for kernel in sm90_kernels.KERNELS if "e4m3" not in kernel.types)
+# FP8 and the wide backward have tests of their own.
+UNITS = dict.fromkeys(
+    kernel.unit
+    for kernel in sm90_kernels.KERNELS
+    if not kernel.is_backward and "e4m3" not in kernel.types
+)
 
 
 @pytest.mark.parametrize("unit", UNITS)

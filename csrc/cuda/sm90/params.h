@@ -37,12 +37,12 @@ struct ForwardParams : PassParams {
 // A GradientOutput, ready for TMA.
 struct GradientMap {
   HeadMap rounded;
-  float* partial_sums;
+  float *partial_sums, *piece_sums;
 };
 
 struct BackwardParams : PassParams {
   const float *lse, *residues;
-  // A pass over queries reads `out` and `dlse` and writes `delta`. The others read `delta`.
+  // A pass that computes `delta` reads `out` and `dlse`. The others read `delta`.
   HeadMap out;
   const float* dlse;
   float* delta;

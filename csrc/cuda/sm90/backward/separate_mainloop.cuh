@@ -32,7 +32,7 @@ class SeparateConsumer {
       sum_tile(score_sum, value_sum);
       ptx::wait_for_bulk_reads();
       __syncwarp();
-      store_resident_gradients<Config>(score_sum, value_sum, params_, inputs_.work(), 16 * warp_,
+      store_resident_gradients<Config>(score_sum, value_sum, params_, inputs_, 16 * warp_,
                                        staging());
     }
     ptx::wait_for_bulk_reads();
@@ -125,8 +125,7 @@ class SeparateConsumer {
         params_.delta[index] = tile.poisoned ? CUDART_NAN_F : rows_.delta.values[half];
       }
     }
-    return __any_sync(kAllLanes,
-                      is_extreme(rows_.row_lse.values[0]) || is_extreme(rows_.row_lse.values[1]));
+    return rows_.any_extreme();
   }
 
   FLASH_DEVICE auto& staging() {
