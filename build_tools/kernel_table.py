@@ -14,6 +14,7 @@ PASSES = {
     "forward": "kForward",
     "split": "kSplitForward",
     "decode": "kDecode",
+    "wide": "kWideForward",
     "dqkv": "kAllGradients",
     "dkv": "kKeyValueGradients",
     "dq": "kQueryGradient",
@@ -46,7 +47,7 @@ class Kernel:
 
     @property
     def is_backward(self) -> bool:
-        return self.computes not in ("forward", "split", "decode")
+        return self.computes not in ("forward", "split", "decode", "wide")
 
     def as_python_sees_it(self) -> Row:
         """What a module that holds it lists."""

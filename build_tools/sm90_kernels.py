@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from build_tools import wide_kernels
 from build_tools.kernel_table import ELEMENTS, Kernel
 from flash_attn._core.features import BASIC, CACHES, PATTERNS, TRAINING
 
@@ -69,3 +70,4 @@ KERNELS = tuple(
     for sizes, element in itertools.product(_SIZES, ELEMENTS)
     for variant, computes in _variants(sizes)
 )
+KERNELS += wide_kernels.KERNELS

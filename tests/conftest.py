@@ -4,7 +4,7 @@ import fcntl
 import sys
 
 import pytest
-from conformance.lacking import lacks, lacks_patterns
+from conformance.lacking import lacks, lacks_latent, lacks_patterns
 from conformance.machine import COMPACT_BYTES, gpu_backends, has_roomy_sm80
 
 # The other folders test front ends, for which one backend on the CPU is enough.
@@ -91,6 +91,7 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("variant") and backend_of(item) == "triton":
             return False
         lacking = lacks(backend_of(item)) | lacks_patterns(backend_of(item))
+        lacking |= lacks_latent(backend_of(item))
         if any(mark.args[0] in lacking for mark in item.iter_markers("needs")):
             return False
         target = parameter(item, "target")

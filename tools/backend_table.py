@@ -20,7 +20,7 @@ from torch import Tensor
 
 from build_tools import decode_kernels, hip_kernels, sm80_kernels, sm90_kernels
 from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, masks
-from flash_attn._core.capabilities import Capability, Needs, needs_of, refusal
+from flash_attn._core.capabilities import Capability, Needs, refusal
 from flash_attn._core.kernel_table import Family
 from flash_attn.backends import selection
 
@@ -64,6 +64,7 @@ def cached(dtype: torch.dtype = torch.bfloat16, **options: Any) -> Call:
 def calls() -> dict[str, Call]:
     new, angles, pages = zeros(BATCH, 1, HEADS, 64), zeros(LENGTH, 32), indices([1], [0])
     latent = zeros(BATCH, 1, 1, 576)
+    on_latent_cache = partial(flash_attn_with_kvcache, latent, latent, latent[..., :512])
     return {
         "fp16": dense(torch.float16),
         "bf16": dense(torch.bfloat16),
@@ -82,7 +83,7 @@ def calls() -> dict[str, Call]:
         "`segment_ids`": dense(segment_ids=zeros(BATCH, LENGTH, dtype=torch.int64)),
         "`mask`": dense(mask=masks.from_dense(zeros(LENGTH, LENGTH, dtype=torch.bool))),
         "`attention_chunk`": dense(attention_chunk=4),
-        "`qv`": dense(qv=zeros(BATCH, LENGTH, HEADS, 64)),
+        "`qv`, 64 / 512": dense(value_dim=512, qv=zeros(BATCH, LENGTH, HEADS, 512)),
         "`deterministic`": dense(deterministic=True),
         "packed sequences": packed(),
         "packed queries with `block_table`": packed(block_table=pages),
@@ -96,18 +97,16 @@ def calls() -> dict[str, Call]:
         "KV cache: `num_splits`": cached(num_splits=2),
         "KV cache: `cu_seqlens_q`": cached(cu_seqlens_q=indices(0, 1, 2)),
         "KV cache: `tree_mask`": cached(tree_mask=torch.ones(1, 1, dtype=torch.bool)),
-        "KV cache: `indices`": cached(indices=indices([[0]], [[1]])),
+        "KV cache: `indices`, 576 / 512": partial(on_latent_cache, indices=indices([[0]], [[1]])),
         "KV cache: e4m3": cached(torch.float8_e4m3fn),
-        "KV cache: latent, 576 / 512": partial(
-            flash_attn_with_kvcache, latent, latent, latent[..., :512]
-        ),
+        "KV cache: latent, 576 / 512": on_latent_cache,
     }
 
 
 def needs_of_call(call: Call) -> Needs:
     with mock.patch.object(selection, "select", wraps=selection.select) as asked:
         call()
-    return needs_of(*asked.call_args.args[:4])
+    return selection.needs_of(*asked.call_args.args[:4])
 
 
 def declaration(name: str) -> Sequence[Capability]:

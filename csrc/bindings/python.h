@@ -43,6 +43,9 @@ HeadTensor head_tensor(const TensorView& view, DType dtype, const char* name, in
 // Throws LayoutError unless `alignment` is that of a chunk.
 void require_chunks(int alignment);
 
+// Whether `v` is a view of the first channels of `k`, or both are empty.
+bool is_latent(const TensorView& k, const TensorView& v);
+
 // From (batch, head, query, key), or from an empty view.
 float* statistic(const TensorView& view);  // one fp32 for each query, or null
 ScoreTensor score_tensor(const TensorView& view);

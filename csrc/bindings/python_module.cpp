@@ -72,6 +72,10 @@ void append_and_attend(std::string_view family, py::handle q, py::handle k_cache
   const DType dtype = args.forward.problem.types.q;
   args.k = head_tensor(k_view, dtype, "k");
   if (!v.is_none()) args.v = head_tensor(view_of(v), dtype, "v");
+  if (args.forward.problem.is_latent && !v.is_none() &&
+      !(cos.is_none() && is_latent(k_view, view_of(v)))) {
+    throw LayoutError("the kernels write k and v at once, so in a latent cache they must agree");
+  }
   if (const TensorView cos_view = view_of(cos)) {
     const bool is_float32 = dtype_of(cos_view) == DType::kFloat32;
     if (!is_float32 && dtype_of(cos_view) != dtype) {

@@ -122,8 +122,6 @@ Problem read_problem(Fields& from, const TensorView& q, const TensorView& k,
     problem.tree_mask = static_cast<const uint8_t*>(tree.data);
     problem.tree_batch_stride = tree.shape[0] == 1 ? 0 : int(tree.shape[1] * tree.shape[2]);
   }
-  problem.has_qv = !FLASH_FIELD(from, qv).is_none();
-  problem.has_indices = !FLASH_FIELD(from, indices).is_none();
   return problem;
 }
 
@@ -164,12 +162,24 @@ ForwardArgs read_forward(const TensorView& q, py::handle k, py::handle v, py::ha
                    .k_descale = descale_of(FLASH_FIELD(fields, k_descale)),
                    .v_descale = descale_of(FLASH_FIELD(fields, v_descale))};
   args.problem.has_descale = args.q_descale.data || args.k_descale.data || args.v_descale.data;
+  const TensorView qv = view_of(FLASH_FIELD(fields, qv)),
+                   indices = view_of(FLASH_FIELD(fields, indices));
   fields.require_all_read();
   const ElementTypes types = args.problem.types;
   args.q = head_tensor(q, types.q, "q", args.alignment);
   args.k = head_tensor(k_view, types.kv, "k", args.alignment);
   args.v = head_tensor(v_view, types.kv, "v", args.alignment);
   args.out = head_tensor(out_view, types.out, "out", args.alignment);
+  args.problem.is_latent = is_latent(k_view, v_view);
+  if (qv) {
+    args.problem.has_qv = true;
+    args.qv = head_tensor(qv, types.q, "qv", args.alignment);
+  }
+  if (indices) {
+    args.problem.has_indices = true;
+    args.indices = static_cast<const int32_t*>(indices.data);
+    args.chosen_keys = checked_size(indices.shape[indices.rank - 1], "the count of chosen keys");
+  }
   return args;
 }
 

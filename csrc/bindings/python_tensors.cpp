@@ -124,6 +124,13 @@ void require_chunks(int alignment) {
   if (alignment < kChunkBytes) throw LayoutError("heads must lie on multiples of 16 bytes");
 }
 
+bool is_latent(const TensorView& k, const TensorView& v) {
+  const int channels = k.rank - 1;
+  if (v.shape[channels] > k.shape[channels]) return false;
+  return is_empty(k) ||
+         (v.data == k.data && std::equal(k.strides, k.strides + channels, v.strides));
+}
+
 float* statistic(const TensorView& view) {
   if (!view || is_empty(view)) return static_cast<float*>(view.data);
   int64_t dense_stride = 1;

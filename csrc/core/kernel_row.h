@@ -21,7 +21,15 @@ struct KernelRow {
   }
   constexpr bool has_sole(Feature option) const { return !is_general() && features.has(option); }
 
+  // Such a kernel multiplies the queries with V too. So V is a view of K, or else the call has qv,
+  // and K only the channels that V leaves.
+  constexpr bool is_latent() const { return features.has(Feature::kQv); }
+
   constexpr bool takes(const Problem& problem, Features needed) const {
+    if (is_latent() &&
+        !(problem.has_qv ? problem.head_dim <= head_dim - value_dim : problem.is_latent)) {
+      return false;
+    }
     if (!is_general() && features.without(needed).has_any(kSoleOptions)) return false;
     return types == problem.types && head_dim >= problem.head_dim &&
            value_dim >= problem.value_dim && needed.without(features).empty();

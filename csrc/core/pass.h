@@ -8,6 +8,7 @@ enum class Pass {
   kForward,
   kSplitForward,       // a forward that splits the keys, packs heads into rows and reads pages
   kDecode,             // the same for few queries
+  kWideForward,        // the same for heads above 256, latent caches and chosen keys
   kAllGradients,       // dK and dV, and dQ by atomic addition
   kKeyValueGradients,  // dK and dV
   kQueryGradient,

@@ -80,8 +80,8 @@ struct Problem {
 
   int attention_chunk = 0;
   CellMask mask;
-  bool has_qv = false, has_indices = false;  // which no kernel takes
-  bool has_descale = false;                  // see ForwardArgs
+  bool has_qv = false, has_indices = false, has_descale = false;  // see ForwardArgs
+  bool is_latent = false;  // V is known to be a view of K's first channels
 
   FLASH_INLINE bool packed() const { return queries.starts != nullptr; }
   FLASH_INLINE int64_t stored_batch() const { return packed() ? 1 : batch; }
@@ -130,6 +130,11 @@ struct ForwardArgs {
   // only for a vendor that has `KernelRow::unaligned` kernels.
   int alignment = kChunkBytes;
   Descale q_descale, k_descale, v_descale;
+  HeadTensor qv;  // laid out like q, with V's channels
+  // (token, chosen_keys): each token's keys, as slots of the whole cache, or -1. With them, the
+  // lengths and tables concern only an append, and a negative length says that it did not fit.
+  const int32_t* indices = nullptr;
+  int chosen_keys = 0;
 };
 
 struct BackwardArgs {

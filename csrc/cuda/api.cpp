@@ -14,6 +14,7 @@
 #include "cuda/sm80/tiling.h"
 #include "cuda/sm90/launch.h"
 #include "cuda/sm90/split/launch.h"
+#include "cuda/sm90/wide/launch.h"
 
 namespace flash {
 namespace cuda {
@@ -54,6 +55,7 @@ void enqueue(ForwardArgs args, const Launchers& launchers, const Call& call) {
     }
     const auto launcher = kernel->pass == Pass::kDecode         ? decode::enqueue
                           : kernel->pass == Pass::kSplitForward ? sm90::enqueue_split
+                          : kernel->pass == Pass::kWideForward  ? sm90::enqueue_wide
                                                                 : launchers.forward;
     launcher(*kernel, args, share, call);
   }

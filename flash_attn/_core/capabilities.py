@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from flash_attn._core import features
 
 FP8 = "float8_e4m3fn"
+# A wider K is of use to the native kernels only in a latent cache.
+WIDEST_APART = 512
 
 _REMEDIES = {
     "segment_ids": "pack the sequences for flash_attn_varlen_func instead",
@@ -31,6 +33,8 @@ class Needs(NamedTuple):
     head_dim: int
     value_dim: int
     features: features.Features
+    # Whether V is a view of K's first channels. It matters only above `WIDEST_APART`.
+    latent: bool = False
 
 
 class Capability(NamedTuple):
@@ -42,16 +46,21 @@ class Capability(NamedTuple):
     value_dim: float = inf
     # If there are any, a call must have one of these.
     only_with: frozenset[str] = frozenset()
+    only_latent: bool = False
+    # The larger of a call's head sizes must be at least this.
+    least_dim: int = 0
 
     def holds_heads(self, needs: Needs) -> bool:
-        return needs.head_dim <= self.head_dim and needs.value_dim <= self.value_dim
+        fits = needs.head_dim <= self.head_dim and needs.value_dim <= self.value_dim
+        is_large = max(needs.head_dim, needs.value_dim) >= self.least_dim
+        return fits and is_large and (needs.latent or not self.only_latent)
 
 
-def needs_of(q: Any, k: Any, v: Any, problem: Any) -> Needs:
+def needs_of(q: Any, k: Any, v: Any, problem: Any, latent: bool = False) -> Needs:
     """Of either framework's arrays and `Problem`."""
     q_type, kv_type = (str(x.dtype).removeprefix("torch.") for x in (q, k))
     types = Types(q_type, kv_type, out="bfloat16" if q_type == FP8 else q_type)
-    return Needs(types, q.shape[-1], v.shape[-1], features.features_of(problem))
+    return Needs(types, q.shape[-1], v.shape[-1], features.features_of(problem), latent)
 
 
 def for_each_type(
@@ -82,13 +91,19 @@ def refusal(capabilities: Sequence[Capability], needs: Needs) -> str | None:
     sized = [each for each in typed if each.holds_heads(needs)]
     if not sized:
         largest = max(min(each.head_dim, each.value_dim) for each in typed)
-        return f"it takes head sizes up to {largest}, not {max(needs.head_dim, needs.value_dim)}"
+        reason = f"it takes head sizes up to {largest}, not {max(needs.head_dim, needs.value_dim)}"
+        if any(each.holds_heads(needs._replace(latent=True)) for each in typed):
+            return f"{reason}, unless V is a view of K's first channels"
+        return reason
     gaps = [[name for name in needs.features if name not in each.features] for each in sized]
     if not all(gaps):
         return None
     if absent := [name for name in gaps[0] if all(name in gap for gap in gaps)]:
         remedies = dict.fromkeys(_REMEDIES[name] for name in absent if name in _REMEDIES)
-        return "; ".join([f"it takes no {_listed(absent, 'or')}", *remedies])
+        reason = f"it takes no {_listed(absent, 'or')}"
+        if any(each.features.issuperset(absent) for each in typed):
+            reason += f" with head sizes {needs.head_dim} and {needs.value_dim}"
+        return "; ".join([reason, *remedies])
     least = [gap for gap in gaps if not any(set(other) < set(gap) for other in gaps)]
     return f"it does not take {_listed(sorted(name for gap in least for name in gap))} together"
 

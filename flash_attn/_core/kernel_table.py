@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from flash_attn._core.capabilities import FP8, Capability, Needs, Types
+from flash_attn._core.capabilities import FP8, WIDEST_APART, Capability, Needs, Types
 from flash_attn._core.features import CACHES
 
 # Kernels move this many bytes at a time, so heads begin and end on its multiples.
 CHUNK_BYTES = 16
+# A kernel for wider heads than this would mostly multiply the padding of narrower ones.
+_WIDE = 256
 
 Dims = tuple[int, int]  # the head sizes of q and of v
 
@@ -30,8 +32,12 @@ class Family:
     """The forward kernels that the backend `name` may use: its own, and the decode kernels."""
 
     def __init__(self, name: str, table: Iterable[tuple[Any, ...]]) -> None:
-        rows = [row for row in map(Row._make, table) if not row.backward]
-        self.capabilities = tuple(_capability(x) for x in rows if x.family in (name, "decode"))
+        rows = [row for row in map(Row._make, table) if row.family in (name, "decode")]
+        # A build that was filtered down to forwards says so when a backward is run.
+        sizes = (row.head_dim for row in rows if row.backward)
+        self.widest_backward = max(sizes, default=WIDEST_APART)
+        rows = [row for row in rows if not row.backward]
+        self.capabilities = tuple(each for row in rows for each in _capabilities(row))
         self.absence = None
         if not any(row.family == name for row in rows):
             self.absence = f"this installation has no {name} kernels; reinstall on this machine"
@@ -41,6 +47,17 @@ class Family:
         sizes = ((x.head_dim, x.value_dim) for x in self.capabilities if x.holds_heads(needs))
         head_dim, value_dim = min(sizes, default=(needs.head_dim, needs.value_dim))
         return int(head_dim), int(value_dim)
+
+
+def _capabilities(row: Row) -> tuple[Capability, ...]:
+    """As `KernelRow::takes` has them."""
+    whole = _capability(row)._replace(least_dim=_WIDE if row.value_dim > _WIDE else 0)
+    if "qv" not in row.features:
+        return (whole,)
+    return (
+        whole._replace(features=row.features - {"qv"}, only_latent=True),
+        whole._replace(head_dim=row.head_dim - row.value_dim, only_with=frozenset({"qv"})),
+    )
 
 
 def _capability(row: Row) -> Capability:

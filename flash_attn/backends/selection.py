@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
 from flash_attn._core import capabilities, features
+from flash_attn._core.capabilities import WIDEST_APART
 from flash_attn._core.environment import (
     forced_backend,
     is_on,
@@ -19,7 +21,7 @@ from flash_attn._core.environment import (
     triton_on_amd,
 )
 from flash_attn._core.warnings import FallbackWarning
-from flash_attn._problem import result_dtype, tensor_fields
+from flash_attn._problem import is_latent, result_dtype, tensor_fields
 from flash_attn.backends import orders, portable_append
 
 if TYPE_CHECKING:
@@ -90,7 +92,10 @@ def select(q: Tensor, k: Tensor, v: Tensor, problem: Problem, forced: str | None
     """
     forced = forced or forced_backend()
     needed = features.features_of(problem)
-    key = q.device, q.dtype, k.dtype, q.shape[-1], v.shape[-1], needed, forced, triton_on_amd()
+    head_dim = q.shape[-1]
+    if head_dim > WIDEST_APART and _is_latent(k, v):
+        needed += ("latent",)
+    key = q.device, q.dtype, k.dtype, head_dim, v.shape[-1], needed, forced, triton_on_amd()
     plan = _plans.get(key)
     if plan is None and (own_order := orders.of_call(q, k, v, problem)):
         key += (own_order,)  # type: ignore[assignment]
@@ -131,8 +136,12 @@ def explain(
 
 def refusal(backend: Backend, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> str | None:
     """Why the backend cannot take the call even if it is forced, or None."""
-    needs = capabilities.needs_of(q, k, v, problem)
+    needs = needs_of(q, k, v, problem)
     return _lasting_refusal(backend, q.device, needs) or _length_refusal(backend, q, k, v, problem)
+
+
+def needs_of(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> capabilities.Needs:
+    return capabilities.needs_of(q, k, v, problem, q.shape[-1] > WIDEST_APART and _is_latent(k, v))
 
 
 def forget_plans() -> None:
@@ -192,6 +201,11 @@ def substitute(name: str, backend: Backend) -> Iterator[None]:
         forget_plans()
 
 
+def _is_latent(k: Tensor, v: Tensor) -> bool:
+    """A compiled call chooses its backend as it runs, when the tensors have addresses."""
+    return not is_compiling() and is_latent(k, v)
+
+
 def _import(name: str) -> Backend | str:
     path, attribute = _LOCATIONS[name]
     try:
@@ -203,7 +217,7 @@ def _import(name: str) -> Backend | str:
 
 
 def _verdicts(q: Tensor, k: Tensor, v: Tensor, problem: Problem, forced: str) -> Iterator[Verdict]:
-    needs = capabilities.needs_of(q, k, v, problem)
+    needs = needs_of(q, k, v, problem)
     names = orders.of_call(q, k, v, problem) or order(q.device)
     insists = bool(forced) and not is_preference(forced)
     if forced:
@@ -249,7 +263,7 @@ def _length_refusal(
 
 def _make_plan(name: str, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Plan:
     backend: Any = _loaded[name]
-    needs = capabilities.needs_of(q, k, v, problem)
+    needs = needs_of(q, k, v, problem)
     no_backward = "no backend has one" if _is_forward_only(needs) else None
     if no_backward is None and hasattr(backend, "backward_refusal"):
         no_backward = backend.backward_refusal(needs)

@@ -16,6 +16,11 @@ def lacks_patterns(backend):
     return patterns | {"inference", "fp8_cache"}
 
 
+def lacks_latent(backend):
+    """Latent caches, qv and chosen keys, at the sizes of the models that have them."""
+    return set() if backend in ("sm90", "triton", "tiled") else {"latent"}
+
+
 def fitted(case, backend):
     if not lacks(backend):
         return case

@@ -7,3 +7,4 @@
 #include "cuda/sm90/split/list.cu"
 #include "cuda/sm90/split/merge.cu"
 #include "cuda/sm90/tensor_maps.cpp"
+#include "cuda/sm90/wide/launch.cpp"

@@ -65,9 +65,9 @@ def test_the_trials_have_every_feature():
         {**x.options(8), **dict.fromkeys(x.arrays, X)} for x in trials.COMMON + trials.TORCH_ONLY
     )
     tried = {name for each in fields for name in features.features_of(Problem(**each))}
-    # Every backward is also tried as deterministic. The others need a trial once a kernel has them.
+    # Backwards are also tried as deterministic. Only sm90, which runs no trials, has the rest.
     assert tried == KNOWN - {"deterministic", "qv", "indices"}
-    for name in (*KERNELS, "neuron"):
+    for name in {*KERNELS, "neuron"} - {"sm90"}:
         assert not any(each.features - tried - {"deterministic"} for each in declaration(name))
 
 
@@ -75,8 +75,9 @@ def test_the_trials_have_every_feature():
 def test_each_native_forward_has_a_backward(name):
     rows = [kernel.as_python_sees_it() for kernel in KERNELS[name] if kernel.family == name]
     backward = Family(name, (row._replace(backward=False) for row in rows if row.backward))
-    for row in rows:
-        trained = tuple(row.features - features.CACHES - {"tree_mask"})
+    widest = Family(name, rows).widest_backward  # above which a backend refuses a backward
+    for row in (row for row in rows if row.head_dim <= widest):
+        trained = tuple(row.features - features.CACHES - {"tree_mask", "indices"})
         needs = Needs(Types(*row.types), row.head_dim, row.value_dim, trained)
         assert refusal(backward.capabilities, needs) is None, row.name
 

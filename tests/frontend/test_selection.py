@@ -159,7 +159,7 @@ def test_a_backend_is_asked_once_for_each_kind_of_call(stand_ins):
         flash_attn_varlen_func(X[0], X[0], X[0], starts, starts, 4, 4)
         flash_attn_with_kvcache(X, X.clone(), X.clone(), X, X, cache_seqlens=0)
         flash_attn_func(X.clone().requires_grad_(), X, X).sum().backward()
-    assert [(needs.types.q, *needs[1:]) for needs in stand_ins["hip"].asked] == [
+    assert [(needs.types.q, *needs[1:4]) for needs in stand_ins["hip"].asked] == [
         ("float32", 8, 8, ()),
         ("float64", 8, 8, ()),
         ("float32", 4, 8, ()),

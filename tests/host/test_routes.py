@@ -168,7 +168,8 @@ def test_route_of_short_sequences(route, call):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        ("sm90 head_dim=264", "head sizes 264 and 264"),
+        ("sm90 head_dim=520", "head sizes 520 and 520"),
+        ("sm90 head_dim=264 softcap=1", "head sizes 264 and 264, softcap"),
         ("sm90 kv_type=0", "bfloat16 queries, float16 keys"),
         ("sm80 tree=1 dropout=1", "dropout, tree_mask"),
         ("sm90 backward=1 kv_type=2", "float32 keys"),

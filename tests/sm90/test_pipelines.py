@@ -22,9 +22,11 @@ VARIANT_OPTIONS = {
     "general": catalog.DENSE_OPTIONS,
 }
 CAUSAL = {"causal": True, "backend": "sm90"}
+# test_wide_forward.py has the others.
+UNITS = dict.fromkeys(kernel.unit for kernel in sm90_kernels.KERNELS if kernel.value_dim <= 256)
 
 
-@pytest.mark.parametrize("unit", dict.fromkeys(kernel.unit for kernel in sm90_kernels.KERNELS))
+@pytest.mark.parametrize("unit", UNITS)
 def test_every_kernel_is_right_whichever_warp_runs_first(emulated, unit):
     kernels = [kernel for kernel in sm90_kernels.KERNELS if kernel.unit == unit]
     element, _, variant = unit.split("_")

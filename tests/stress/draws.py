@@ -227,6 +227,45 @@ KINDS = TRAINING + SERVING
 ENGINES = (mixed_cache, drafts, used_varlen)
 
 
+def wide_cache(rng, space):
+    """What sm90's wide forward takes."""
+    trial = widened(rng, rng.choice((cache, mixed_cache, paged_varlen))(rng, space))
+    scenario = trial.scenario
+    if trial.packed_queries is not None:
+        return trial._replace(scenario=dataclasses.replace(scenario, qv=False))
+    if _sometimes(rng, True, odds=3):
+        options = scenario.options | {"causal": False, "window_size": (-1, -1)}
+        changes = {"chosen": _length(rng, space), "leftpad": None, "options": options}
+        if isinstance(scenario.queries, tuple):  # since each token is a tile
+            changes["queries"] = tuple(count % 7 for count in scenario.queries)
+        else:
+            changes["queries"] = scenario.queries % 7
+        scenario = dataclasses.replace(scenario, **changes)
+    return trial._replace(scenario=scenario)
+
+
+def widened(rng, trial):
+    """A cache call with a latent cache, qv or wide heads, and without score options."""
+    form, sizes = rng.choice(
+        (
+            ("latent", ((576, 512), (576, 512), (512, 512), (336, 272), (555, 19))),
+            ("qv", ((64, 512), (64, 512), (19, 257))),
+            ("apart", ((512, 512), (512, 512), (264, 40), (8, 500))),
+        )
+    )
+    head_dim, value_dim = rng.choice(sizes)
+    scenario, layouts = trial.scenario, trial.layouts
+    changes = {"head_dim": head_dim, "value_dim": value_dim, "alibi": False}
+    changes |= {"latent": form == "latent", "qv": form == "qv"}
+    changes["heads"] = scenario.heads * rng.choice((1, 1, 8))
+    changes["options"] = scenario.options | {"softcap": 0.0, "softmax_scale": 0.04}
+    if form == "latent" or scenario.rotary_dim > head_dim:
+        changes |= {"rotary_dim": 0, "positions": False}
+    if form == "latent":
+        layouts = {name: x for name, x in layouts.items() if not name.endswith("_cache")}
+    return trial._replace(scenario=dataclasses.replace(scenario, **changes), layouts=layouts)
+
+
 def _case(rng, space):
     """The heads, the dtype and the options that every function has."""
     kv_heads = rng.randint(1, 3)

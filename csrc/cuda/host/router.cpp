@@ -202,6 +202,9 @@ Route route(const Family& family, const ForwardArgs& args) {
   if (unaligned && !reads_unaligned(problem, needed, can)) {
     throw LayoutError("heads must lie on multiples of 16 bytes");
   }
+  if (!can.whole && !can.split && !can.decode) {
+    if (const Kernel* wide = first(Pass::kWideForward)) return Route().add(*wide);
+  }
   if (const Route shorter = short_route(family, args); shorter.size() > 0) {
     if (!problem.packed()) return shorter;
     if (can.split && has_uneven_keys(problem)) return shorter.then(Route().add(*can.split));

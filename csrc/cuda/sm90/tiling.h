@@ -113,9 +113,14 @@ constexpr Tiling backward_tiling(Pass pass, int head_dim, int value_dim, bool ge
   return {.block_columns = head_dim <= 192 ? 64 : 48};
 }
 
+// One consumer has a tile's scores, and two its output.
+inline constexpr Tiling kWideTiling{
+    .block_columns = 64, .stages = 3, .consumers = 3, .paired = true};
+
 constexpr Tiling tiling_for(Pass pass, int head_dim, int value_dim, bool general) {
   if (pass == Pass::kForward) return forward_tiling(head_dim, value_dim, general);
   if (pass == Pass::kSplitForward) return split_tiling(head_dim, value_dim, general);
+  if (pass == Pass::kWideForward) return kWideTiling;
   return backward_tiling(pass, head_dim, value_dim, general);
 }
 

@@ -15,7 +15,13 @@ from flash_attn._core.kernel_table import Family
 from flash_attn._problem import Gradients, Problem
 from flash_attn.backends import portable_append
 from flash_attn.backends.native import binding
-from flash_attn.backends.native.binding import allocate, readable, writable, write_back
+from flash_attn.backends.native.binding import (
+    allocate,
+    readable,
+    readable_pair,
+    writable,
+    write_back,
+)
 from flash_attn.backends.portable_append import Update, queries_advance
 
 
@@ -55,6 +61,12 @@ class NativeBackend:
     def capabilities(self) -> tuple[Capability, ...]:
         return self.family.capabilities
 
+    def backward_refusal(self, needs: Needs) -> str | None:
+        size, widest = max(needs.head_dim, needs.value_dim), self.family.widest_backward
+        return (
+            f"its backward takes head sizes up to {widest}, not {size}" if size > widest else None
+        )
+
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, problem: Problem, out: Tensor, lse: Tensor | None
     ) -> None:
@@ -62,7 +74,9 @@ class NativeBackend:
         try:
             self.functions.forward(self.name, q, k, v, problem, out, lse, allocate, None)
         except self.module.LayoutError:
-            inputs, buffer = map(readable, (q, k, v)), writable(out)
+            inputs, buffer = (readable(q), *readable_pair(k, v)), writable(out)
+            if problem.qv is not None:
+                problem = problem._replace(qv=readable(problem.qv))
             self.functions.forward(self.name, *inputs, problem, buffer, lse, allocate, None)
             write_back(buffer, out)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from flash_attn._core.kernel_table import CHUNK_BYTES
-from flash_attn._problem import Problem
+from flash_attn._problem import Problem, is_latent
 
 HAS_EXCHANGE_API = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is type(
     to_dlpack(torch.empty(0, device="cpu"))
@@ -53,6 +53,14 @@ def readable(x: Tensor) -> Tensor:
         if buffer.shape[-1] > x.shape[-1]:
             buffer[..., x.shape[-1] :] = 0
     return buffer
+
+
+def readable_pair(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """A V that is a view of K stays one, and is padded with more of K's channels."""
+    keys = readable(k)
+    if not is_latent(k, v):
+        return keys, readable(v)
+    return keys, keys[..., : v.shape[-1] + -v.shape[-1] % (CHUNK_BYTES // v.element_size())]
 
 
 def writable(x: Tensor) -> Tensor:

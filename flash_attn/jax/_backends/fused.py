@@ -58,7 +58,9 @@ class FusedBackend:
         return next(filter(None, map(self.device_refusal, devices)), self.family.absence)
 
     def capabilities(self) -> tuple[Capability, ...]:
-        return self.family.capabilities
+        """Any call may be differentiated, and its backward runs on the same backend."""
+        family = self.family
+        return tuple(x for x in family.capabilities if x.head_dim <= family.widest_backward)
 
     def forward(self, q: Array, k: Array, v: Array, problem: Problem) -> tuple[Array, Array]:
         operands = {"q": _padded(q), "k": _padded(k), "v": _padded(v)}

@@ -7,7 +7,6 @@
 #include "cuda/sm90/tiling.h"
 
 namespace flash::sm90 {
-namespace {
 
 using namespace cuda;
 
@@ -22,7 +21,7 @@ int box_rows_for(const ForwardArgs& args, int block_columns) {
   return rows >= kSmallestBox ? rows : 0;
 }
 
-void count_in_chunks(SplitParams& params) {
+static void count_in_chunks(SplitParams& params) {
   const Problem& problem = params.problem;
   const auto count = [&](int index, const HeadTensor& tensor, DType type, int batch, int rows,
                          int heads) {
@@ -46,8 +45,6 @@ bool has_whole_lines(const HeadTensor& tensor, DType type, int channels, int til
       reinterpret_cast<uintptr_t>(tensor.data) | (strides | channels) * bytes_of(type);
   return bytes % kSwizzleBytes == 0 && channels == tile_channels;
 }
-
-}  // namespace
 
 void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
   const ForwardArgs paged = with_pages(args);

@@ -7,13 +7,13 @@
 
 namespace flash::sm90 {
 
-template <class Config>
+template <class Config, class Storage = SplitStorage<Config>>
 class LegScheduler {
   static constexpr int kColumns = Config::kColumns;
   static constexpr int kLegBlocks = longest_leg(Config::kRow.types.out) / kColumns;
 
  public:
-  FLASH_DEVICE LegScheduler(const SplitParams& params, SplitStorage<Config>& shared)
+  FLASH_DEVICE LegScheduler(const SplitParams& params, Storage& shared)
       : params_(params), shared_(shared) {}
 
   FLASH_DEVICE void run() {
@@ -120,7 +120,7 @@ class LegScheduler {
   }
 
   const SplitParams& params_;
-  SplitStorage<Config>& shared_;
+  Storage& shared_;
 };
 
 }  // namespace flash::sm90

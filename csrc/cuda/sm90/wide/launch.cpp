@@ -1,0 +1,145 @@
+#include "cuda/sm90/wide/launch.h"
+
+#include "core/piece_planning.h"
+#include "cuda/common/guessed_lengths.h"
+#include "cuda/sm90/split/launch.h"
+#include "cuda/sm90/tensor_maps.h"
+#include "cuda/sm90/tiling.h"
+#include "cuda/sm90/wide/params.h"
+
+namespace flash::sm90 {
+namespace {
+
+using namespace cuda;
+
+// Each token's list stands for its sequence's keys. The tables were only for the append.
+ForwardArgs with_chosen_keys(ForwardArgs args) {
+  args.problem.keys = {.rows = args.chosen_keys};
+  args.cache = {.pages = args.cache.pages, .page_size = args.cache.page_size};
+  return args;
+}
+
+// Tokens that choose their keys cannot share a tile.
+int rows_of_tile(const Problem& problem, int most) {
+  int rows = most;
+  while (problem.has_indices && problem.group() % rows != 0) --rows;
+  return rows;
+}
+
+// A split tile's partial results are as large as two blocks. So where a few teams fewer would have
+// as many sequences each, and split none of a batch of one length, those thread blocks stay idle.
+Machine without_odd_teams(const Problem& problem, TileShape shape, Machine machine) {
+  const int heads = packed_heads(problem, shape.rows, false);
+  const int64_t members =
+      int64_t{ceil_div(problem.queries.rows, shape.rows / heads)} * (problem.heads / heads);
+  const int teams = (machine.resident_blocks - 1) / members;
+  if (problem.packed() || teams == 0) return machine;
+  const int each = ceil_div(problem.batch, teams), even = problem.batch / each;
+  if (problem.batch % each == 0 && 16 * even >= 15 * teams)
+    machine.resident_blocks = even * members + 1;
+  return machine;
+}
+
+// A tensor of (entries, rows, heads, channels).
+struct Whole {
+  HeadTensor tensor;
+  int entries, rows, heads, channels;
+  int map = 0;
+};
+
+void find_sources(WideParams& params) {
+  const Problem& problem = params.problem;
+  const DType type = problem.types.kv;
+  const int bytes = bytes_of(type), elements = chunk_elements(type);
+  const auto of_queries = [&](const HeadTensor& tensor, int channels) {
+    return Whole{tensor, int(problem.stored_batch()), problem.queries.rows, problem.heads,
+                 channels};
+  };
+  const auto of_cache = [&](const HeadTensor& tensor, int channels, int map) {
+    const CacheLayout& cache = params.cache;
+    if (params.box_rows) {
+      params.maps[map] =
+          page_map(tensor, type, {channels, cache.page_size, problem.kv_heads, cache.pages},
+                   params.box_rows);
+    }
+    return Whole{tensor, cache.pages, cache.page_size, problem.kv_heads, channels, map};
+  };
+  const Whole q = of_queries(params.q, problem.head_dim),
+              qv = problem.has_qv ? of_queries(params.qv, problem.value_dim) : q;
+  const Whole k = of_cache(params.k, problem.head_dim, 0),
+              v = of_cache(params.v, problem.value_dim, 1);
+  params.is_compact = true;
+  for (const auto& [tensor, entries, rows, heads, channels, map] : {q, qv, k, v}) {
+    params.is_compact &= tensor.offset(entries - 1, rows - 1, heads - 1) / elements < INT32_MAX;
+  }
+
+  const auto part_of = [&](const Whole& whole, int first_channel, int width) {
+    HeadTensor tensor = whole.tensor;
+    const int channels = clamp(whole.channels - first_channel, 0, width);
+    if (channels > 0) tensor.data = static_cast<char*>(tensor.data) + first_channel * bytes;
+    return PartSource{
+        .tensor = tensor,
+        .strides = {uint32_t(tensor.batch_stride / elements),
+                    uint32_t(tensor.row_stride / elements),
+                    uint32_t(tensor.head_stride / elements)},
+        .channels = channels,
+        .map = whole.map,
+        .first_channel = first_channel,
+        .has_whole_lines = params.is_compact && has_whole_lines(tensor, type, channels, width)};
+  };
+  for (const HeadPart part : {kFront, kMiddle, kBack, kRotary}) {
+    // With qv, q and k are the rotary part, and qv and v the others.
+    const bool is_rotary = part == kRotary;
+    const Whole wholes[kWideInputs] = {is_rotary ? q : qv, is_rotary || !problem.has_qv ? k : v, v};
+    const Interval channels = channels_of(part);
+    const int first_channel = is_rotary && problem.has_qv ? 0 : channels.begin;
+    for (const WideInput input : {kOfQueries, kOfKeys, kOfValues}) {
+      params.sources[part][input] = part_of(wholes[input], first_channel, channels.size());
+    }
+  }
+}
+
+}  // namespace
+
+void enqueue_wide(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
+  const ForwardArgs paged = args.problem.has_indices ? with_chosen_keys(args) : with_pages(args);
+  const Problem& problem = paged.problem;
+  const TileShape shape{rows_of_tile(problem, kernel.tile_rows), kernel.block_columns,
+                        kernel.value_dim};
+  const Machine machine = without_odd_teams(problem, shape, call.machine(kernel));
+  PieceSchedule planned =
+      plan_pieces(problem, args.num_splits, share, shape, machine, call.workspace);
+  if (!call.queue) return;
+
+  auto& [schedule, plan] = planned;
+  // A step takes as long with fewer rows, and a latent one reads its keys but once.
+  plan.block_wait *= float(shape.rows) / kernel.tile_rows;
+  if (kernel.is_latent()) plan.block_wait *= 0.5f;
+  WideParams params{{PieceParams::of(paged, planned)}};
+  params.units_per_stream = Divisor(schedule.units_per_stream);
+  params.page_size = Divisor(greater(params.cache.page_size, 1));
+  params.scale_log2 = problem.scale * kLog2e;
+  params.outgrows_l2 = outgrows_l2(problem, call.device);
+  params.guesses = plan.teams && GuessedLengths::suffice_for(params);
+  params.box_rows = problem.has_indices ? 0 : box_rows_for(params, kernel.block_columns);
+  params.appended_ends = problem.has_indices ? args.problem.keys.used : nullptr;
+  // A lone tile waits for DRAM in any case, and many find their keys in L2.
+  constexpr int kFewReaders = 8;
+  const int64_t readers =
+      int64_t{schedule.units_per_stream} *
+      ceil_div(problem.queries.rows / (problem.packed() ? greater(problem.batch, 1) : 1),
+               schedule.tile_rows);
+  for (const HeadPart part : {kFront, kMiddle, kBack}) {
+    const bool is_late = kernel.is_latent() && part == kFront;  // as it has a stage less
+    params.prefetches[part] =
+        params.outgrows_l2 && readers <= kFewReaders && (readers > 1 || is_late);
+  }
+  find_sources(params);
+
+  if (plan.list) list_pieces(params, *call.queue);
+  launch(reinterpret_cast<void (*)(WideParams)>(kernel.function),
+         {dim3(plan.workers), kernel.threads, kernel.shared_bytes}, params, *call.queue);
+  if (plan.may_split) merge_pieces(params, call.device.multiprocessors, *call.queue);
+}
+
+}  // namespace flash::sm90
