@@ -7,6 +7,9 @@
 namespace emulator {
 namespace {
 
+// As on the hardware, an address has its block's rank in a cluster from this bit on.
+constexpr int kRankShift = 24;
+
 char* shared;
 uint32_t shared_bytes;
 
@@ -47,15 +50,17 @@ void load_matrices(uint32_t* words, uint32_t address) {
 void open_shared_memory(int bytes) {
   shared = flash::cuda::decode::shared;
   shared_bytes = bytes;
-  std::memset(shared, 0xFF, bytes);
+  for (int rank = 0; rank < cluster_size; ++rank)
+    std::memset(shared + rank * kMostSharedBytes, 0xFF, bytes);
   // A block that failed has left its copies behind.
   if (bytes) std::ranges::fill(copy_queues, CopyQueue{});
 }
 
 char* in_shared(uint32_t address, uint32_t alignment) {
   if (address % alignment) fail("a misaligned access to shared memory");
+  address &= (1 << kRankShift) - 1;
   if (address >= shared_bytes) fail("an access beyond the block's shared memory");
-  return shared + address;
+  return shared + cluster_rank() * kMostSharedBytes + address;
 }
 
 void Copy::land() const {
@@ -136,7 +141,9 @@ bool __syncthreads_or(bool own) {
 namespace flash::ptx {
 
 uint32_t shared_address(const void* pointer) {
-  return static_cast<const char*>(pointer) - emulator::shared;
+  using namespace emulator;
+  const uint32_t offset = static_cast<const char*>(pointer) - shared;
+  return offset + cluster_rank() * ((1 << kRankShift) - kMostSharedBytes);
 }
 
 void commit_copies() {

@@ -25,15 +25,21 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define FLASH_DEVICE inline
-#define threadIdx (uint3{unsigned(emulator::current_thread), 0, 0})
+#define threadIdx (uint3{emulator::thread_in_block(), 0, 0})
 
 inline dim3 blockIdx, gridDim;
 
+namespace emulator {
+inline constexpr int kMostSharedBytes = 227 * 1024;  // of each block of a cluster
+}
+
 namespace flash::cuda::decode {
-alignas(1024) inline thread_local char shared[227 * 1024];
+alignas(1024) inline thread_local char shared[2 * emulator::kMostSharedBytes];
 }
 
 namespace emulator {
+
+inline unsigned thread_in_block() { return current_thread - cluster_rank() * block_threads; }
 
 inline int lane() { return current_thread % 32; }
 
@@ -159,7 +165,8 @@ inline float reciprocal(float x) { return 1 / x; }
 
 template <class Layout>
 Layout& dynamic_shared() {
-  return reinterpret_cast<Layout&>(cuda::decode::shared);
+  return reinterpret_cast<Layout&>(
+      cuda::decode::shared[emulator::cluster_rank() * emulator::kMostSharedBytes]);
 }
 
 uint32_t shared_address(const void* pointer);

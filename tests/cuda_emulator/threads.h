@@ -16,6 +16,9 @@ void run_block(
     int count, const std::function<void()>& body, bool (*land_copy)() = [] { return false; });
 
 inline int current_thread;
+// A cluster's second block has the threads from `block_threads` on.
+inline int cluster_size = 1, block_threads = kMaxThreads;
+inline int cluster_rank() { return current_thread >= block_threads; }
 inline int warp_meetings;  // so far, in all warps
 
 // Lanes that have ended need not come.

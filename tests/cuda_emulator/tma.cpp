@@ -2,6 +2,7 @@
 #include <deque>
 #include <map>
 
+#include "cluster.h"
 #include "gpu.h"
 #include "hopper.h"
 
@@ -34,7 +35,11 @@ Phases& phases_of(const void* barrier) {
 struct NumberedBarrier {
   int arrived, generation;
 };
-NumberedBarrier numbered_barriers[16];
+NumberedBarrier numbered_barriers[2 * 16];
+
+NumberedBarrier& numbered_barrier(int number) {
+  return numbered_barriers[16 * cluster_rank() + number];
+}
 
 struct Load {
   std::vector<Copy> copies;
@@ -143,12 +148,12 @@ bool Barrier::is_complete(uint32_t parity) {
 }
 
 void numbered_barrier_arrive(int number, int threads) {
-  NumberedBarrier& barrier = numbered_barriers[number];
+  NumberedBarrier& barrier = numbered_barrier(number);
   if (elect_one() && (barrier.arrived += 32) == threads) barrier = {0, barrier.generation + 1};
 }
 
 void numbered_barrier_wait(int number, int threads) {
-  const int& generation = numbered_barriers[number].generation;
+  const int& generation = numbered_barrier(number).generation;
   const int before = generation;
   numbered_barrier_arrive(number, threads);
   await_change(generation, before);
@@ -165,6 +170,23 @@ void load_box(uint32_t to, const CUtensorMap& map, Corner at, Barrier& landed, u
                  });
   if (gpu.reports_loads_early) load.barrier->change(0, -std::exchange(load.bytes, 0));
   loads.push_back(std::move(load));
+}
+
+void load_box_for_pair(uint32_t to, const CUtensorMap& map, Corner at, Barrier& landed, uint64_t) {
+  load_box(to, map, at, landed);
+  const int other = cluster_rank() ^ 1;
+  Load load = loads.back();
+  load.barrier = &phases_of(&in_member(landed, other));
+  for (Copy& copy : load.copies) {
+    copy.destination = &in_member(*copy.destination, other);
+    std::memset(copy.destination, 0xFF, copy.bytes);
+  }
+  loads.push_back(std::move(load));
+}
+
+void send_word(int rank, const uint32_t& word, Barrier& landed) {
+  const_cast<uint32_t&>(in_member(word, rank)) = word;
+  loads.push_back({.barrier = &phases_of(&in_member(landed, rank)), .bytes = sizeof(word)});
 }
 
 void store_box(const CUtensorMap& map, Corner at, uint32_t from) {

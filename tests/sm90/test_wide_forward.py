@@ -57,6 +57,8 @@ SCENARIOS = {
     "qv-small": replace(QV, head_dim=20, value_dim=256, page_size=16, queries=5),
     "apart": replace(APART, lengths=(500, 0, 64, 128), appended=1, rotary_dim=128),
     "apart-mixed": replace(APART, **MIXED, head_dim=264, value_dim=64, page_size=5, sink=True),
+    "pairs": replace(MLA, lengths=(600, 3), heads=128, sink=True),
+    "pairs-listed": replace(APART, lengths=(200, 70), queries=(70, 58), heads=4, appended=1),
     "sparse": replace(SPARSE, appended=2, sink=True),
     "sparse-split": replace(SPARSE, lengths=(90,), queries=1, chosen=600, page_size=None),
     "sparse-mixed": replace(SPARSE, lengths=(50, 3, 9), **MIXED | {"queries": (1, 0, 5)}, heads=3),
@@ -210,7 +212,7 @@ def test_pieces_on_a_gpu_of_any_size(emulated, seed):
             model,
             lengths=lengths,
             queries=draw.choice([1, 3, packed]),
-            heads=model.kv_heads * draw.choice([1, 6, 16, 40]),
+            heads=model.kv_heads * draw.choice([1, 6, 40, 128 // model.kv_heads]),
             page_size=draw.choice([None, 1, 16, 64, 256]),
             options=model.options | {"backend": "sm90", "num_splits": draw.choice([0, 0, 2])},
         )

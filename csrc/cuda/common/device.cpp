@@ -86,15 +86,18 @@ bool can_load(const void* kernel, int device) {
 
 void launch(const void* kernel, LaunchShape shape, const void* parameter, Queue queue) {
   const bool overlaps = prepare(kernel, queue.device, shape.shared_bytes > 0);
-  cudaLaunchAttribute overlap{};
+  cudaLaunchAttribute attributes[2] = {};
+  auto& [overlap, clusters] = attributes;
+  clusters.id = cudaLaunchAttributeClusterDimension;
+  clusters.val.clusterDim = {1, shape.blocks.y, 1};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = shape.blocks,
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = size_t(shape.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(queue.stream),
-                                  .attrs = &overlap,
-                                  .numAttrs = overlaps ? 1u : 0u};
+                                  .attrs = attributes,
+                                  .numAttrs = overlaps ? 1u + shape.in_clusters : 0u};
   void* parameters[] = {const_cast<void*>(parameter)};
   check(cudaLaunchKernelExC(&config, kernel, parameters), "launch a kernel");
 }

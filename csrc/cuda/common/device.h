@@ -47,6 +47,7 @@ struct LaunchShape {
   dim3 blocks;
   int threads;
   int shared_bytes = 0;
+  bool in_clusters = false;  // of the blocks that have one x
 };
 
 // Launches a kernel of one parameter inside a DeviceScope. From sm_90 on it may start before its

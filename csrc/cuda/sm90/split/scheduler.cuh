@@ -58,7 +58,7 @@ class LegScheduler {
         leg.unit = kNoUnit;
       }
       if (guesses && serial == 0 && !confirm_guess()) return false;
-      arrive_as_warp(shared_.leg_pipeline.full(at));
+      shared_.post(leg);
       if (!resumes) source.file();
       if (!exists) return true;
     }

@@ -49,6 +49,7 @@ struct SplitStorage {
   // The query copier asks for a leg only once it has a buffer for the one before the last. That
   // bounds how far the scheduler runs ahead of the epilogue.
   Board<PlannedLeg<Config>, 8> work;
+  FLASH_DEVICE void post(const Leg&) { arrive_as_warp(leg_pipeline.full({})); }
   GuessedLengths lengths;
   int discarded[Config::kTiling.threads() / 32];
 

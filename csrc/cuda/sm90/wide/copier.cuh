@@ -75,7 +75,7 @@ class PartCopier {
 #pragma unroll 1
     for (int first = 0; first < Config::kRows; first += 32) {
       const PackedHeads heads{params_.packed_heads, leg.unit};
-      const int row = first + lane();
+      const int row = first_own_row() + first + lane();
       gather(kOfQueries, first,
              {row < rows_in_use(params_.schedule, tile) ? tile.batch : kNoRow,
               tile.row_start + tile.row + heads.token(row), heads.head(row)});
@@ -92,42 +92,62 @@ class PartCopier {
 
   // TMA reads a page that does not exist as zeros.
   FLASH_DEVICE void copy_boxes(PlannedLeg<Config>& leg, int first_key, WideInput input) {
-    const int box_rows = params_.box_rows;
-    const Place own =
-        place_in_table(leg, first_key + lesser(lane() * box_rows, kColumns - box_rows));
+    const int own_key = lesser(lane() * params_.box_rows, kColumns - params_.box_rows);
+    const Place own = place_in_table(leg, first_key + own_key);
     if (kLeads && !params_.cache.has_page(own.entry)) leg.tile.poisoned = true;
-    const auto each_box = [&](auto visit) {
-#pragma unroll 1
-      for (int box = 0, key = 0; key < kColumns; ++box, key += box_rows) {
-        // Unlike shuffles, these stay out of shared memory's queue.
-        const int page = __reduce_or_sync(kAllLanes, lane() == box ? own.entry : 0);
-        const int row = __reduce_or_sync(kAllLanes, lane() == box ? own.row : 0);
-        if (ptx::elect_one()) {
-          each_tile(input, [&](auto& tile, const PartSource& source) {
-#pragma unroll
-            for (int panel = 0; panel < tile.kPanels; ++panel) {
-              visit(tile.address(panel) + key * kSwizzleBytes, params_.maps[source.map],
-                    ptx::Corner{source.first_channel + panel * tile.kPanelColumns, row, own.head,
-                                page});
-            }
-          });
-        }
-      }
-      __syncwarp();
-    };
+    // A part that has a stage less has no time to meet the other member.
+    if (params_.is_paired && kStagesOf<Config, kPart> == Config::kStages) {
+      load_boxes<true>(input, own, leg.read_once);
+    } else {
+      load_boxes<false>(input, own, leg.read_once);
+    }
+  }
+
+  // Lane b has the place of box b.
+  template <bool kPaired>
+  FLASH_DEVICE void load_boxes(WideInput input, Place own, bool read_once) {
     if (params_.prefetches[kPart]) {
-      each_box([](uint32_t, const CUtensorMap& map, ptx::Corner at) {
+      each_box<kPaired>(input, own, [](uint32_t, const CUtensorMap& map, ptx::Corner at) {
         ptx::prefetch_box_to_l2(map, at);
       });
     }
-    const uint64_t policy = ptx::l2_policy(leg.read_once);
+    const uint64_t policy = ptx::l2_policy(read_once);
     constexpr int kBytes =
         PartTile<Config, kPart>::kBytes + kHasRotary * PartTile<Config, kRotary>::kBytes;
     await_buffer();
     pipeline().fill(at_.template of<kPart>(), kBytes, [](ptx::Barrier&) {});
-    each_box([&](uint32_t to, const CUtensorMap& map, ptx::Corner at) {
-      ptx::load_box(to, map, at, landed(), policy);
+    if constexpr (kPaired) shared_.meetings[kPart].attend(meeting_at_);
+    each_box<kPaired>(input, own, [&](uint32_t to, const CUtensorMap& map, ptx::Corner at) {
+      if constexpr (kPaired) {
+        ptx::load_box_for_pair(to, map, at, landed(), policy);
+      } else {
+        ptx::load_box(to, map, at, landed(), policy);
+      }
     });
+  }
+
+  // One lane calls visit(destination, map, corner). A pair's members take every other panel.
+  template <bool kPaired, class Visit>
+  FLASH_DEVICE void each_box(WideInput input, Place own, Visit visit) const {
+    const int first_panel = kPaired ? ptx::cluster_rank() : 0;
+#pragma unroll 1
+    for (int box = 0, key = 0; key < kColumns; ++box, key += params_.box_rows) {
+      // Unlike shuffles, these stay out of shared memory's queue.
+      const int page = __reduce_or_sync(kAllLanes, lane() == box ? own.entry : 0);
+      const int row = __reduce_or_sync(kAllLanes, lane() == box ? own.row : 0);
+      if (!ptx::elect_one()) continue;
+      each_tile(input, [&](auto& tile, const PartSource& source) {
+#pragma unroll
+        for (int first = 0; first < tile.kPanels; first += 1 + kPaired) {
+          const int panel = first + first_panel;
+          if (tile.kPanels % 2 && panel == tile.kPanels) break;
+          visit(
+              tile.address(panel) + key * kSwizzleBytes, params_.maps[source.map],
+              ptx::Corner{source.first_channel + panel * tile.kPanelColumns, row, own.head, page});
+        }
+      });
+    }
+    __syncwarp();
   }
 
   FLASH_DEVICE void copy_rows(PlannedLeg<Config>& leg, int first_key, WideInput input) {
@@ -220,6 +240,7 @@ class PartCopier {
   const WideParams& params_;
   WideStorage<Config>& shared_;
   StageState<Config> at_;
+  PipelineState<1> meeting_at_;
 };
 
 }  // namespace flash::sm90

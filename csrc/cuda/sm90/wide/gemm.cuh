@@ -5,10 +5,17 @@
 
 namespace flash::sm90 {
 
+// The address of a cluster's second member has its rank in bits that a descriptor uses otherwise.
+template <class Operand>
+FLASH_DEVICE Operand without_rank(Operand operand) {
+  return {operand.address & 0xFFFFFF};
+}
+
 // Starts sum += left * right', both from shared memory, as one wgmma group.
 template <int kDepth, int kColumns, class Left, class Right>
 FLASH_DEVICE void start_adding(Fragment<kColumns>& sum, Left left, Right right) {
   using Wgmma = ptx::Wgmma<typename Left::Element, kColumns>;
+  left = without_rank(left), right = without_rank(right);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kDepth / 16; ++step) {
@@ -23,6 +30,7 @@ template <int kDepth, int kColumns, class Right>
 FLASH_DEVICE void start_adding(Fragment<kColumns>& sum, const PackedFragment<kDepth>& left,
                                Right right, bool fresh) {
   using Wgmma = ptx::Wgmma<typename Right::Element, kColumns>;
+  right = without_rank(right);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kDepth / 16; ++step) {

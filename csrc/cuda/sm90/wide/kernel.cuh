@@ -3,6 +3,7 @@
 //
 //   storage.cuh   the stages, and whose turn it is at the tensor cores
 //   copier.cuh    the loads, the pages and the chosen keys
+//   pair.cuh      two thread blocks that share their loads
 //   scorer.cuh    S and the softmax
 //   summer.cuh    P V
 //   epilogue.cuh  the end of a leg
@@ -31,14 +32,18 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     ptx::publish_to_async_proxy();
   }
   touch_parameters(params, shared.discarded);
-  __syncthreads();
+  if (params.is_paired) {
+    ptx::meet_cluster();
+  } else {
+    __syncthreads();
+  }
 
   if (warp > 0) ptx::follow_previous_kernel();  // the scheduler first makes a guess
 
   if (warp < kProducerWarps) {
     ptx::shrink_registers<Config::kTiling.producer_registers()>();
     if (warp == 0) {
-      LegScheduler<Config, Storage>(params, shared).run();
+      if (ptx::cluster_rank() == 0) LegScheduler<Config, Storage>(params, shared).run();
     } else if (warp == 1) {
       PartCopier<Config, kMiddle>(params, shared).run();
     } else if (warp == 2) {
@@ -56,6 +61,7 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
       Summer<Config, kRightSummer>(params, shared, warp % 4).run();
     }
   }
+  if (params.is_paired) ptx::meet_cluster();  // until its loads have landed in the other member
 }
 
 template <class Config>

@@ -19,6 +19,21 @@ ForwardArgs with_chosen_keys(ForwardArgs args) {
   return args;
 }
 
+// Of a sequence of the mean length, the tiles that read each KV head.
+int64_t readers_of(const Problem& problem, int tile_rows) {
+  const int heads = packed_heads(problem, tile_rows, false);
+  const int tokens = problem.queries.rows / (problem.packed() ? greater(problem.batch, 1) : 1);
+  return int64_t{ceil_div(greater(tokens, 1), tile_rows / heads)} * (problem.group() / heads);
+}
+
+// Whether tiles twice as tall would be about as full, and their keys would come by TMA. Under
+// `num_splits`, a sequence's tiles must not depend on its neighbours.
+bool pairs_pay(const Kernel& kernel, const ForwardArgs& args, int box_rows, Machine machine) {
+  const int64_t alone = readers_of(args.problem, kernel.tile_rows),
+                paired = 2 * readers_of(args.problem, 2 * kernel.tile_rows);
+  return box_rows && !args.num_splits && machine.resident_blocks > 1 && 7 * paired <= 8 * alone;
+}
+
 // Tokens that choose their keys cannot share a tile.
 int rows_of_tile(const Problem& problem, int most) {
   int rows = most;
@@ -104,16 +119,21 @@ void find_sources(WideParams& params) {
 void enqueue_wide(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
   const ForwardArgs paged = args.problem.has_indices ? with_chosen_keys(args) : with_pages(args);
   const Problem& problem = paged.problem;
-  const TileShape shape{rows_of_tile(problem, kernel.tile_rows), kernel.block_columns,
+  const int box_rows = problem.has_indices ? 0 : box_rows_for(paged, kernel.block_columns);
+  Machine machine = call.machine(kernel);
+  const bool is_paired = pairs_pay(kernel, paged, box_rows, machine);
+  const int members = is_paired ? 2 : 1;
+  const TileShape shape{rows_of_tile(problem, members * kernel.tile_rows), kernel.block_columns,
                         kernel.value_dim};
-  const Machine machine = without_odd_teams(problem, shape, call.machine(kernel));
+  machine.resident_blocks /= members;
+  machine = without_odd_teams(problem, shape, machine);
   PieceSchedule planned =
       plan_pieces(problem, args.num_splits, share, shape, machine, call.workspace);
   if (!call.queue) return;
 
   auto& [schedule, plan] = planned;
   // A step takes as long with fewer rows, and a latent one reads its keys but once.
-  plan.block_wait *= float(shape.rows) / kernel.tile_rows;
+  plan.block_wait *= float(shape.rows) / (members * kernel.tile_rows);
   if (kernel.is_latent()) plan.block_wait *= 0.5f;
   WideParams params{{PieceParams::of(paged, planned)}};
   params.units_per_stream = Divisor(schedule.units_per_stream);
@@ -121,14 +141,12 @@ void enqueue_wide(const Kernel& kernel, const ForwardArgs& args, Share share, co
   params.scale_log2 = problem.scale * kLog2e;
   params.outgrows_l2 = outgrows_l2(problem, call.device);
   params.guesses = plan.teams && GuessedLengths::suffice_for(params);
-  params.box_rows = problem.has_indices ? 0 : box_rows_for(params, kernel.block_columns);
+  params.box_rows = box_rows;
+  params.is_paired = is_paired;
   params.appended_ends = problem.has_indices ? args.problem.keys.used : nullptr;
   // A lone tile waits for DRAM in any case, and many find their keys in L2.
   constexpr int kFewReaders = 8;
-  const int64_t readers =
-      int64_t{schedule.units_per_stream} *
-      ceil_div(problem.queries.rows / (problem.packed() ? greater(problem.batch, 1) : 1),
-               schedule.tile_rows);
+  const int64_t readers = members * readers_of(problem, shape.rows);
   for (const HeadPart part : {kFront, kMiddle, kBack}) {
     const bool is_late = kernel.is_latent() && part == kFront;  // as it has a stage less
     params.prefetches[part] =
@@ -138,7 +156,8 @@ void enqueue_wide(const Kernel& kernel, const ForwardArgs& args, Share share, co
 
   if (plan.list) list_pieces(params, *call.queue);
   launch(reinterpret_cast<void (*)(WideParams)>(kernel.function),
-         {dim3(plan.workers), kernel.threads, kernel.shared_bytes}, params, *call.queue);
+         {dim3(plan.workers, members), kernel.threads, kernel.shared_bytes, is_paired}, params,
+         *call.queue);
   if (plan.may_split) merge_pieces(params, call.device.multiprocessors, *call.queue);
 }
 

@@ -28,6 +28,7 @@ enum WideInput { kOfQueries, kOfKeys, kOfValues, kWideInputs };
 struct WideParams : SplitParams {
   PartSource sources[kHeadParts][kWideInputs];
   const int32_t* appended_ends;  // with `indices`: negative where an append did not fit
+  bool is_paired;                // whether two thread blocks share each tile
   bool prefetches[kHeadParts];   // whether a block is sent to L2 while it waits for its buffer
 };
 

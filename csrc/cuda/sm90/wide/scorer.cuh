@@ -78,8 +78,7 @@ class Scorer {
 #pragma unroll 1
     for (int block = first; block >= last; --block) {
       Scores scores;
-      start_scores(scores, queries);
-      if (block != first) give_turn();
+      start_scores(scores, queries, /*owes_turn=*/block != first);
       const uint32_t* posted = shared_.chosen[at_.template of<kMiddle>().stage];
       const uint32_t chosen[] = {posted[0], posted[1]};
       finish_gemms<0>(scores);
@@ -92,8 +91,8 @@ class Scorer {
         hide_unchosen(scores, chosen);
       } else if (!full.covers(block, 1)) {
         const ScoreBlock<kColumns, false, PackedHeads> all(
-            params_.problem, leg.tile, {params_.packed_heads, 0}, ptx::opaque(warp_row_),
-            block * kColumns);
+            params_.problem, leg.tile, {params_.packed_heads, 0},
+            first_own_row() + ptx::opaque(warp_row_), block * kColumns);
         all.mask(scores, {});
       }
       weigh(scores);
@@ -106,7 +105,7 @@ class Scorer {
 
   // Each part's products start as soon as it has landed. No other warpgroup would fill a gap
   // between them, so the barriers are tested a part ahead.
-  FLASH_DEVICE void start_scores(Scores& scores, const Queries& queries) {
+  FLASH_DEVICE void start_scores(Scores& scores, const Queries& queries, bool owes_turn) {
     const bool has_back = shared_.template has<kBack>(at_);
     start_adding(scores, queries.middle, keys<kMiddle>(false), /*fresh=*/true);
     const bool has_front = shared_.template has<kFront>(at_);
@@ -115,7 +114,9 @@ class Scorer {
       start_adding<kChannelsOf<kRotary>>(scores, shared_.rotary_queries.rows(),
                                          keys<kRotary>(true));
     }
+    if (owes_turn && !has_front) give_turn();  // rather than let the tensor cores wait
     start_adding(scores, queries.front, keys<kFront>(has_front), /*fresh=*/false);
+    if (owes_turn && has_front) give_turn();
   }
 
   template <HeadPart kPart>
@@ -148,7 +149,7 @@ class Scorer {
   }
 
   FLASH_DEVICE void close(const Leg& leg) {
-    const int row = ptx::opaque(warp_row_) + lane_row();
+    const int row = first_own_row() + ptx::opaque(warp_row_) + lane_row();
     RowFactors factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

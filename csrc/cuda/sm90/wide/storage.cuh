@@ -16,6 +16,7 @@
 #pragma once
 
 #include "cuda/sm90/split/storage.cuh"
+#include "cuda/sm90/wide/pair.cuh"
 #include "cuda/sm90/wide/params.h"
 
 namespace flash::sm90 {
@@ -90,18 +91,22 @@ struct WideStorage {
   GuessedLengths lengths;
   int discarded[4 * kWideRoles];
 
-  Pipeline<1> leg_pipeline;
+  LegPipeline leg_pipeline;
   Pipeline<kStagesOf<Config, kFront>> front_pipeline;
   Pipeline<kStages> middle_pipeline, back_pipeline;
   Pipeline<kFactorStages> factor_pipeline;
+  Meeting meetings[kRotary];  // of a pair's copiers, once both have the buffer
 
   FLASH_DEVICE void init_barriers() {
-    leg_pipeline.init(1, kProducerWarps - 1);
+    leg_pipeline.init(kProducerWarps - 1);
+    for (Meeting& meeting : meetings) meeting.init();
     front_pipeline.init(1, 4 * kSummersOf<Config, kFront>);
     middle_pipeline.init(1, 4 * kSummersOf<Config, kMiddle>);
     back_pipeline.init(1, 4 * kSummersOf<Config, kBack>);
     factor_pipeline.init(4, 8);
   }
+
+  FLASH_DEVICE void post(const PlannedLeg<Config>& leg) { leg_pipeline.post(leg); }
 
   template <HeadPart kPart>
   FLASH_DEVICE auto& tile(At at) {

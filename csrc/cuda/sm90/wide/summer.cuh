@@ -83,10 +83,11 @@ class Summer {
   FLASH_DEVICE void store(Output& out, const Leg& leg) {
     const RowFactors factors[2] = {own_factors()[0], own_factors()[8]};
     release_factors();
-    if (warp_row_ >= uniform(rows_stored(params_.schedule, leg.tile))) return;
+    const int first_row = first_own_row() + ptx::opaque(warp_row_);
+    if (first_row >= uniform(rows_stored(params_.schedule, leg.tile))) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const LegRow row(params_, leg, ptx::opaque(warp_row_) + lane_row() + 8 * half);
+      const LegRow row(params_, leg, first_row + lane_row() + 8 * half);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         row.store<typename Config::Output>(out[i], half, factors[half],

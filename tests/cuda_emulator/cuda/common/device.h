@@ -5,6 +5,7 @@
 
 #include <stdexcept>
 
+#include "cluster.h"
 #include "core/api.h"
 #include "gpu.h"
 #include "hopper.h"
@@ -32,6 +33,7 @@ struct LaunchShape {
   dim3 blocks;
   int threads;
   int shared_bytes = 0;
+  bool in_clusters = false;
 };
 
 template <class Parameter>
@@ -42,7 +44,9 @@ void launch(void (*kernel)(Parameter), LaunchShape shape, const Parameter& param
   }
   gpu.launched.push_back(reinterpret_cast<const void*>(kernel));
   gridDim = shape.blocks;
-  for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y) {
+  const int members = emulator::cluster_size = shape.in_clusters ? gridDim.y : 1;
+  emulator::block_threads = shape.threads;
+  for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y += members) {
     for (unsigned block = 0; block < gridDim.x; ++block) {
       blockIdx.x = gpu.reversed ? gridDim.x - 1 - block : block;
       emulator::open_shared_memory(shape.shared_bytes);
@@ -54,7 +58,7 @@ void launch(void (*kernel)(Parameter), LaunchShape shape, const Parameter& param
         emulator::end_copies();
         emulator::end_stores();
       };
-      emulator::run_block(shape.threads, body, emulator::land_copy);
+      emulator::run_block(members * shape.threads, body, emulator::land_copy);
     }
   }
 }
