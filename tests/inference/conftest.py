@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from serving.conftest import Target, target, unchecked  # noqa: F401
+from serving.conftest import Target, emulated_hopper, target, unchecked  # noqa: F401
 from triton_backend.conftest import INTERPRETED, fast_interpreter  # noqa: F401
 
 
@@ -16,4 +16,9 @@ def pytest_generate_tests(metafunc):
         return
     if not INTERPRETED and not metafunc.definition.get_closest_marker("gpu"):
         targets.append(pytest.param(Target("tiled", "cpu"), id="tiled-cpu"))
+    needs = [mark.args[0] for mark in metafunc.definition.iter_markers("needs")]
+    if "latent" in needs and not INTERPRETED:
+        on_hopper = [pytest.mark.gpu, pytest.mark.sm90]
+        targets.append(pytest.param(Target("sm90", "cuda"), id="sm90-gpu", marks=on_hopper))
+        targets.append(pytest.param(Target("sm90", "cpu"), id="sm90-emulated"))
     metafunc.parametrize("target", targets, indirect=True)

@@ -58,12 +58,13 @@ def test_the_varlen_function_reads_an_fp8_cache(target):
     check(build_on(target, replace(KV8, queries=(1, 0, 21))), through_varlen)
 
 
+@pytest.mark.needs("latent")
 def test_a_bad_index_spoils_its_token_alone(target, unchecked):
     call = build_on(target, SPARSE)
     call["indices"][1, 1] = -1
     good, good_lse = check(call)
     assert not good[1, 1].any() and good_lse[1, :, 1].isneginf().all()
-    for bad in (call["k_cache"].shape[:2].numel(), 2**31 - 1, -2):
+    for bad in (call["k_cache"].shape[:2].numel(), 2**31 - 1, -2, -(2**31)):
         call["indices"][0, 1, 66] = bad
         out = flash_attn_with_kvcache(**call)
         good[0, 1] = nan
@@ -78,6 +79,7 @@ def test_a_bad_page_spoils_its_sequence(target, unchecked, name):
     assert out[0].isnan().all() and out[1].isfinite().all()
 
 
+@pytest.mark.needs("latent")
 def test_indices_need_no_lengths_or_table(target):
     call = build_on(target, SPARSE)
     expected = flash_attn_with_kvcache(**call)
@@ -87,6 +89,7 @@ def test_indices_need_no_lengths_or_table(target):
     assert_same(flash_attn_with_kvcache(**call), expected)
 
 
+@pytest.mark.needs("latent")
 def test_an_append_that_does_not_fit_spoils_its_sequence(target, unchecked):
     call = build_on(target, replace(SPARSE, appended=2))
     call["cache_seqlens"][1] = 10**6

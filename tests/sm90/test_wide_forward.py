@@ -6,7 +6,6 @@ import mmap
 import random
 import re
 from dataclasses import replace
-from math import nan
 
 import pytest
 import torch
@@ -122,18 +121,6 @@ def test_large_scenario(target, name):
 
 
 @everywhere
-def test_a_bad_index_spoils_its_token_alone(target, unchecked):
-    call = calls.build_on(target, SPARSE)
-    call["indices"][1, 1] = -1
-    good, good_lse = check(call)
-    assert not good[1, 1].any() and good_lse[1, :, 1].isneginf().all()
-    good[0, 1] = nan
-    for bad in (call["k_cache"].shape[:2].numel(), 2**31 - 1, -2, -(2**31)):
-        call["indices"][0, 1, 66] = bad
-        assert_same(flash_attn_with_kvcache(**call), good)
-
-
-@everywhere
 @pytest.mark.parametrize("scenario", [MLA, APART, replace(QV, page_size=8)])
 @pytest.mark.parametrize("page", [-1, 2**31 - 1])
 def test_a_bad_page_spoils_its_sequence(target, unchecked, scenario, page):
@@ -141,14 +128,6 @@ def test_a_bad_page_spoils_its_sequence(target, unchecked, scenario, page):
     call["block_table"][0, 1] = page
     out = flash_attn_with_kvcache(**call)
     assert out[0].isnan().all() and out[1].isfinite().all()
-
-
-@everywhere
-def test_an_append_that_does_not_fit_spoils_its_chosen_keys(target, unchecked):
-    call = calls.build_on(target, replace(SPARSE, appended=2))
-    call["cache_seqlens"][1] = 10**6
-    out = flash_attn_with_kvcache(**call)
-    assert out[0].isfinite().all() and out[1].isnan().all()
 
 
 @everywhere
