@@ -22,11 +22,11 @@ VARIANT_OPTIONS = {
     "general": catalog.DENSE_OPTIONS,
 }
 CAUSAL = {"causal": True, "backend": "sm90"}
-# FP8 and the wide backward have tests of their own.
+# FP8 and wide heads have tests of their own.
 UNITS = dict.fromkeys(
     kernel.unit
     for kernel in sm90_kernels.KERNELS
-    if not kernel.is_backward and "e4m3" not in kernel.types
+    if kernel.value_dim <= 256 and "e4m3" not in kernel.types
 )
 
 
