@@ -14,9 +14,12 @@ PASSES = {
     "forward": "kForward",
     "split": "kSplitForward",
     "decode": "kDecode",
+    "wide": "kWideForward",
     "dqkv": "kAllGradients",
     "dkv": "kKeyValueGradients",
     "dq": "kQueryGradient",
+    "dk": "kKeyGradient",
+    "dv": "kValueGradient",
 }
 
 
@@ -46,7 +49,7 @@ class Kernel:
 
     @property
     def is_backward(self) -> bool:
-        return self.computes not in ("forward", "split", "decode")
+        return self.computes not in ("forward", "split", "decode", "wide")
 
     def as_python_sees_it(self) -> Row:
         """What a module that holds it lists."""

@@ -93,6 +93,8 @@ ROUTES = {
     "sm90 backward=1 keys=1025": "dqkv_d128_plain",
     "sm90 backward=1 keys=4096 deterministic=1": "dq_d128_plain dkv_d128_plain",
     "sm90 backward=1 keys=4096 head_dim=256": "dq_d256_plain dkv_d256_plain",
+    "sm90 backward=1 head_dim=264": "dq_d512_plain dk_d512_plain dv_d512_plain",
+    "sm90 backward=1 head_dim=64 value_dim=512": "dq_d512_plain dk_d512_plain dv_d512_plain",
     "sm90 backward=1 bias=1": "dqkv_d128_general",
     "sm90 backward=1 bias=1 dbias=1": "dqkv_d128_general",
     "sm80": "forward_d128_plain_roomy",
@@ -177,7 +179,8 @@ def test_route_of_short_sequences(route, call):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        ("sm90 head_dim=264", "head sizes 264 and 264"),
+        ("sm90 head_dim=520", "head sizes 520 and 520"),
+        ("sm90 head_dim=264 softcap=1", "head sizes 264 and 264, softcap"),
         ("sm90 kv_type=0", "bfloat16 queries, float16 keys"),
         ("sm80 tree=1 dropout=1", "dropout, tree_mask"),
         ("sm90 backward=1 kv_type=2", "float32 keys"),

@@ -112,28 +112,66 @@ __global__ void __launch_bounds__(kThreads) round_query_sums(const __grid_consta
   }
 }
 
-struct KeyJob {
-  BackwardArgs args;
-  const float *key_sums, *value_sums;
-  int parts;
+struct PartsJob {
+  Problem problem;
+  int rows, heads, parts;
+  struct {
+    GradientOutput output;
+    int channels;
+  } gradients[2];  // by blockIdx.y
 };
 
-// blockIdx.y is 0 for dK and 1 for dV.
 template <class Element>
-__global__ void __launch_bounds__(kThreads) add_partial_sums(const __grid_constant__ KeyJob job) {
-  const BackwardArgs& args = job.args;
-  const Problem& problem = args.problem;
-  const HeadRow at(problem, problem.keys.rows, problem.kv_heads);
+__global__ void __launch_bounds__(kThreads) add_partial_sums(const __grid_constant__ PartsJob job) {
+  const HeadRow at(job.problem, job.rows, job.heads);
   ptx::follow_previous_kernel();
   if (!at.exists) return;
 
-  const bool keys = blockIdx.y == 0;
-  const int channels = keys ? problem.head_dim : problem.value_dim;
-  const float* sums = (keys ? job.key_sums : job.value_sums) + at.index * job.parts * channels;
+  const auto [output, channels] = job.gradients[blockIdx.y];
+  const float* sums = output.partial_sums + at.index * job.parts * channels;
   for (int channel = at.first_channel; channel < channels; channel += 64) {
     Chunk chunk;
     for (int part = 0; part < job.parts; ++part) chunk.add(sums + part * channels + channel, 1.f);
-    at.chunk<Element>(keys ? args.dk : args.dv, channel) = chunk.rounded<Element>();
+    at.chunk<Element>(output.rounded, channel) = chunk.rounded<Element>();
+  }
+}
+
+struct PiecesJob {
+  Problem problem;
+  PassOutputs outputs;
+  LongTiles tiles;
+  int tile_rows, parts;
+};
+
+// It counts pieces as batch entries, and a tile's first adds them all. blockIdx.y is 0 for dK.
+template <class Element>
+__global__ void __launch_bounds__(kThreads) add_piece_sums(const __grid_constant__ PiecesJob job) {
+  const Problem& problem = job.problem;
+  HeadRow at(problem, job.tile_rows, problem.kv_heads);
+  const int first = at.batch, row = at.row;
+  ptx::follow_previous_kernel();
+  if (first >= job.tiles.verdict->pieces) return;
+  const auto [tile, index, count] = job.tiles.pieces[first];
+  if (index > 0 || tile.row + row >= tile.row_capacity) return;
+  at.batch = tile.batch, at.row = tile.row + row;
+
+  const int channels = blockIdx.y == 0 ? problem.head_dim : problem.value_dim;
+  const int units = problem.kv_heads * job.parts;
+  for (int channel = at.first_channel; channel < channels; channel += 64) {
+    Chunk chunk;
+    for (int unit = at.head * job.parts; unit < (at.head + 1) * job.parts; ++unit) {
+#pragma unroll 4
+      for (int piece = first; piece < first + count; ++piece) {
+        const int64_t line = (int64_t{piece} * job.tile_rows + row) * units + unit;
+        // Read even where it was never written, so that no load waits for another.
+        Chunk term;
+        term.add(job.outputs.piece_sums[blockIdx.y] + line * channels + channel, 1.f);
+        const bool exists = !job.tiles.blocks[piece * units + unit].empty();
+#pragma unroll
+        for (int i = 0; i < 8; ++i) chunk.values[i] += exists ? term.values[i] : 0.f;
+      }
+    }
+    at.chunk<Element>(job.outputs.resident[blockIdx.y].rounded, channel) = chunk.rounded<Element>();
   }
 }
 
@@ -155,13 +193,25 @@ void finish_query_gradient(const BackwardArgs& args, QuerySums sums, Queue queue
          queue);
 }
 
-void finish_key_value_gradients(const BackwardArgs& args, const float* key_sums,
-                                const float* value_sums, int parts, Queue queue) {
-  const Problem& problem = args.problem;
-  const auto kernel =
-      with_element(problem.types.kv, [](auto x) { return add_partial_sums<decltype(x)>; });
-  launch(kernel, shape_for(problem, problem.keys.rows, problem.kv_heads, 2),
-         KeyJob{args, key_sums, value_sums, parts}, queue);
+void finish_parts(const Problem& problem, bool keys_resident, const PassOutputs& outputs, int parts,
+                  Queue queue) {
+  PartsJob job{problem, (keys_resident ? problem.keys : problem.queries).rows,
+               keys_resident ? problem.kv_heads : problem.heads, parts};
+  unsigned count = 0;
+  const auto& [score, value] = outputs.resident;
+  if (score.partial_sums) job.gradients[count++] = {score, problem.head_dim};
+  if (value.partial_sums) job.gradients[count++] = {value, problem.value_dim};
+  const auto kernel = with_element(keys_resident ? problem.types.kv : problem.types.q,
+                                   [](auto x) { return add_partial_sums<decltype(x)>; });
+  launch(kernel, shape_for(problem, job.rows, job.heads, count), job, queue);
+}
+
+void finish_pieces(const Problem& problem, const PassOutputs& outputs, const LongTiles& tiles,
+                   int tile_rows, int parts, Queue queue) {
+  const int threads = tiles.capacity * tile_rows * problem.kv_heads * kRowLanes;
+  launch(with_element(problem.types.kv, [](auto x) { return add_piece_sums<decltype(x)>; }),
+         {dim3(ceil_div(threads, kThreads), 2), kThreads},
+         PiecesJob{problem, outputs, tiles, tile_rows, parts}, queue);
 }
 
 }  // namespace flash::cuda

@@ -215,6 +215,9 @@ Route route(const Family& family, const ForwardArgs& args) {
   if (unaligned && !reads_unaligned(problem, needed, can)) {
     throw LayoutError("heads must lie on multiples of 16 bytes");
   }
+  if (!can.whole && !can.split && !can.decode) {
+    if (const Kernel* wide = first(Pass::kWideForward)) return Route().add(*wide);
+  }
   if (const Route shorter = short_route(family, args); shorter.size() > 0) {
     if (!problem.packed()) return shorter;
     if (can.split && has_uneven_keys(problem)) return shorter.then(Route().add(*can.split));
@@ -243,6 +246,14 @@ Route route(const Family& family, const BackwardArgs& args) {
       route.add(*single);
       return route;
     }
+  }
+  if (!single && !over_keys) {  // the widest heads take a pass for each gradient
+    for (const Pass pass : {Pass::kQueryGradient, Pass::kKeyGradient, Pass::kValueGradient}) {
+      const Kernel* kernel = find(family, pass, problem, needed);
+      if (!kernel) throw no_kernel(family.name, problem, needed);
+      route.add(*kernel);
+    }
+    return route;
   }
   // A family without a kernel for dK and dV alone lets its single pass leave dQ out.
   for (const Kernel* kernel :

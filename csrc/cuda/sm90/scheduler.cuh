@@ -2,6 +2,7 @@
 // them beside the data. Consumers just follow, so they hold no scheduling state in registers.
 #pragma once
 
+#include "core/alibi.h"
 #include "cuda/common/step.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/shared_tile.cuh"
@@ -21,6 +22,12 @@ class Board {
 
 using WorkBoard = Board<Work, 8>;
 
+// Of a long tile. A whole tile has no number and no blocks.
+struct PieceOfTile {
+  int number = -1;
+  Interval blocks{};
+};
+
 // This thread block's share of the schedule: a ticket is the number of a tile. All lanes of a warp
 // use it together.
 class TileScheduler {
@@ -37,10 +44,21 @@ class TileScheduler {
   // False if the ticket at hand lies beyond the last tile.
   FLASH_DEVICE bool current(Work& work) {
     ticket_ = uniform(ticket_);
-    if (ticket_ >= tiles_ * schedule_.units.size()) return false;
-    work = schedule_.list ? listed_work(schedule_, tiles_, ticket_)
-                          : uniform_work(problem_, schedule_, ticket_);
-    return true;
+    return find(work, ticket_);
+  }
+
+  // The same for a pass that may have LongTiles, whose pieces take the first tickets.
+  FLASH_DEVICE bool current(Work& work, PieceOfTile& piece) {
+    const LongTiles& cut = schedule_.long_tiles;
+    const int units = schedule_.units.size();
+    const int tickets = cut.capacity ? cut.verdict->pieces * units : 0;
+    for (; (ticket_ = uniform(ticket_)) < tickets; advance()) {
+      piece = {int(unsigned(ticket_) / units), cut.blocks[ticket_]};
+      work = {cut.pieces[piece.number].tile, ticket_ - piece.number * units};
+      if (!piece.blocks.empty()) return true;
+    }
+    piece = {};
+    return find(work, ticket_ - tickets);
   }
 
   // To be called a little ahead, to hide the atomic's latency. Far ahead would spoil the balance.
@@ -53,11 +71,23 @@ class TileScheduler {
   }
 
  private:
+  FLASH_DEVICE bool find(Work& work, int index) const {
+    if (index >= tiles_ * schedule_.units.size()) return false;
+    work = schedule_.list ? listed_work(schedule_, tiles_, index)
+                          : uniform_work(problem_, schedule_, index);
+    return true;
+  }
+
   const Problem& problem_;
   const Schedule& schedule_;
   int tiles_;
   int ticket_;
 };
+
+FLASH_DEVICE HeadRows streamed_rows(const Tile& tile, int head, Step step) {
+  return {tile.batch, head, tile.column_start + tile.column_length,
+          tile.column_length - step.column};
+}
 
 // Walks the steps of one tile after another. All lanes of the loader run it together.
 template <class Config>
@@ -81,19 +111,21 @@ class StepWalker {
     is_blind_ = false;
   }
 
+  FLASH_DEVICE int serial() const { return serial_; }
   FLASH_DEVICE Work& work() const { return board_[serial_]; }
 
   // Calls visit(step, is_first) for each of the tile's steps. There is at least one, perhaps wholly
   // masked, so that an empty tile needs no path of its own.
-  // Calls near_end() once, when at most kNotice blocks are left.
+  // Calls near_end() once, when at most kNotice blocks are left. A piece has its own blocks.
   template <int kNotice, class NearEnd, class Visit>
-  FLASH_DEVICE void for_each_step(NearEnd near_end, Visit visit) {
+  FLASH_DEVICE void for_each_step(NearEnd near_end, Visit visit, Interval of_piece = {}) {
     const Tile& tile = work().tile;
     const BlocksOf<Config> classifier = find_blocks<Config>(problem_, schedule_, work());
-    const Interval blocks = own_blocks(classifier.range());
+    const Interval blocks =
+        Config::kTakesPieces && !of_piece.empty() ? of_piece : own_blocks(classifier.range());
     is_blind_ = Config::kCells && Config::kKeysResident && classifier.range().empty();
     const Sight warp_sight = Config::kTiling.skips_idle_warps ? sight_of_lanes_warp(tile) : Sight{};
-    const Interval fast = Config::kFastLoop ? fast_blocks(tile, blocks, classifier) : Interval{};
+    Interval fast = Config::kFastLoop ? fast_blocks(tile, blocks, classifier) : Interval{};
     const int heads = Config::kKeysResident ? schedule_.heads_per_unit : 1;
 
     // Downwards, so that causal tiles over keys stream the same queries together.
@@ -101,6 +133,10 @@ class StepWalker {
     if (Config::kKeysResident && schedule_.window_blocks) {
       block = greater(block - block % schedule_.window_blocks, blocks.begin);
     }
+    // ALiBi's scores peak on the diagonal. On the way there, every block would move the pivots.
+    constexpr bool kStartsOnDiagonal = Config::kSoleAlibi && !Config::kBackward;
+    if constexpr (kStartsOnDiagonal) block = diagonal_end(tile, blocks);
+    const int last_after_wrap = block;
     const int first_head = run_of(work()) * heads, notice = lesser(kNotice, blocks.size());
     bool is_first = true;
     int gap = 0;  // of blocks that a Mask hides, below the one at hand
@@ -108,6 +144,9 @@ class StepWalker {
     for (int left = blocks.size(); left > 0; left -= ways() + gap) {
       block =
           (block == blocks.begin ? blocks.end : block) - (left < blocks.size() ? ways() + gap : 1);
+      if (kStartsOnDiagonal && block >= last_after_wrap) {
+        fast.begin = greater(fast.begin, last_after_wrap + 1);
+      }
       const bool had_notice = left < notice;
       if constexpr (Config::kCells) {
         gap =
@@ -139,19 +178,17 @@ class StepWalker {
 
   FLASH_DEVICE HeadRows resident_rows() const {
     HeadRows rows =
-        sm90::resident_rows(work().tile, Config::kKeysResident ? kv_head_ : work().unit);
+        sm90::resident_rows(work().tile, Config::kKeysResident ? kv_head_ : run_of(work()));
     if (Config::kCells && is_blind_) rows.count = 0;
     return rows;
   }
 
   FLASH_DEVICE HeadRows streamed_rows(Step step) const {
-    const Tile& tile = work().tile;
-    return {tile.batch, Config::kKeysResident ? step.head : kv_head_,
-            tile.column_start + tile.column_length, tile.column_length - step.column};
+    return sm90::streamed_rows(work().tile, Config::kKeysResident ? step.head : kv_head_, step);
   }
 
  private:
-  FLASH_DEVICE int ways() const { return Config::kKeysResident ? schedule_.ways : 1; }
+  FLASH_DEVICE int ways() const { return Config::kTakesParts ? schedule_.ways : 1; }
 
   // Of heads.
   FLASH_DEVICE int run_of(const Work& work) const {
@@ -167,6 +204,14 @@ class StepWalker {
     if (seen.empty()) return {0, 1};
     const int end = seen.end - (work().unit - run_of(work()) * ways());
     return end > seen.begin ? Interval{seen.begin, end} : Interval{seen.end, seen.end + 1};
+  }
+
+  // Of the blocks up to the one in which the tile's last row meets ALiBi's diagonal.
+  FLASH_DEVICE int diagonal_end(const Tile& tile, Interval blocks) const {
+    const int64_t column =
+        tile.row + Config::kRows - alibi_origin(problem_, tile.row_length, tile.column_length);
+    return clamp(ceil_div(int(clamp<int64_t>(column, 0, kMaxRows)), Config::kColumns),
+                 blocks.begin + 1, blocks.end);
   }
 
   // The full blocks, apart from the last to be visited. A tile that leaves a whole consumer idle
