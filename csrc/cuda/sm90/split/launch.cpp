@@ -21,7 +21,9 @@ int box_rows_for(const ForwardArgs& args, int block_columns) {
   return rows >= kSmallestBox ? rows : 0;
 }
 
-static void count_in_chunks(SplitParams& params) {
+namespace {
+
+void count_in_chunks(SplitParams& params) {
   const Problem& problem = params.problem;
   const auto count = [&](int index, const HeadTensor& tensor, DType type, int batch, int rows,
                          int heads) {
@@ -45,6 +47,8 @@ bool has_whole_lines(const HeadTensor& tensor, DType type, int channels, int til
       reinterpret_cast<uintptr_t>(tensor.data) | (strides | channels) * bytes_of(type);
   return bytes % kSwizzleBytes == 0 && channels == tile_channels;
 }
+
+}  // namespace
 
 void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
   const ForwardArgs paged = with_pages(args);

@@ -11,8 +11,6 @@ void enqueue_split(const cuda::Kernel& kernel, const ForwardArgs& args, Share sh
 
 // The rows of a TMA box of `args`' pages, or 0 if they are better gathered.
 int box_rows_for(const ForwardArgs& args, int block_columns);
-// Whether its rows begin on a line, and fill a tile of `tile_channels`.
-bool has_whole_lines(const HeadTensor& tensor, DType type, int channels, int tile_channels);
 
 void list_pieces(const PieceParams& params, Queue queue);
 void merge_pieces(const PieceParams& params, int multiprocessors, Queue queue);

@@ -3,6 +3,8 @@
 //
 //   storage.cuh   the stages, and whose turn it is at the tensor cores
 //   copier.cuh    the loads, the pages and the chosen keys
+//   boxes.cuh     those by TMA
+//   rows.cuh      those by cp.async
 //   pair.cuh      two thread blocks that share their loads
 //   scorer.cuh    S and the softmax
 //   summer.cuh    P V
@@ -44,12 +46,8 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     ptx::shrink_registers<Config::kTiling.producer_registers()>();
     if (warp == 0) {
       if (ptx::cluster_rank() == 0) LegScheduler<Config, Storage>(params, shared).run();
-    } else if (warp == 1) {
-      PartCopier<Config, kMiddle>(params, shared).run();
-    } else if (warp == 2) {
-      PartCopier<Config, kBack>(params, shared).run();
     } else {
-      PartCopier<Config, kFront>(params, shared).run();
+      WideCopier<Config>(params, shared, warp - 1).run();
     }
   } else {
     ptx::grow_registers<Config::kTiling.consumer_registers()>();

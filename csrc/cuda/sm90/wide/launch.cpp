@@ -55,62 +55,21 @@ Machine without_odd_teams(const Problem& problem, TileShape shape, Machine machi
   return machine;
 }
 
-// A tensor of (entries, rows, heads, channels).
-struct Whole {
-  HeadTensor tensor;
-  int entries, rows, heads, channels;
-  int map = 0;
-};
-
 void find_sources(WideParams& params) {
   const Problem& problem = params.problem;
-  const DType type = problem.types.kv;
-  const int bytes = bytes_of(type), elements = chunk_elements(type);
-  const auto of_queries = [&](const HeadTensor& tensor, int channels) {
-    return Whole{tensor, int(problem.stored_batch()), problem.queries.rows, problem.heads,
-                 channels};
-  };
-  const auto of_cache = [&](const HeadTensor& tensor, int channels, int map) {
-    const CacheLayout& cache = params.cache;
-    if (params.box_rows) {
-      params.maps[map] =
-          page_map(tensor, type, {channels, cache.page_size, problem.kv_heads, cache.pages},
-                   params.box_rows);
-    }
-    return Whole{tensor, cache.pages, cache.page_size, problem.kv_heads, channels, map};
-  };
-  const Whole q = of_queries(params.q, problem.head_dim),
-              qv = problem.has_qv ? of_queries(params.qv, problem.value_dim) : q;
-  const Whole k = of_cache(params.k, problem.head_dim, 0),
-              v = of_cache(params.v, problem.value_dim, 1);
-  params.is_compact = true;
-  for (const auto& [tensor, entries, rows, heads, channels, map] : {q, qv, k, v}) {
-    params.is_compact &= tensor.offset(entries - 1, rows - 1, heads - 1) / elements < INT32_MAX;
-  }
-
-  const auto part_of = [&](const Whole& whole, int first_channel, int width) {
-    HeadTensor tensor = whole.tensor;
-    const int channels = clamp(whole.channels - first_channel, 0, width);
-    if (channels > 0) tensor.data = static_cast<char*>(tensor.data) + first_channel * bytes;
-    return PartSource{
-        .tensor = tensor,
-        .strides = {uint32_t(tensor.batch_stride / elements),
-                    uint32_t(tensor.row_stride / elements),
-                    uint32_t(tensor.head_stride / elements)},
-        .channels = channels,
-        .map = whole.map,
-        .first_channel = first_channel,
-        .has_whole_lines = params.is_compact && has_whole_lines(tensor, type, channels, width)};
-  };
-  for (const HeadPart part : {kFront, kMiddle, kBack, kRotary}) {
-    // With qv, q and k are the rotary part, and qv and v the others.
-    const bool is_rotary = part == kRotary;
-    const Whole wholes[kWideInputs] = {is_rotary ? q : qv, is_rotary || !problem.has_qv ? k : v, v};
-    const Interval channels = channels_of(part);
-    const int first_channel = is_rotary && problem.has_qv ? 0 : channels.begin;
-    for (const WideInput input : {kOfQueries, kOfKeys, kOfValues}) {
-      params.sources[part][input] = part_of(wholes[input], first_channel, channels.size());
-    }
+  const CacheLayout& cache = params.cache;
+  const WideSource q{params.q, problem.head_dim}, qv{params.qv, problem.value_dim};
+  const WideSource k{params.k, problem.head_dim, 0}, v{params.v, problem.value_dim, 1};
+  params.sources[kOfQueries] = problem.has_qv ? qv : q;
+  params.sources[kOfKeys] = problem.has_qv ? v : k;
+  params.sources[kOfValues] = v;
+  params.rotary_sources[kOfQueries] = q;
+  params.rotary_sources[kOfKeys] = k;
+  if (!params.box_rows) return;
+  for (const auto& [tensor, channels, map] : {k, v}) {
+    params.maps[map] =
+        page_map(tensor, problem.types.kv,
+                 {channels, cache.page_size, problem.kv_heads, cache.pages}, params.box_rows);
   }
 }
 

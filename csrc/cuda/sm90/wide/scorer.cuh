@@ -79,8 +79,7 @@ class Scorer {
     for (int block = first; block >= last; --block) {
       Scores scores;
       start_scores(scores, queries, /*owes_turn=*/block != first);
-      const uint32_t* posted = shared_.chosen[at_.template of<kMiddle>().stage];
-      const uint32_t chosen[] = {posted[0], posted[1]};
+      const uint2 chosen = shared_.chosen[at_.template of<kMiddle>().stage].read();
       finish_gemms<0>(scores);
       if constexpr (kIsLatent<Config>) {
         meet_scorer_warps();  // P takes the place of keys that all four warps read
@@ -128,9 +127,9 @@ class Scorer {
   // For the latest P.
   FLASH_DEVICE void give_turn() const { Turn{kLeftSummer, factors_at_.previous().stage}.give(); }
 
-  static FLASH_DEVICE void hide_unchosen(Scores& scores, const uint32_t (&chosen)[2]) {
-    if (__all_sync(kAllLanes, (chosen[0] & chosen[1]) == ~0u)) return;
-    const uint32_t own[] = {chosen[0] >> lane_column(), chosen[1] >> lane_column()};
+  static FLASH_DEVICE void hide_unchosen(Scores& scores, uint2 chosen) {
+    if (__all_sync(kAllLanes, (chosen.x & chosen.y) == ~0u)) return;
+    const uint32_t own[] = {chosen.x >> lane_column(), chosen.y >> lane_column()};
     scores.each([&](float& score, Slot at) {
       if (!(own[at.column / 32] >> at.column % 32 & 1)) score = -CUDART_INF_F;
     });

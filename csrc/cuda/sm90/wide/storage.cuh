@@ -7,10 +7,10 @@
 //
 // Barriers:
 //
-//   pipeline  holds                     filled by   released by
-//   leg       the next Leg              scheduler   each copier, to ask for another
-//   part      its channels of Q, K or V  its copier  who reads them last: the scorer, or the
-//   summers factors   row factors, and P(j)     scorer      both summers, after P(j) V(j)
+//   pipeline  holds                      filled by  released by
+//   leg       the next Leg               scheduler  each copier, to ask for another
+//   a part's  its channels of Q, K or V  copiers    its last readers: the scorer, or the summers
+//   factors   row factors, and P(j)      scorer     both summers, after P(j) V(j)
 //
 // The rotary channels go with the back part.
 #pragma once
@@ -23,12 +23,10 @@ namespace flash::sm90 {
 
 // The warpgroups, in order.
 enum WideRole { kProducer, kScorer, kLeftSummer, kRightSummer, kWideRoles };
+inline constexpr int kCopiers = kProducerWarps - 1;
 
 template <class Config>
 inline constexpr bool kIsLatent = Config::kRow.is_latent();
-
-template <HeadPart kPart>
-inline constexpr int kChannelsOf = channels_of(kPart).end - channels_of(kPart).begin;
 
 template <class Config, HeadPart kPart>
 using PartTile = SharedTile<typename Config::Operand, Config::kColumns, kChannelsOf<kPart>>;
@@ -67,10 +65,17 @@ struct alignas(8) RowFactors {
   float of_output, of_carry;
 };
 
+// A bit for each of a gathered stage's rows, and room for the last copier's spare ones.
+struct alignas(8) RowBits {
+  uint8_t bytes[9];
+
+  FLASH_DEVICE uint2 read() const { return *reinterpret_cast<const uint2*>(bytes); }
+};
+
 template <class Config>
 struct WideStorage {
   static constexpr int kStages = Config::kStages, kFactorStages = 2;
-  static_assert(Config::kValueDim == channels_of(kBack).end);
+  static_assert(Config::kValueDim == kFirstChannelOf<kRotary>);
   static_assert(Config::kRows == Config::kColumns, "Q takes a stage");
   static_assert(Config::kColumns == kChannelsOf<kRotary>, "P takes the rotary channels' place");
   using At = StageState<Config>;
@@ -85,7 +90,7 @@ struct WideStorage {
   PartTile<Config, kBack> back_queries;
   Optional<kIsLatent<Config>, PartTile<Config, kRotary>> rotary_queries;
   RowFactors factors[kFactorStages][Config::kRows];
-  uint32_t chosen[kStages][Config::kColumns / 32];  // with `indices`, the entries that are keys
+  RowBits chosen[kStages];  // with `indices`, the entries that are keys
   // A leg takes at least two stages, which bounds how far the scheduler runs ahead.
   Board<PlannedLeg<Config>, 8> work;
   GuessedLengths lengths;
@@ -98,11 +103,11 @@ struct WideStorage {
   Meeting meetings[kRotary];  // of a pair's copiers, once both have the buffer
 
   FLASH_DEVICE void init_barriers() {
-    leg_pipeline.init(kProducerWarps - 1);
+    leg_pipeline.init(kCopiers);
     for (Meeting& meeting : meetings) meeting.init();
-    front_pipeline.init(1, 4 * kSummersOf<Config, kFront>);
-    middle_pipeline.init(1, 4 * kSummersOf<Config, kMiddle>);
-    back_pipeline.init(1, 4 * kSummersOf<Config, kBack>);
+    front_pipeline.init(kCopiers, 4 * kSummersOf<Config, kFront>);
+    middle_pipeline.init(kCopiers, 4 * kSummersOf<Config, kMiddle>);
+    back_pipeline.init(kCopiers, 4 * kSummersOf<Config, kBack>);
     factor_pipeline.init(4, 8);
   }
 
@@ -162,5 +167,6 @@ struct Turn {
 };
 
 FLASH_DEVICE void meet_scorer_warps() { ptx::numbered_barrier_wait(1, 128); }
+FLASH_DEVICE void meet_copiers() { ptx::numbered_barrier_wait(2, 32 * kCopiers); }
 
 }  // namespace flash::sm90

@@ -74,10 +74,9 @@ class Summer {
 
   template <HeadPart kPart>
   FLASH_DEVICE void start_quarter(Fragment<kQuarter>& out, int first_channel) {
-    constexpr int kPartBegins = channels_of(kPart).begin;
     start_adding<Config::kColumns>(
         out, shared_.weights(at_, factors_at_).rows(),
-        shared_.template tile<kPart>(at_).columns(first_channel - kPartBegins));
+        shared_.template tile<kPart>(at_).columns(first_channel - kFirstChannelOf<kPart>));
   }
 
   FLASH_DEVICE void store(Output& out, const Leg& leg) {
