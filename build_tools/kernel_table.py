@@ -18,6 +18,8 @@ PASSES = {
     "dqkv": "kAllGradients",
     "dkv": "kKeyValueGradients",
     "dq": "kQueryGradient",
+    "dk": "kKeyGradient",
+    "dv": "kValueGradient",
 }
 
 

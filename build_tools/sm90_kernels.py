@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from build_tools import wide_kernels
+from build_tools import fp8_kernels, wide_kernels
 from build_tools.kernel_table import ELEMENTS, Kernel
 from flash_attn._core.features import BASIC, CACHES, PATTERNS, TRAINING
 
@@ -14,7 +14,7 @@ _EVERY_PASS = ("forward", "split", "dqkv", *_TWO_PASSES)
 
 # For each (head size, value size), the passes of its plain and of its general kernels. A call runs
 # on the first entry that holds it and has the pass. Above 128, dQ does not fit in registers beside
-# dK and dV, so there is no single pass.
+# dK and dV, so there is no single pass. Above 256, no two gradients do.
 _SIZES = {
     (32, 32): (("forward", "dqkv", *_TWO_PASSES), ()),
     (64, 64): (_EVERY_PASS, _EVERY_PASS),
@@ -25,6 +25,7 @@ _SIZES = {
     (192, 128): (("forward", "split", *_TWO_PASSES), ("forward", *_TWO_PASSES)),
     (192, 192): (("forward", *_TWO_PASSES), ("forward",)),
     (256, 256): (("forward", "split", *_TWO_PASSES), ("forward", "split", *_TWO_PASSES)),
+    (512, 512): (("dq", "dk", "dv"), ()),
 }
 
 # A call with just one of these gets the plain kernel's tiles and loops, at the usual sizes.
@@ -49,7 +50,7 @@ def _kernel(sizes: tuple[int, int], element: str, variant: str, computes: str) -
 
 
 def _has_spare_registers(head_dim: int, computes: str) -> bool:
-    return computes in ("forward", "split") and 64 < head_dim <= 128
+    return head_dim > 256 or (computes in ("forward", "split") and 64 < head_dim <= 128)
 
 
 def _variants(sizes: tuple[int, int]) -> Iterator[tuple[str, str]]:
@@ -71,4 +72,4 @@ KERNELS = tuple(
     for sizes, element in itertools.product(_SIZES, ELEMENTS)
     for variant, computes in _variants(sizes)
 )
-KERNELS += wide_kernels.KERNELS
+KERNELS += fp8_kernels.KERNELS + wide_kernels.KERNELS

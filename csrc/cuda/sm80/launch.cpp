@@ -25,6 +25,8 @@ QuerySums sums_for(const Kernel&) {
   return {.layout = QuerySums::Layout::kOctets, .panel_channels = kQueryPanelChannels};
 }
 
+bool never(const Kernel&) { return false; }
+
 }  // namespace
 
 void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
@@ -33,10 +35,12 @@ void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share,
   if (!call.queue) return;
   const PassParams pass{problem, schedule, {args.q}, {args.k, args.v}, remaining_scale(problem)};
   const Divisor page_size(greater(args.cache.page_size, 1));
-  call.launch(kernel, ForwardParams{pass, args.out, args.lse, args.cache, page_size}, kOrder);
+  const ForwardParams params{pass,      args.out,       args.lse,      args.cache,
+                             page_size, args.k_descale, args.v_descale};
+  call.launch(kernel, params, kOrder);
 }
 
-const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, /*computes_delta=*/false,
-                                         /*interleaves=*/false};
+const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, /*computes_delta=*/never,
+                                         /*interleaves=*/never};
 
 }  // namespace flash::sm80

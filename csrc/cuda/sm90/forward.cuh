@@ -248,6 +248,8 @@ class ForwardConsumer {
   using Scores = Fragment<Config::kColumns>;
   using Weights = PackedFragment<Config::kColumns>;
   using Output = Fragment<Config::kValueDim>;
+  // One instruction may have no more registers than the launch gave each thread.
+  static constexpr int kWidestGemm = Config::kWidens ? 128 : 256;
 
  public:
   FLASH_DEVICE ForwardConsumer(const Params& params, Storage& shared, int warp)
@@ -338,7 +340,7 @@ class ForwardConsumer {
     ping_pong.take();
     start_scores(scores);
     if (!has_values) shared_.value_pipeline.await_full(previous);
-    start_accumulating(out, weights, shared_.v[previous.stage].columns(), out_is_fresh);
+    start_accumulating<kWidestGemm>(out, weights, shared_.v[previous.stage].columns(), out_is_fresh);
     ping_pong.pass();
 
     const SoleOption<Config> option(params_.problem, block_of(step));
@@ -365,9 +367,9 @@ class ForwardConsumer {
     float correction[2] = {1.f, 1.f};
     bool moved;
     if constexpr (kFollows) {
-      moved = softmax_.follow(scores, params_.scale_log2, correction);
+      moved = softmax_.follow(scores, scale_log2(), correction);
       await_free_weights();
-      softmax_.exponentiate(scores, params_.scale_log2);
+      softmax_.exponentiate(scores, scale_log2());
       round(weights, scores);
     } else {
       constexpr int kEarly = SoleOption<Config>::kExists ? 0 : Config::kTiling.early_exponentials;
@@ -394,7 +396,15 @@ class ForwardConsumer {
     if (shared_.steps[at_.stage].read().has(Step::kStop)) return false;
     ++serial_;
     shared_.query_pipelines[consumer_].await_full(query_at_);
+    if constexpr (Config::kWidens) {
+      tile_scale_log2_ = Tiles::open(shared_.q[consumer_][query_at_.stage], params_,
+                                     shared_.work[serial_], warp_row_);
+    }
     return true;
+  }
+
+  FLASH_DEVICE float scale_log2() const {
+    return Config::kWidens ? tile_scale_log2_ : params_.scale_log2;
   }
 
   FLASH_DEVICE void start_scores(Scores& scores) {
@@ -422,7 +432,7 @@ class ForwardConsumer {
   template <int kEarly, class Pause>
   FLASH_DEVICE bool speculate(Weights& weights, Scores& scores, bool followed,
                               float (&correction)[2], Pause pause) {
-    return softmax_.speculate<kEarly>(scores, params_.scale_log2, followed, correction, pause,
+    return softmax_.speculate<kEarly>(scores, scale_log2(), followed, correction, pause,
                                       [&](const Scores& exact) { round(weights, exact); });
   }
 
@@ -439,7 +449,7 @@ class ForwardConsumer {
       for (uint32_t& word : weights.words) word = step.flags & Step::kStop;
       return false;
     }
-    const float scale = params_.scale_log2;
+    const float scale = scale_log2();
     SoleOption<Config>(params_.problem, block_of(step)).apply(scores);
     Tiles::prepare(scores, block_of(step), params_, shared_, at_.stage, step, warp_row_);
     constexpr bool kSpeculates = Config::kTiling.speculates && !Config::kFastLoop;
@@ -471,7 +481,7 @@ class ForwardConsumer {
   FLASH_DEVICE void start_values(Output& out, Weights& weights, bool out_is_fresh) {
     const auto at = at_.previous();
     shared_.value_pipeline.await_full(at);
-    start_accumulating(out, weights, shared_.v[at.stage].columns(), out_is_fresh);
+    start_accumulating<kWidestGemm>(out, weights, shared_.v[at.stage].columns(), out_is_fresh);
   }
 
   // The first half of the epilogue, which readies the softmax for the next tile.
@@ -494,6 +504,7 @@ class ForwardConsumer {
   PipelineState<Config::kResidentStages> query_at_;
   int serial_ = -1;  // of the tile whose scores are at hand
   OnlineSoftmax softmax_;
+  float tile_scale_log2_;  // with a descale in it
 };
 
 // ---- Rows and epilogue ----
@@ -522,7 +533,7 @@ struct WholeTiles {
   }
 
   // Stores the LSE.
-  static FLASH_DEVICE Closed close(const OnlineSoftmax& softmax, const Params& params,
+  static FLASH_DEVICE Closed close(const auto& softmax, const Params& params,
                                    const Work& work, const int& warp_row) {
     Closed closed;
     finish_rows<Config>(softmax, params, work, warp_row, closed.normalisers);

@@ -12,11 +12,16 @@ namespace flash::sm90 {
 template <class Element_, int kPanelBytes, bool kTransposed_>
 struct SharedOperand {
   using Element = Element_;
-  static_assert(sizeof(Element) == 2, "a step of the depth is 16 elements, and may be transposed");
   static constexpr bool kTransposed = kTransposed_;
+  static_assert(sizeof(Element) == 2 || !kTransposed, "wgmma transposes only 16-bit elements");
   uint32_t address;
 
-  // The descriptor of the `step`th 16 of the summed dimension. Its fields count 16 bytes.
+  // For the result's columns from this one on. If transposed, it must begin a panel.
+  FLASH_DEVICE SharedOperand from(int column) const {
+    return {address + (kTransposed ? column / 64 * kPanelBytes : column * kSwizzleBytes)};
+  }
+
+  // The descriptor of the `step`th 32 bytes of the summed dimension. Its fields count 16 bytes.
   FLASH_DEVICE uint64_t descriptor(int step) const {
     constexpr uint64_t kEightRows = uint64_t{1024 / 16} << 32, kSwizzle128 = uint64_t{1} << 62;
     constexpr uint32_t kNextPanel = kPanelBytes / 16 << 16;
@@ -99,8 +104,9 @@ struct alignas(1024) SharedTile {
     load(source.map, rows.corner_in<Element>(source), landed);
   }
 
-  static FLASH_DEVICE void prefetch(const HeadMap& source, HeadRows rows) {
+  static FLASH_DEVICE void prefetch(const HeadMap& source, HeadRows rows, int first_column = 0) {
     ptx::Corner at = rows.corner_in<Element>(source);
+    at.x0 = first_column;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel, at.x0 += kPanelColumns) {
       ptx::prefetch_box_to_l2(source.map, at);
