@@ -84,7 +84,7 @@ FLASH_DEVICE Estimate estimate(const Schedule& schedule, int warp) {
   return {limit, fmaxf(time, in_waves) + kPieceSteps};
 }
 
-__global__ void __launch_bounds__(kCuttingThreads)
+__global__ void __launch_bounds__(kCuttingThreads, 1)
     cutting_kernel(const __grid_constant__ CuttingJob job) {
   const Schedule& schedule = job.schedule;
   const LongTiles& tiles = schedule.long_tiles;

@@ -43,7 +43,10 @@ class TileScheduler {
   // False if the ticket at hand lies beyond the last tile.
   FLASH_DEVICE bool current(Work& work) {
     ticket_ = uniform(ticket_);
-    return find(work, ticket_);
+    if (ticket_ >= tiles_ * schedule_.units.size()) return false;
+    work = schedule_.list ? listed_work(schedule_, tiles_, ticket_)
+                          : uniform_work(problem_, schedule_, ticket_);
+    return true;
   }
 
   // The same for a pass that may have LongTiles, whose pieces take the first tickets.
@@ -57,7 +60,11 @@ class TileScheduler {
       if (!piece.blocks.empty()) return true;
     }
     piece = {};
-    return find(work, ticket_ - tickets);
+    const int index = ticket_ - tickets;
+    if (index >= tiles_ * units) return false;
+    work = schedule_.list ? listed_work(schedule_, tiles_, index)
+                          : uniform_work(problem_, schedule_, index);
+    return true;
   }
 
   // To be called a little ahead, to hide the atomic's latency. Far ahead would spoil the balance.
@@ -70,13 +77,6 @@ class TileScheduler {
   }
 
  private:
-  FLASH_DEVICE bool find(Work& work, int index) const {
-    if (index >= tiles_ * schedule_.units.size()) return false;
-    work = schedule_.list ? listed_work(schedule_, tiles_, index)
-                          : uniform_work(problem_, schedule_, index);
-    return true;
-  }
-
   const Problem& problem_;
   const Schedule& schedule_;
   int tiles_;
