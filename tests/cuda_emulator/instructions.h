@@ -25,15 +25,21 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define FLASH_DEVICE inline
-#define threadIdx (uint3{unsigned(emulator::current_thread), 0, 0})
+#define threadIdx (uint3{emulator::thread_in_block(), 0, 0})
 
 inline dim3 blockIdx, gridDim;
 
+namespace emulator {
+inline constexpr int kMostSharedBytes = 227 * 1024;  // of each block of a cluster
+}
+
 namespace flash::cuda::decode {
-alignas(1024) inline thread_local char shared[227 * 1024];
+alignas(1024) inline thread_local char shared[2 * emulator::kMostSharedBytes];
 }
 
 namespace emulator {
+
+inline unsigned thread_in_block() { return current_thread - cluster_rank() * block_threads; }
 
 inline int lane() { return current_thread % 32; }
 
@@ -133,6 +139,12 @@ using std::isnan;
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __clz(unsigned bits) { return std::countl_zero(bits); }
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return word;
+}
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __int_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
@@ -159,7 +171,8 @@ inline float reciprocal(float x) { return 1 / x; }
 
 template <class Layout>
 Layout& dynamic_shared() {
-  return reinterpret_cast<Layout&>(cuda::decode::shared);
+  return reinterpret_cast<Layout&>(
+      cuda::decode::shared[emulator::cluster_rank() * emulator::kMostSharedBytes]);
 }
 
 uint32_t shared_address(const void* pointer);
@@ -168,6 +181,14 @@ inline uint64_t l2_policy(bool) { return 0; }
 
 inline void copy_16_or_zero(uint32_t destination, const void* source, bool wanted, uint64_t = 0) {
   emulator::start_copy(destination, wanted ? source : nullptr, 16);
+}
+
+inline void copy_first_of_16(uint32_t destination, const void* source, int bytes) {
+  if (bytes == 16) return emulator::start_copy(destination, source, 16);
+  emulator::start_copy(destination, nullptr, 16);
+  for (int i = 0; i < bytes; ++i) {
+    emulator::start_copy(destination + i, static_cast<const char*>(source) + i, 1);
+  }
 }
 
 template <int kBytes>

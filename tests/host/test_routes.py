@@ -39,10 +39,12 @@ ROUTES = {
     "sm90 alibi=1": "forward_d128_alibi",
     "sm90 alibi=1 softcap=30": "forward_d128_general",
     "sm90 mask=1": "forward_d128_pattern",
-    "sm90 mask=1 queries=1": "forward_d128_pattern",
+    "sm90 mask=1 queries=1 keys=65536": "split_d128_pattern",
+    "sm90 mask=1 queries=16384 keys=16384 heads=16": "forward_d128_pattern",
+    "sm90 mask=1 queries=16384 keys=16384 heads=8": "split_d128_pattern",
     "sm90 mask=1 dropout=1": "forward_d128_general",
     "sm90 chunk=64 queries=1": "decode_d128_masked",
-    "sm90 chunk=64 page=16": "split_d128_general",
+    "sm90 chunk=64 page=16": "split_d128_pattern",
     "sm90 head_dim=32": "forward_d32_plain",
     "sm90 queries=2048 keys=2048 heads=8 kv_heads=2 causal=1": "forward_d128_plain",
     "sm90 backward=1 keys=4096 head_dim=80": "dqkv_d96_plain",
@@ -107,6 +109,13 @@ ROUTES = {
     "sm80 backward=1": "dqkv_d128_plain_roomy",
     "sm80 backward=1 deterministic=1": "dq_d128_plain_roomy dqkv_d128_plain_roomy",
     "decode page=16": "decode_d128",
+    "sm90 kv_type=4 page=16 queries=4 keys=65536": "decode_e4m3_d128",
+    "sm90 kv_type=4 batch=4096 queries=1 keys=64 head_dim=192": "decode_e4m3_d256",
+    "sm80 kv_type=4 head_dim=96": "forward_e4m3_d128_general_compact",
+    "sm80 kv_type=4 queries=1 bias=1": "decode_e4m3_d128_masked",
+    "sm80 kv_type=4 page=16 packed=1 batch=64": (
+        "forward_e4m3_d128_general_compact decode_e4m3_d128"
+    ),
 }
 
 
@@ -170,7 +179,8 @@ def test_route_of_short_sequences(route, call):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        ("sm90 head_dim=264", "head sizes 264 and 264"),
+        ("sm90 head_dim=520", "head sizes 520 and 520"),
+        ("sm90 head_dim=264 softcap=1", "head sizes 264 and 264, softcap"),
         ("sm90 kv_type=0", "bfloat16 queries, float16 keys"),
         ("sm80 tree=1 dropout=1", "dropout, tree_mask"),
         ("sm90 backward=1 kv_type=2", "float32 keys"),

@@ -22,8 +22,12 @@ VARIANT_OPTIONS = {
     "general": catalog.DENSE_OPTIONS,
 }
 CAUSAL = {"causal": True, "backend": "sm90"}
-# test_wide_backward.py has the units without a forward.
-UNITS = dict.fromkeys(kernel.unit for kernel in sm90_kernels.KERNELS if not kernel.is_backward)
+# FP8 and wide heads have tests of their own.
+UNITS = dict.fromkeys(
+    kernel.unit
+    for kernel in sm90_kernels.KERNELS
+    if kernel.value_dim <= 256 and "e4m3" not in kernel.types
+)
 
 
 @pytest.mark.parametrize("unit", UNITS)
