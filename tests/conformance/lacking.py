@@ -11,8 +11,8 @@ def lacks_patterns(backend):
     if backend in ("tiled", "triton"):
         return set()
     if backend in ("sm90", "sm80", "hip"):
-        return {"inference"}
-    return {"attention_chunk", "mask", "inference", "fp8_cache"}
+        return {"inference"} if backend == "sm90" else {"inference", "fp8_queries"}
+    return {"attention_chunk", "mask", "inference", "fp8_cache", "fp8_queries"}
 
 
 def lacks_latent(backend):

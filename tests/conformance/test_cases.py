@@ -35,6 +35,8 @@ def test_patterned_case(backend, device, case):
 
 def inference_param(case):
     marks = [pytest.mark.needs("fp8_cache" if case.fp8 == "kv" else "inference")]
+    if case.name.startswith("fp8-qkv"):
+        marks = [pytest.mark.needs("fp8_queries")]
     if case.name in ("latent", "qv"):
         marks = [pytest.mark.needs("latent")]
     marks += [pytest.mark.variant] * (not case.name.endswith("packed"))

@@ -24,7 +24,8 @@ int main(int count, char** words) {
   const auto pointer = [&](const char* name) { return given[name] ? &somewhere : nullptr; };
   const auto indices = [&](const char* name) { return reinterpret_cast<int32_t*>(pointer(name)); };
 
-  Problem problem{.types = {.kv = DType(given["kv_type"])},
+  Problem problem{.types = {given["fp8"] ? DType::kFloat8 : DType::kBFloat16,
+                            given["fp8"] ? DType::kFloat8 : DType(given["kv_type"])},
                   .batch = given["batch"],
                   .heads = given["heads"],
                   .kv_heads = given["kv_heads"],

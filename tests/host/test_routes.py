@@ -111,6 +111,10 @@ ROUTES = {
     "decode page=16": "decode_d128",
     "sm90 kv_type=4 page=16 queries=4 keys=65536": "decode_e4m3_d128",
     "sm90 kv_type=4 batch=4096 queries=1 keys=64 head_dim=192": "decode_e4m3_d256",
+    "sm90 kv_type=4 page=16 packed=1 batch=64": "split_e4m3_d128_plain",
+    "sm90 fp8=1 batch=8 head_dim=80": "forward_e4m3_e4m3_d128_plain",
+    "sm90 fp8=1 queries=200000 keys=200000": "forward_e4m3_e4m3_d128_plain",
+    "sm90 fp8=1 page=16 queries=1": "split_e4m3_e4m3_d128_plain",
     "sm80 kv_type=4 head_dim=96": "forward_e4m3_d128_general_compact",
     "sm80 kv_type=4 queries=1 bias=1": "decode_e4m3_d128_masked",
     "sm80 kv_type=4 page=16 packed=1 batch=64": (

@@ -206,7 +206,7 @@ Route route(const Family& family, const ForwardArgs& args) {
   const bool unaligned = args.alignment < kChunkBytes;
   const auto first = [&](Pass pass) { return find(family, pass, problem, needed, unaligned); };
   Forwards can{first(Pass::kForward), first(Pass::kSplitForward), first(Pass::kDecode)};
-  can.with_legs = can.split;
+  can.with_legs = problem.types.q == DType::kFloat8 ? can.whole : can.split;  // it sums in fp32
   if (family.name == "sm80") {  // whose general forward has them
     Features general = needed;
     general.add(Feature::kSoftcap);
