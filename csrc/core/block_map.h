@@ -97,10 +97,11 @@ struct BlockMaps {
   FLASH_INLINE MapSummary of_all_heads(int batch, int heads, int tile) const {
     MapSummary all{{INT32_MAX, 0}, 0};
     for (int head = 0; head < heads; ++head) {
-      const auto [hull, count] = summaries[index(batch, head, tile)];
+      const auto [hull, count, partial_count] = summaries[index(batch, head, tile)];
       if (count == 0) continue;
       all = {{lesser(all.hull.begin, hull.begin), greater(all.hull.end, hull.end)},
-             greater(all.count, count)};
+             greater(all.count, count),
+             greater(all.partial_count, partial_count)};
     }
     return all;
   }

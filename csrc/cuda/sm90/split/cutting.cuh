@@ -29,10 +29,10 @@ FLASH_DEVICE CutTile tile_in(const PieceParams& params, const SlotReader& slots,
       blocks_of(Sight::of(band, tile.row, schedule.tile_rows).of_any, schedule.block_columns);
   int steps = blocks.size();
   if (schedule.maps.words && exists) {
-    const auto [hull, count] = schedule.maps.of_all_heads(tile.batch, params.problem.mask.heads,
-                                                          tile.row / schedule.tile_rows);
-    blocks = blocks.within(hull);
-    steps = lesser(count, blocks.size());
+    const MapSummary seen = schedule.maps.of_all_heads(tile.batch, params.problem.mask.heads,
+                                                       tile.row / schedule.tile_rows);
+    blocks = blocks.within(seen.hull);
+    steps = lesser(seen.count, blocks.size());
   }
   if (blocks.empty()) return {tile, {0, 1}, kWholeTile, exists, 1};
   return {tile, blocks, kWholeTile, exists, steps};
