@@ -2,6 +2,7 @@
 #include "cuda/common/device.h"
 
 // After the emulator's declarations.
+#include "cuda/sm90/fp8/prepass.cu"
 #include "cuda/sm90/launch.cpp"
 #include "cuda/sm90/split/launch.cpp"
 #include "cuda/sm90/split/list.cu"

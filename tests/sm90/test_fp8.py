@@ -58,6 +58,7 @@ CASES = [
     _DENSE.but(name="used", q_used=(200, 0), k_used=(129, 900), head_dim=80),
     _DENSE.but(name="unaligned", head_dim=40, value_dim=19),
     _DENSE.but(name="narrow-values", head_dim=192, value_dim=128, batch=1),
+    _DENSE.but(name="many-readers", k_length=333, heads=16, kv_heads=1, head_dim=208, batch=1),
     _PACKED.but(name="packed", causal=True, head_dim=128),
     _PACKED.but(name="packed-used", q_used=(7, 0, 1, 299), k_used=(650, 0, 0, 1), sink=True),
     _PACKED.but(name="packed-splits", num_splits=3, head_dim=256),
@@ -70,14 +71,25 @@ def test_case(device, case, fp8):
     check_case(case.but(fp8=fp8), "sm90", device, backward=False)
 
 
+@pytest.mark.parametrize("head_dim", [48, 128, 256])
+def test_v_is_transposed_first_only_for_many_readers(emulated, head_dim):
+    emulated.multiprocessors = 1
+    case = Case("", 128, 140, heads=64, kv_heads=2, head_dim=head_dim, fp8="qkv")
+    check_case(case.but(heads=2), "sm90", backward=False)
+    few = emulated.launches
+    check_case(case.but(batch=1 + (head_dim < 128)), "sm90", backward=False)
+    assert emulated.launches == 2 * few + 1
+
+
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("causal", [False, True])
 @each_format
 @pytest.mark.gpu
 @pytest.mark.sm90
 def test_many_long_tiles(head_dim, causal, fp8):
-    case = Case("", 2100, 2500, heads=16, kv_heads=4, head_dim=head_dim, causal=causal, fp8=fp8)
-    check_case(case, "sm90", "cuda", backward=False)
+    case = Case("", 2100, 2500, heads=16, head_dim=head_dim, causal=causal, fp8=fp8)
+    for kv_heads in (16, 2):  # V is then transposed first
+        check_case(case.but(kv_heads=kv_heads), "sm90", "cuda", backward=False)
 
 
 @each_format

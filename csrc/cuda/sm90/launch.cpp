@@ -1,6 +1,7 @@
 #include "cuda/sm90/launch.h"
 
 #include "core/scaling.h"
+#include "cuda/sm90/fp8/prepass.h"
 #include "cuda/sm90/params.h"
 #include "cuda/sm90/tensor_maps.h"
 
@@ -102,6 +103,7 @@ bool interleaves(const Kernel& kernel) {
 
 void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
   const Problem problem = as_tiles_see_it(args.problem);
+  const std::optional<HeadMap> transposed = transpose_values_first(kernel, args, call);
   const Schedule schedule = call.plan(kernel, problem, {.share = share}, order_of(kernel));
   if (!call.queue) return;
   ForwardParams params;
@@ -113,6 +115,8 @@ void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share,
   params.q_descale = args.q_descale;
   params.k_descale = args.k_descale;
   params.v_descale = args.v_descale;
+  params.values_are_transposed = transposed.has_value();
+  if (transposed) params.streamed[1] = *transposed;
   call.launch(kernel, params, order_of(kernel));
 }
 

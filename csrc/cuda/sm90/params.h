@@ -32,6 +32,7 @@ struct ForwardParams : PassParams {
   HeadMap out;
   float* lse;
   Descale q_descale, k_descale, v_descale;
+  bool values_are_transposed;  // by fp8/prepass.cu
 };
 
 // A GradientOutput, ready for TMA.

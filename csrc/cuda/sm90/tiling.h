@@ -27,12 +27,12 @@ struct Tiling {
   bool quartered = false;
   bool folds_statistics = false;   // whether the GEMMs subtract the LSE and delta
   bool stages_under_sums = false;  // whether a single pass stages dQ under dK, rather than under S
-  int lent_registers = 0;     // by each of two consumers, to a producer that copies rows itself
-  int value_slice = 0;        // with FP8 weights, the channels of one GEMM of P and V
-  int widener_registers = 0;  // of a fourth warpgroup, if there is one to widen an e4m3 cache
+  int lent_registers = 0;       // by each of two consumers, to a producer that copies rows itself
+  int value_slice = 0;          // with FP8 weights, the channels of one GEMM of P and V
+  int converter_registers = 0;  // of a fourth warpgroup, if one widens or transposes e4m3
 
   constexpr int tile_rows() const { return (paired ? 1 : consumers) * kWarpgroupRows; }
-  constexpr int threads() const { return (consumers + 1 + (widener_registers > 0)) * 128; }
+  constexpr int threads() const { return (consumers + 1 + (converter_registers > 0)) * 128; }
   // In a single-pass backward, the width of each consumer's 64 rows of a block's dQ. A piece cannot
   // straddle two panels, so the last may be padded.
   constexpr int dq_piece_channels(int head_dim) const {
@@ -41,7 +41,7 @@ struct Tiling {
   // Together, what the launch grants: 168 or 128 for each thread.
   constexpr int producer_registers() const { return consumers == 3 ? 32 : 24 + 2 * lent_registers; }
   constexpr int consumer_registers() const {
-    if (widener_registers) return (4 * 128 - producer_registers() - widener_registers) / 2;
+    if (converter_registers) return (4 * 128 - producer_registers() - converter_registers) / 2;
     return consumers == 3 ? 160 : 240 - lent_registers;
   }
 };
@@ -91,9 +91,10 @@ constexpr Tiling fp8_tiling(Pass pass, int head_dim) {
                              : 4,
           .resident_stages = wide ? 1 : 2,
           .staged_output = !splits && !wide,
-          .speculates = true,
-          .lent_registers = (splits ? 8 : 0) + (wide ? 0 : 8),
-          .value_slice = 64};
+          .speculates = !(splits && wide),
+          .lent_registers = splits ? 8 : 0,
+          .value_slice = 64,
+          .converter_registers = splits || wide ? 24 : 40};
 }
 
 // For 16-bit queries over an e4m3 cache, whose wideners take registers from the consumers.
@@ -102,7 +103,7 @@ constexpr Tiling widening_tiling(int head_dim) {
   tiling.consumers = 2;
   tiling.early_exponentials = 0;
   if (head_dim > 128) tiling.block_columns = 64;
-  tiling.widener_registers = head_dim > 128 ? 24 : 40;
+  tiling.converter_registers = head_dim > 128 ? 24 : 40;
   return tiling;
 }
 

@@ -8,47 +8,42 @@
 
 #include "cuda/sm90/fp8/descales.cuh"
 #include "cuda/sm90/fp8/softmax.cuh"
-#include "cuda/sm90/fp8/transpose.cuh"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/sm90/scheduler.cuh"
 
 namespace flash::sm90 {
 
+inline constexpr int kTransposingWarps = 4;
+
 // A forward's shared memory, and one more barrier for each stage:
 //
-//   transposed  V(j), transposed  filled by the warps that did so, after `values` was full
+//   transposed  V(j), transposed  filled by the transposing warps, after `values` was full
 template <class Config, class Forward>
 struct Fp8Storage {
   Forward forward;
   Pipeline<Config::kStages> transposed_pipeline;  // released as `values`
   bool has_ended;
 
-  FLASH_DEVICE void init_barriers(int transposing_warps) {
+  FLASH_DEVICE void init_barriers() {
     forward.init_barriers();
-    transposed_pipeline.init(transposing_warps, 1);
+    transposed_pipeline.init(kTransposingWarps, 1);
     has_ended = false;
-  }
-
-  // One warp's part, once V has landed.
-  template <int kClasses, int kAhead>
-  FLASH_DEVICE void transpose_values(PipelineState<Config::kStages> at, int first_class) {
-    constexpr int kPanels = Forward::ValueTile::kPanels;
-#pragma unroll 1
-    for (int panel = 0; panel < kPanels; ++panel) {
-      Transposer(forward.v[0].address(), at.stage * kPanels + panel)
-          .run<kClasses, kAhead>(first_class);
-    }
-    ptx::publish_to_async_proxy();
-    arrive_as_warp(transposed_pipeline.full(at));
   }
 };
 
-// `Tiles` is as for ForwardConsumer. It also has descales(), and says who transposes V.
+struct NoTurns {
+  FLASH_DEVICE explicit NoTurns(int) {}
+  FLASH_DEVICE void take() const {}
+  FLASH_DEVICE void pass() const {}
+  FLASH_DEVICE void end() const {}
+};
+
+// `Tiles` is as for ForwardConsumer. It also has descales().
 template <class Config, class Tiles>
 class Fp8Consumer {
   using Params = typename Tiles::Params;
   using Storage = Fp8Storage<Config, typename Tiles::Storage>;
-  using Softmax = Fp8Softmax<Config::kColumns>;
+  using Softmax = Fp8Softmax<Config::kColumns, Config::kFastLoop>;
   using Scores = typename Softmax::Scores;
 
   static constexpr int kSliceColumns = Config::kTiling.value_slice;
@@ -56,6 +51,8 @@ class Fp8Consumer {
   using Slice = Fragment<kSliceColumns>;
   // Whether there are registers for the scores beside the last slice.
   static constexpr bool kScoresOverlap = Config::kValueDim <= 128;
+  // A kernel without registers for speculation has none for the barriers' numbers either.
+  using Turns = std::conditional_t<Config::kFastLoop, PingPong<Config>, NoTurns>;
 
  public:
   FLASH_DEVICE Fp8Consumer(const Params& params, Storage& storage, int warp)
@@ -65,10 +62,9 @@ class Fp8Consumer {
   FLASH_DEVICE PipelineState<Config::kStages> run() {
     shared_.key_pipeline.await_full(at_);
     if (!open_tile()) return at_;
-    const PingPong<Config> ping_pong(consumer());
+    const Turns ping_pong(consumer());
     Scores scores;
 
-    transpose_own_part();
     ping_pong.take();
     start_scores(scores);
     ping_pong.pass();
@@ -76,8 +72,11 @@ class Fp8Consumer {
     Step step = end_step(scores);
 
     while (true) {
+      await_values(at_.previous());
+      if constexpr (Config::kFastLoop) {
 #pragma unroll 1
-      for (int left = step.fast_steps_after; left > 0; --left) take_fast_step(scores, ping_pong);
+        for (int left = step.fast_steps_after; left > 0; --left) take_fast_step(scores, ping_pong);
+      }
       const bool new_tile = step.has(Step::kEndsTile);
       if (new_tile && !open_tile()) break;
       multiply(scores, ping_pong, [&] {
@@ -88,7 +87,6 @@ class Fp8Consumer {
       step = end_step(scores);
     }
 
-    storage_.transposed_pipeline.await_full(at_.previous());
     add_values</*kGroupsAfter=*/0>([] {});
     store_tile(serial_);
     ptx::wait_for_bulk_reads();
@@ -101,23 +99,28 @@ class Fp8Consumer {
   FLASH_DEVICE int warp_row() const { return 16 * warp_; }
 
   // It has no mask, and neither begins nor ends a tile.
-  FLASH_DEVICE void take_fast_step(Scores& scores, const PingPong<Config>& ping_pong) {
+  FLASH_DEVICE void take_fast_step(Scores& scores, const Turns& ping_pong) {
     auto next = at_;
     next.advance();
-    const bool has_keys = shared_.key_pipeline.is_full(next);
+    const bool has_keys = kScoresOverlap || shared_.key_pipeline.is_full(next);
     multiply(scores, ping_pong, [&] {
       // Its branch keeps the additions from sinking.
       if (!has_keys) shared_.key_pipeline.await_full(next);
     });
+    softmax_.open_block();
+    // Under the GEMM, so that the next step can begin as soon as the softmax ends.
+    if constexpr (kScoresOverlap) shared_.key_pipeline.await_full(next);
+    await_values(at_);
     finish_gemms<0>(scores);
     shared_.key_pipeline.release(at_);
-    at_ = next;
+    advance();
     if (!softmax_.speculate(scores, weights_)) softmax_.follow(scores, weights_, [] {});
   }
 
   // Of any other step, once its S has started.
   FLASH_DEVICE Step end_step(Scores& scores) {
     const Step step = shared_.steps[at_.stage].read();
+    softmax_.open_block();
     finish_gemms<0>(scores);
     shared_.key_pipeline.release(at_);
     if (step.has(Step::kEndsTile)) {
@@ -128,7 +131,7 @@ class Fp8Consumer {
       const auto block = Tiles::block(params_, shared_.work[serial_].tile, step, warp_row());
       Tiles::prepare(scores, block, params_, shared_, at_.stage, step, warp_row());
     });
-    at_.advance();
+    advance();
     shared_.key_pipeline.await_full(at_);
     return step;
   }
@@ -136,12 +139,8 @@ class Fp8Consumer {
   // Adds the last step's P V to the output, and starts this step's S. It calls use_output() under
   // that GEMM if there are registers for both, and else before it.
   template <class UseOutput>
-  FLASH_DEVICE void multiply(Scores& scores, const PingPong<Config>& ping_pong,
-                             UseOutput use_output) {
-    transpose_own_part();
-    const bool has_values = storage_.transposed_pipeline.is_full(at_.previous());
+  FLASH_DEVICE void multiply(Scores& scores, const Turns& ping_pong, UseOutput use_output) {
     ping_pong.take();
-    if (!has_values) storage_.transposed_pipeline.await_full(at_.previous());
     if constexpr (kScoresOverlap) {
       add_values</*kGroupsAfter=*/1>([&] {
         start_scores(scores);
@@ -163,7 +162,7 @@ class Fp8Consumer {
     Slice slices[2] = {};
     const auto start = [&](int slice) {
       // The panels' rows follow each other, as the channels do.
-      const auto values = shared_.v[at.stage].rows(slice * kSliceColumns);
+      const auto values = values_.from(slice * kSliceColumns);
       // Always true. If ptxas knew that, it would put off the additions from this slice's
       // registers, take others, and spill.
       const bool fresh = slice < 2 || params_.problem.heads > 0;
@@ -189,13 +188,13 @@ class Fp8Consumer {
     }
   }
 
-  // A step early, so that neither consumer waits for the other's part.
-  FLASH_DEVICE void transpose_own_part() {
-    if constexpr (Tiles::kConsumersTranspose) {
-      static_assert(Config::kConsumerWarps == Transposer::kClasses);
-      shared_.value_pipeline.await_full(at_);
-      storage_.template transpose_values<1, 4>(at_, warp_);
-    }
+  FLASH_DEVICE void advance() {
+    values_ = shared_.v[at_.stage].rows();
+    at_.advance();
+  }
+
+  FLASH_DEVICE void await_values(PipelineState<Config::kStages> at) {
+    storage_.transposed_pipeline.await_full(at);
   }
 
   // False if the step at hand says to stop instead.
@@ -208,8 +207,8 @@ class Fp8Consumer {
 
   FLASH_DEVICE void start_scores(Scores& scores) {
     scores = {};
-    start_fp8_gemm<Config::kHeadDim>(scores, shared_.q[consumer()][query_at_.stage].rows(),
-                                     shared_.k[at_.stage].rows(), /*fresh=*/true);
+    const auto queries = shared_.q[consumer()][query_at_.stage].rows();
+    start_fp8_gemm<Config::kHeadDim>(scores, queries, shared_.k[at_.stage].rows(), /*fresh=*/true);
   }
 
   FLASH_DEVICE void reset() {
@@ -235,6 +234,8 @@ class Fp8Consumer {
   PipelineState<Config::kStages> at_;
   PipelineState<Config::kResidentStages> query_at_;
   int serial_ = -1;  // of the tile whose scores are at hand
+  // Of the last step. Working it out from `at_` would delay a turn's first GEMM.
+  decltype(shared_.v[0].rows()) values_;
   Softmax softmax_;
   typename Softmax::Weights weights_;
   Fragment<Config::kValueDim> out_;

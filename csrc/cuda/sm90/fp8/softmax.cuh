@@ -13,7 +13,7 @@ namespace flash::sm90 {
 
 using namespace cuda;
 
-template <int kColumns>
+template <int kColumns, bool kBets>
 class Fp8Softmax {
  public:
   using Scores = Fragment<kColumns>;
@@ -29,18 +29,21 @@ class Fp8Softmax {
     first_bet_ = kFirstBet;
   }
 
+  // Begins a block, before its scores are needed. It brings the gains up to the row sums if those
+  // may have doubled, or the pivots may have moved.
+  FLASH_DEVICE void open_block() {
+    correction_[0] = correction_[1] = 1.f;
+    if (kBets && (blocks_ <= first_bet_ || (blocks_ & (blocks_ - 1)) == 0)) renew_gains();
+  }
+
   // Weighs a block without a mask by the pivots at hand. If it returns false, in all lanes, the
-  // block needs follow() instead. That is also so whenever the row has doubled, to renew the gain.
+  // block needs follow() instead.
   FLASH_DEVICE bool speculate(const Scores& scores, Weights& weights) {
-    if (blocks_ < first_bet_ || (blocks_ & (blocks_ - 1)) == 0) return false;
+    if (blocks_ < first_bet_) return false;
     const float offsets[2] = {offset_of(0), offset_of(1)};
     const auto [sums] = weigh(scores, offsets, weights);
     const float largest = fmaxf(fmaxf(sums[0][0], sums[0][1]), fmaxf(sums[1][0], sums[1][1]));
-    if (__any_sync(kAllLanes, largest > kLargestSum)) {
-      first_bet_ = blocks_ + blocks_ / 2;  // a row's records come ever more seldom
-      return false;
-    }
-    correction_[0] = correction_[1] = 1.f;
+    if (__any_sync(kAllLanes, largest > kLargestSum)) return false;
     count(sums);
     return true;
   }
@@ -54,16 +57,17 @@ class Fp8Softmax {
     mask();
     const auto [lane_max] = lane_maxima(scores);
     float base[2], offsets[2];
+    bool outgrows = false;  // the room that a bet had, or would have had
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float pivot = fmaxf(pivot_[half], quad_max(lane_max[half]));
       base[half] = pivot == -CUDART_INF_F ? 0.f : pivot;
-      const float fall = (pivot_[half] - base[half]) * scale();
-      const float mass = ptx::log2(quad_sum(row_sum_[half])) - gain_[half] + fall;
-      const float gain = fmaxf(fminf(ceilf(kMostGain + kLeastMass - mass), kMostGain), kLeastGain);
-      correction_[half] = ptx::exp2(fall + (gain - gain_[half]));
+      // Of the new pivot's weight, in the units so far.
+      const float exponent = fmaf(base[half] - pivot_[half], scale(), gain_[half]);
+      outgrows |= exponent > kMostGain;
       pivot_[half] = pivot;
-      gain_[half] = gain;
+      gain_[half] = kBets ? fminf(ceilf(exponent), kMostGain) : kMostGain;
+      correction_[half] *= ptx::exp2(gain_[half] - exponent);
       offsets[half] = offset_of(half);
     }
     // A row without a key counts as large too.
@@ -75,6 +79,8 @@ class Fp8Softmax {
       first_bet_ = greater(first_bet_, blocks_ + 2);
     }
     count(weigh(scores, offsets, weights).values);
+    // A row's records come ever more seldom.
+    first_bet_ = greater(first_bet_, blocks_ + (__any_sync(kAllLanes, outgrows) ? blocks_ / 2 : 0));
   }
 
   // What turns sums over the earlier blocks into the units of the last one's weights.
@@ -95,7 +101,7 @@ class Fp8Softmax {
   static constexpr float kLargestSum = 272.f;
   static constexpr int kPartColumns = 64;
   static_assert(kColumns == 2 * kPartColumns);
-  static constexpr int kFirstBet = 4;  // before which the sums are too small for a bet to be won
+  static constexpr int kFirstBet = 2;  // before which the sums are too small for a bet to be won
 
   struct PartSums {
     float values[2][2];  // (half, part)
@@ -103,6 +109,16 @@ class Fp8Softmax {
 
   FLASH_DEVICE float scale() const { return fabsf(scale_log2_); }
   FLASH_DEVICE float offset_of(int half) const { return fmaf(-pivot_[half], scale(), gain_[half]); }
+
+  FLASH_DEVICE void renew_gains() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float mass = ptx::log2(quad_sum(row_sum_[half])) - gain_[half];
+      const float gain = fmaxf(fminf(ceilf(kMostGain + kLeastMass - mass), kMostGain), kLeastGain);
+      correction_[half] = ptx::exp2(gain - gain_[half]);
+      gain_[half] = gain;
+    }
+  }
 
   // Of each 16 keys a lane holds 2t, 2t + 1, 2t + 8 and 2t + 9, where wgmma expects 4t to 4t + 3.
   // They stay where they are, since transpose.cuh puts V's keys in the same order.
