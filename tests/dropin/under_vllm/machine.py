@@ -5,6 +5,7 @@ import sys
 import types
 
 import torch
+from vllm.config import model
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
@@ -14,6 +15,7 @@ from vllm.plugins import load_general_plugins
 def prepare():
     load_general_plugins()
     registry._run_in_subprocess = lambda inspect: inspect()  # saves importing vLLM for each model
+    model._FLOAT16_NOT_SUPPORTED_MODELS.clear()  # tiny random ones do not overflow
     if not current_platform.is_cpu():
         return
     gc.collect = lambda *generation: 0  # an engine would spend half of its time here
