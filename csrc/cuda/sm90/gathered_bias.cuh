@@ -55,6 +55,8 @@ class GatheredBias {
   }
 
  private:
+  static constexpr int kLineBytes = 128;
+
   // The spare chunk also spreads the rows over the banks.
   static constexpr int row_bytes(int element_bytes) {
     return kColumns * element_bytes + kChunkBytes;
@@ -74,19 +76,22 @@ class GatheredBias {
     return reinterpret_cast<uintptr_t>(address) % kChunkBytes;
   }
 
-  // Eight lanes to a row.
+  // Eight lanes copy a row, a line at a time, since L2's pace goes by the lines that are asked for.
   FLASH_DEVICE void fetch(int column) const {
     const int bytes = lesser(problem_.keys.rows - column, kColumns) << element_shift_;
-    const int pitch = row_bytes(1 << element_shift_), own = lane() % 8 * kChunkBytes;
+    const int pitch = row_bytes(1 << element_shift_);
 #pragma unroll 2
     for (int first = 0; first < 16; first += 4) {
       const int row = first + lane() / 8;
       const char* const start = address_of(row, column);
-      const int skipped = offset_in_chunk(start), left = skipped + bytes - own;
+      const int in_line = reinterpret_cast<uintptr_t>(start) % kLineBytes;
+      // Counted from the row's first chunk.
+      const int own = (lane() % 8 - in_line / kChunkBytes) * kChunkBytes;
+      const int skipped = in_line % kChunkBytes, left = skipped + bytes - own;
       const uint32_t to = ptx::shared_address(room_) + row * pitch + own;
 #pragma unroll
-      for (int line = 0; line < row_bytes(kFits<float> ? 4 : 2); line += 8 * kChunkBytes) {
-        if (line >= left) continue;
+      for (int line = 0; line < row_bytes(kFits<float> ? 4 : 2); line += kLineBytes) {
+        if (line >= left || own + line < 0) continue;
         ptx::copy_first_of_16(to + line, start + (own - skipped) + line,
                               lesser(left - line, kChunkBytes));
       }
