@@ -55,7 +55,8 @@ inline int chunk_tiles(const Schedule& schedule) { return ceil_div(16, schedule.
 inline void plan_sections(const Problem& problem, const PassShape& shape, Machine machine,
                           Schedule& schedule) {
   const int64_t stream_bytes = int64_t{greater(schedule.columns_of(problem).rows, 1)} *
-                               shape.streamed_bytes * shape.heads_per_unit / shape.ways;
+                               shape.streamed_bytes *
+                               (shape.keys_resident ? shape.heads_per_unit : 1) / shape.ways;
   // Each half of L2 keeps its own copy of what it reads.
   const int64_t fit = machine.l2_bytes / 2 / stream_bytes * schedule.units_per_stream;
   // Under a causal mask, the rest of a section outlasts its longest tile from this size on.
@@ -108,7 +109,8 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
       .units = units,
       .heads_per_unit = shape.heads_per_unit,
       .ways = shape.ways,
-      .units_per_stream = shape.keys_resident ? 1 : lesser(problem.group(), units.size()),
+      .units_per_stream =
+          shape.keys_resident ? 1 : lesser(problem.group() / shape.heads_per_unit, units.size()),
       .chunk_tiles = 1,
       .tiles_per_sequence = ceil_div(rows.rows, shape.tile_rows),
       .last_tile_first = shape.keys_resident ? problem.lower > -kMaxRows : problem.upper < kMaxRows,

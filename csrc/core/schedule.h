@@ -18,7 +18,7 @@ struct alignas(16) Tile {
   int poisoned;  // by a bad index: its results are NaN
 };
 
-// A unit is a query head, or in a pass over keys a run of query heads that share a KV head.
+// A unit is a query head, or a run of query heads that share a KV head.
 struct Work {
   Tile tile;
   int unit;

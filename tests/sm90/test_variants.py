@@ -70,6 +70,28 @@ def test_any_factor_may_ride_on_the_softmax(run, options):
     run(checking(LONG.but(k_length=600, head_dim=128, **options)))
 
 
+@pytest.mark.parametrize("group", [2, 3, 4, 5, 7, 16])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("full", 136, 300, head_dim=128, sink=True),
+        Case("causal", 275, causal=True, alibi="bh"),
+        Case("window", 400, window=(70, 0), head_dim=32),
+        Case("wide", 90, 330, head_dim=256, causal=True, softcap=2.0),
+        Case("packed", (150, 0, 19, 290), head_dim=80, q_used=(150, 0, 3, 257), spare_tokens=5),
+    ],
+    ids=lambda case: case.name,
+)
+def test_a_group_shares_its_tiles(run, case, group):
+    def check(device):
+        kv_heads = 2 if device == "cpu" else 96
+        inputs = cases.build(case.but(heads=group * kv_heads, kv_heads=kv_heads), device)
+        oracle.verify(cases.run_backend(selection.load("sm90"), inputs, False), *inputs[:4])
+
+    launched = run(check)
+    assert launched is None or all(name.startswith("forward") for name in launched)
+
+
 @pytest.mark.parametrize("shape", ["b11k", "111k", "b1qk", "1hqk", "bhqk"])
 @pytest.mark.parametrize(("head_dim", "causal"), [(64, False), (128, True)])
 def test_a_bool_bias_is_taken_as_a_mask(run, shape, head_dim, causal):

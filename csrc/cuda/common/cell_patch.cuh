@@ -22,9 +22,9 @@ class CellPatch {
         first_row_(first_row),
         first_column_(first_column) {}
 
-  FLASH_DEVICE void hide(Visible& visible, Fragment<kColumns>& scores) const {
+  FLASH_DEVICE void hide(Visible& visible) const {
     if (mask_.bitmaps) {
-      hide_by_bitmaps(visible, scores);
+      hide_by_bitmaps(visible);
     } else if constexpr (kKeysAreRows) {
       hide_by_rows_intervals(visible);
     } else {
@@ -38,7 +38,7 @@ class CellPatch {
     return (word >> lane_column() & 0x03030303) * 0x01041040 >> 24;
   }
 
-  FLASH_DEVICE void hide_by_bitmaps(Visible& visible, Fragment<kColumns>& scores) const {
+  FLASH_DEVICE void hide_by_bitmaps(Visible& visible) const {
     const unsigned query_cells = ceil_div<unsigned>(problem_.queries.rows, kCell),
                    key_cells = ceil_div<unsigned>(problem_.keys.rows, kCell);
     const unsigned last_column = (kKeysAreRows ? query_cells : key_cells) - 1;
@@ -64,14 +64,10 @@ class CellPatch {
       }
       visible.bits[half] &= kept[half] >> early_columns / 4;
     }
-    if (!__any_sync(kAllLanes, lost)) return;
-    const auto spread = [&](int half) {
-      return (lost >> half & 0x01010101) * 0xFF >> early_columns / 4;
-    };
-    const RowValues<Bits> spoilt{{spread(0), spread(1)}};
-    scores.each([&](float& score, Slot at) {
-      if (Visible::has(spoilt[at], at)) score = CUDART_NAN_F;
-    });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      visible.spoilt[half] = (lost >> half & 0x01010101) * 0xFF >> early_columns / 4;
+    }
   }
 
   FLASH_DEVICE void hide_by_rows_intervals(Visible& visible) const {

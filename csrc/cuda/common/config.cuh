@@ -23,6 +23,7 @@ struct RowConfig {
   static constexpr bool kCells = kRow.features.has(Feature::kMask);
   static constexpr bool kPaged = kRow.features.has(Feature::kBlockTable);
   static constexpr bool kTrees = kRow.features.has(Feature::kTreeMask);
+  static constexpr bool kPacksHeads = false;  // into whole tiles, unless a family says otherwise
   static constexpr bool kUnaligned = kRow.unaligned;
 
   using Query = ElementOf<kRow.types.q>;

@@ -59,6 +59,12 @@ class ScoreBlock {
 
   // Sets what is hidden to -inf.
   FLASH_DEVICE void mask(Scores& scores, MaskSources by) const {
+    const LaneMask<kColumns> visible = find_visible(by);
+    if (by.cells) visible.spoil(scores);
+    visible.apply(scores);
+  }
+
+  FLASH_DEVICE LaneMask<kColumns> find_visible(MaskSources by) const {
     const Band band = band_of(problem_, tile_, kKeysAreRows, by.chunks);
     LaneMask<kColumns> visible(column_);
 #pragma unroll
@@ -70,10 +76,10 @@ class ScoreBlock {
     if (by.cells) {  // in which case a tile has one head
       const CellPatch<kColumns, kKeysAreRows> patch(problem_, tile_.batch, head(0),
                                                     row(0) - lane_row(), column_ - lane_column());
-      patch.hide(visible, scores);
+      patch.hide(visible);
     }
     if (by.tree) visible.hide_by_tree(problem_, tile_.batch, {row(0), row(1)}, tile_.column_length);
-    visible.apply(scores);
+    return visible;
   }
 
   // The signed distance from the diagonal of this lane's first element in a row.

@@ -67,15 +67,45 @@ FLASH_DEVICE float cap_and_add_alibi(Fragment<kColumns>& scores, const Block& bl
   return apply_leading_options<FastTanh>(scores, problem, on_tanh, add_alibi);
 }
 
+template <class Config>
+FLASH_DEVICE bool is_masked(Step step) {
+  return step.has(kCrossesBand | kMixesSegments | (Config::kCells ? kCrossesCells : 0));
+}
+
+template <class Config>
+FLASH_DEVICE MaskSources sources_of(const Problem& problem, Step step) {
+  return {.chunks = Config::kChunks,
+          .segments = Config::kSegments && step.has(kMixesSegments),
+          .cells = Config::kCells && step.has(kCrossesCells),
+          .tree = Config::kTrees && problem.tree_mask};
+}
+
 template <class Config, class Block>
 FLASH_DEVICE void mask_scores(typename Block::Scores& scores, const Block& block,
                               const Problem& problem, Step step) {
-  if (step.has(kCrossesBand | kMixesSegments | (Config::kCells ? kCrossesCells : 0))) {
-    block.mask(scores, {.chunks = Config::kChunks,
-                        .segments = Config::kSegments && step.has(kMixesSegments),
-                        .cells = Config::kCells && step.has(kCrossesCells),
-                        .tree = Config::kTrees && problem.tree_mask});
-  }
+  if (is_masked<Config>(step)) block.mask(scores, sources_of<Config>(problem, step));
 }
+
+// The same in two halves, of which the first can wait for memory while a GEMM makes the scores.
+template <class Config>
+class EarlyMask {
+ public:
+  static constexpr bool kExists = Config::kCells && !Config::kGeneral;
+
+  template <class Block>
+  FLASH_DEVICE EarlyMask(const Block& block, const Problem& problem, Step step) {
+    if (kExists && is_masked<Config>(step))
+      visible_ = block.find_visible(sources_of<Config>(problem, step));
+  }
+
+  FLASH_DEVICE void apply(Fragment<Config::kColumns>& scores, Step step) const {
+    if (!is_masked<Config>(step)) return;
+    if constexpr (Config::kCells) visible_.spoil(scores);
+    visible_.apply(scores);
+  }
+
+ private:
+  LaneMask<Config::kColumns> visible_{0};
+};
 
 }  // namespace flash::cuda

@@ -77,6 +77,7 @@ class LaneMask {
   static_assert(kColumns <= 128);
 
   Bits bits[2];
+  Bits spoilt[2] = {};  // by a Mask's bad code
 
   FLASH_DEVICE explicit LaneMask(int lanes_first_column) : column_(lanes_first_column) {}
 
@@ -101,6 +102,13 @@ class LaneMask {
         bits[half] &= ~(Bits{!tree_keeps(problem, sequence, queries[half], draft)} << bit);
       }
     }
+  }
+
+  FLASH_DEVICE void spoil(Fragment<kColumns>& scores) const {
+    if (!__any_sync(kAllLanes, spoilt[0] | spoilt[1])) return;
+    scores.each([&](float& score, Slot at) {
+      if (has(spoilt[at.half], at)) score = CUDART_NAN_F;
+    });
   }
 
   // Sets what is not shown to -inf.

@@ -31,7 +31,8 @@ struct alignas(16) Step {
 };
 
 template <class Config>
-using BlocksOf = TileBlocks<Config::kRows, Config::kColumns, Config::kSegments, Config::kCells>;
+using BlocksOf = TileBlocks<Config::kPacksHeads ? 0 : Config::kRows, Config::kColumns,
+                            Config::kSegments, Config::kCells>;
 
 template <class Config>
 FLASH_DEVICE BlocksOf<Config> find_blocks(const Problem& problem, const Schedule& schedule,

@@ -6,6 +6,7 @@
 #include "core/piece_planning.h"
 #include "core/refusal.h"
 #include "cuda/host/short_route.h"
+#include "cuda/sm90/packing.h"
 
 namespace flash::cuda {
 namespace {
@@ -74,8 +75,10 @@ bool has_uneven_keys(const Problem& problem) {
 // constants are fitted to both kernels' times on random shapes.
 double forward_time(const Problem& problem, const Kernel& kernel, int multiprocessors) {
   const bool splits = kernel.pass == Pass::kSplitForward;
-  const int heads = splits ? packed_heads(problem, kernel.tile_rows, false) : 1;
-  const int tokens = kernel.tile_rows / heads;
+  const int heads = splits ? packed_heads(problem, kernel.tile_rows, false)
+                           : sm90::heads_in_tile(problem, kernel);
+  const int tokens =
+      splits ? kernel.tile_rows / heads : sm90::tokens_in_tile(kernel.tile_rows, heads);
   const int64_t queries = greater<int64_t>(mean_rows(problem, problem.queries), 1);
   const int64_t keys = mean_rows(problem, problem.keys);
   const double tiles =
@@ -127,8 +130,8 @@ Route route_with_split(const Family& family, const ForwardArgs& args, const Prob
                        Forwards can) {
   // Whatever its neighbours, a sequence must meet the same kernel.
   if (args.num_splits > 0) return Route().add(*can.split);
-  if (can.decode && has_few_queries(problem, *can.decode))
-    return Route().add(needs_wgmma(problem) ? *can.split : *can.decode);
+  if (can.decode && has_few_queries(problem, *can.decode) && !needs_wgmma(problem))
+    return Route().add(*can.decode);
   if (!can.whole || has_uneven_keys(problem) ||
       may_have_long_rows(problem, *can.whole, family.multiprocessors)) {
     return Route().add(*can.split);
@@ -174,14 +177,15 @@ bool reads_unaligned(const Problem& problem, Features needed, Forwards can) {
 // ---- Backward ----
 
 // The single pass needs five GEMMs where two passes need seven, but its sums of dQ must be zeroed
-// first and rounded afterwards. Up to about 8 keys a query for each channel, that costs more.
-bool few_keys_per_query(const Problem& problem, int head_dim) {
-  int64_t keys =
-      problem.packed() ? problem.keys.rows / greater(problem.batch, 1) : problem.keys.rows;
-  if (!problem.packed() && problem.upper <= 0) {
-    keys -= lesser(problem.queries.rows, problem.keys.rows) / 2;
-  }
-  return lesser<int64_t>(keys, problem.upper - problem.lower + 1) <= 8 * head_dim;
+// first and rounded afterwards. Up to about 8 keys a query for each channel, that costs more. The
+// GEMMs take whole tiles and blocks, and the sums only the rows that exist.
+bool few_keys_per_query(const Problem& problem, const Kernel& single) {
+  const int64_t most = 8 * single.head_dim, band = problem.upper - problem.lower + 1;
+  if (problem.packed()) return lesser(mean_rows(problem, problem.keys), band) <= most;
+  const int64_t rows = round_up(problem.queries.rows, single.tile_rows);
+  int64_t keys = round_up(problem.keys.rows, single.tile_rows);
+  if (problem.upper <= 0) keys -= (lesser(rows, keys) - single.tile_rows) / 2;
+  return rows * lesser(keys, band + single.tile_rows) <= most * problem.queries.rows;
 }
 
 }  // namespace
@@ -242,7 +246,7 @@ Route route(const Family& family, const BackwardArgs& args) {
   // round its sums over the short sequences' dQ.
   if (single && !problem.deterministic && problem.queries.rows > 0 && shorter.size() == 0) {
     // Two passes would also apply the score options twice.
-    if (!over_keys || over_keys->is_general() || !few_keys_per_query(problem, single->head_dim)) {
+    if (!over_keys || over_keys->is_general() || !few_keys_per_query(problem, *single)) {
       route.add(*single);
       return route;
     }

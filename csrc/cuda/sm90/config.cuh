@@ -3,6 +3,7 @@
 
 #include "cuda/common/config.cuh"
 #include "cuda/common/fragment.cuh"
+#include "cuda/sm90/packing.h"
 #include "cuda/sm90/params.h"
 
 namespace flash::sm90 {
@@ -22,6 +23,7 @@ struct KernelConfig : RowConfig<Row> {
   static constexpr bool kTakesParts = RowConfig<Row>::kKeysResident || kTiling.quartered;
   // And whether it takes Schedule::long_tiles.
   static constexpr bool kTakesPieces = RowConfig<Row>::kKeysResident && RowConfig<Row>::kCells;
+  static constexpr bool kPacksHeads = packs_heads(Row::kRow);
   static constexpr int kConsumers = kTiling.consumers, kConsumerWarps = 4 * kConsumers;
 
   template <class Storage, class Params>

@@ -63,14 +63,42 @@ struct ForwardStorage {
 
 inline constexpr int kNoUnit = -1;  // marks the end of the tiles
 
+// What a warp's rows of a tile stand for.
+struct RowPlace {
+  int token, head;  // the former counted within the tile
+};
+
+template <class Config>
+FLASH_DEVICE RowPlace place_of(const ForwardParams& params, int unit, int row) {
+  if constexpr (!Config::kPacksHeads) return {row, unit};
+  const int heads = params.schedule.heads_per_unit;
+  const auto [member, token] = params.tile_tokens.divide(row);
+  return {token, unit * heads + lesser(member, heads - 1)};
+}
+
+// Calls visit(row, its rows) for each box of a consumer's queries.
+template <class Config, class Visit>
+FLASH_DEVICE void each_query_box(const ForwardParams& params, const Work& work, int consumer,
+                                 Visit visit) {
+  const int box_rows = Config::kPacksHeads ? params.query_box_rows : kWarpgroupRows;
+#pragma unroll 1
+  for (int row = 0; row < kWarpgroupRows; row += box_rows) {
+    const auto [token, head] = place_of<Config>(params, work.unit, consumer * kWarpgroupRows + row);
+    HeadRows rows = resident_rows(work.tile, head);
+    rows.count -= token;
+    visit(row, rows);
+  }
+}
+
 // Queries come from DRAM, and their buffers are the last to come free.
 template <class Config>
 FLASH_DEVICE void prefetch_queries(const ForwardParams& params, const Work& work) {
-  HeadRows rows = resident_rows(work.tile, work.unit);
   if (ptx::elect_one()) {
-    for (int consumer = 0; consumer < Config::kConsumers;
-         ++consumer, rows.count -= kWarpgroupRows) {
-      ForwardStorage<Config>::QueryTile::prefetch(params.resident[0], rows);
+#pragma unroll 1
+    for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
+      each_query_box<Config>(params, work, consumer, [&](int, HeadRows rows) {
+        ForwardStorage<Config>::QueryTile::prefetch(params.resident[0], rows);
+      });
     }
   }
   __syncwarp();
@@ -208,13 +236,18 @@ class ForwardLoader {
   }
 
   FLASH_DEVICE void load_queries() {
-    ptx::Corner corner =
-        walker_.resident_rows().template corner_in<typename Config::Query>(params_.resident[0]);
+    const HeadMap& source = params_.resident[0];
+    const bool is_packed = Config::kPacksHeads && params_.schedule.heads_per_unit > 1;
+    ptx::Corner corner = walker_.resident_rows().template corner_in<typename Config::Query>(source);
     for (int consumer = 0; consumer < Config::kConsumers; ++consumer, corner.x1 += kWarpgroupRows) {
       auto& pipeline = shared_.query_pipelines[consumer];
       pipeline.await_empty(query_at_);
       pipeline.fill(query_at_, Storage::QueryTile::kBytes, [&](ptx::Barrier& landed) {
-        shared_.q[consumer][query_at_.stage].load(params_.resident[0].map, corner, landed);
+        auto& queries = shared_.q[consumer][query_at_.stage];
+        if (!is_packed) return queries.load(source.map, corner, landed);
+        each_query_box<Config>(params_, walker_.work(), consumer, [&](int row, HeadRows rows) {
+          queries.load(source.map, rows.corner_in<typename Config::Query>(source), landed, row);
+        });
       });
     }
     query_at_.advance();
@@ -267,12 +300,13 @@ class ForwardConsumer {
     start_scores(scores);
     ping_pong.pass();
     Step step = shared_.steps[at_.stage].read();
+    const EarlyMask<Config> first_mask(block_of(step), params_.problem, step);
     finish_gemms<0>(scores);
     release_keys(step);
     softmax_.reset();
     Weights weights;
     float unused[2];
-    weigh(weights, scores, step, unused, [] {});
+    weigh(weights, scores, step, first_mask, unused, [] {});
     at_.advance();
     shared_.key_pipeline.await_full(at_);
 
@@ -304,10 +338,11 @@ class ForwardConsumer {
 
       typename Tiles::Closed closed;
       if (new_tile) closed = close_softmax(serial_ - 1, last_scale);
+      const EarlyMask<Config> mask(block_of(step), params_.problem, step);
       finish_gemms<1>(scores);
       release_keys(step);
       float row_factors[2] = {1.f, 1.f};  // or they would hold registers all the way round
-      const bool rescale = weigh(weights, scores, step, row_factors, [&] {
+      const bool rescale = weigh(weights, scores, step, mask, row_factors, [&] {
         finish_gemms<0>(out);
         shared_.value_pipeline.release(at_.previous());
       });
@@ -444,7 +479,8 @@ class ForwardConsumer {
 
   // Turns any step's scores into weights. Returns whether the output so far needs `correction`.
   template <class AwaitWeights>
-  FLASH_DEVICE bool weigh(Weights& weights, Scores& scores, Step step, float (&correction)[2],
+  FLASH_DEVICE bool weigh(Weights& weights, Scores& scores, Step step,
+                          const EarlyMask<Config>& mask, float (&correction)[2],
                           AwaitWeights await_free_weights) {
     if constexpr (Config::kGeneral) shared_.option_pipeline.await_full(at_);
     if (is_idle(step)) {
@@ -457,7 +493,11 @@ class ForwardConsumer {
     }
     const auto scale = scale_log2();
     SoleOption<Config>(params_.problem, block_of(step)).apply(scores);
-    Tiles::prepare(scores, block_of(step), params_, shared_, at_.stage, step, warp_row_);
+    if constexpr (EarlyMask<Config>::kExists) {
+      mask.apply(scores, step);
+    } else {
+      Tiles::prepare(scores, block_of(step), params_, shared_, at_.stage, step, warp_row_);
+    }
     constexpr bool kSpeculates = Config::kTiling.speculates && !Config::kFastLoop;
     const bool drops = Config::kGeneral && params_.problem.rng_state;
     const bool follows = !kSpeculates || drops || !softmax_.is_settled();
@@ -520,7 +560,7 @@ class ForwardConsumer {
 
 // ---- Rows and epilogue ----
 
-// A tile is some tokens of one head, and sees all its keys.
+// A tile is some tokens of one head or a few, and sees all its keys.
 template <class Config>
 struct WholeTiles {
   using Params = ForwardParams;
@@ -533,7 +573,8 @@ struct WholeTiles {
 
   static FLASH_DEVICE BlockOf<Config> block(const Params& params, const Tile& tile, Step step,
                                             int warp_row) {
-    return {params.problem, tile, step.head, warp_row, step.column};
+    const auto [token, head] = place_of<Config>(params, step.head, warp_row);
+    return {params.problem, tile, head, token, step.column};
   }
 
   static FLASH_DEVICE void prepare(Fragment<Config::kColumns>& scores, const BlockOf<Config>& block,
@@ -547,21 +588,23 @@ struct WholeTiles {
   static FLASH_DEVICE Closed close(const auto& softmax, const Params& params, const Work& work,
                                    const int& warp_row) {
     Closed closed;
-    finish_rows<Config>(softmax, params, work, warp_row, closed.normalisers);
+    const RowPlace place = place_of<Config>(params, work.unit, warp_row);
+    finish_rows<Config>(softmax, params, {work.tile, place.head}, place.token, closed.normalisers);
     return closed;
   }
 
   static FLASH_DEVICE void store(Fragment<Config::kValueDim>& out, const Closed& closed,
                                  const Params& params, Storage& shared, const Work& work,
                                  int warp_row) {
-    const auto [tile, head] = work;
-    const int row = tile.row + warp_row;
+    const Tile tile = work.tile;
+    const auto [token, head] = place_of<Config>(params, work.unit, warp_row);
+    const int row = tile.row + token;
     if (row < 0) return;
     out.scale_rows(closed.normalisers);
     if constexpr (Config::kTiling.staged_output) {
       ptx::wait_for_bulk_reads();
       __syncwarp();
-      send_rows(out, shared.out[warp_row / 16], params.out, stored_rows(tile, head, warp_row));
+      send_rows(out, shared.out[warp_row / 16], params.out, stored_rows(tile, head, token));
     } else {
       const HeadTensor& to = params.out.tensor;
       store_rows(out,

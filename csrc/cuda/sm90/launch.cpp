@@ -1,6 +1,7 @@
 #include "cuda/sm90/launch.h"
 
 #include "core/scaling.h"
+#include "cuda/sm90/packing.h"
 #include "cuda/sm90/params.h"
 #include "cuda/sm90/tensor_maps.h"
 
@@ -20,10 +21,14 @@ TileOrder order_of(const Kernel& kernel) {
 
 HeadMap output_map(const Kernel& kernel, const HeadTensor& tensor, DType dtype, const Side& side,
                    int channels) {
-  constexpr int kWarpRows = 16;
   const bool by_tma = tiling_of(kernel).staged_output || kernel.pass == Pass::kAllGradients;
   return by_tma ? head_map(tensor, dtype, side.rows, channels, kWarpRows)
                 : HeadMap{.tensor = tensor};
+}
+
+// A box holds one head's tokens, for one consumer.
+int query_box_rows(const Schedule& schedule) {
+  return std::gcd(schedule.tile_rows, kWarpgroupRows);
 }
 
 void describe_inputs(const Kernel& kernel, Operands query_side, Operands key_side,
@@ -46,7 +51,7 @@ void describe_inputs(const Kernel& kernel, Operands query_side, Operands key_sid
   };
   const int query_rows = problem.queries.rows;
   query_maps[0] = map(query_side.score, types.q, query_rows, problem.head_dim,
-                      forward ? kWarpgroupRows : queries);
+                      forward ? query_box_rows(params.schedule) : queries);
   if (!forward)
     query_maps[1] = map(query_side.value, types.out, query_rows, problem.value_dim, queries);
   key_maps[0] = map(key_side.score, types.kv, problem.keys.rows, problem.head_dim, keys);
@@ -102,18 +107,26 @@ bool interleaves(const Kernel& kernel) {
 
 void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
   const Problem problem = as_tiles_see_it(args.problem);
-  const Schedule schedule = call.plan(kernel, problem, {.share = share}, order_of(kernel));
+  const int heads = heads_in_tile(problem, kernel);
+  Kernel by_tokens = kernel;
+  by_tokens.tile_rows = tokens_in_tile(kernel.tile_rows, heads);
+  TileOrder order = order_of(kernel);
+  if (heads > 1) order.skippable_rows = 0;
+  const Schedule schedule =
+      call.plan(by_tokens, problem, {.heads_per_unit = heads, .share = share}, order);
   if (!call.queue) return;
   ForwardParams params;
   params.problem = problem;
   params.schedule = schedule;
   describe_inputs(kernel, {args.q}, {args.k, args.v}, params);
   params.out = output_map(kernel, args.out, problem.types.out, problem.queries, problem.value_dim);
+  params.tile_tokens = Divisor(schedule.tile_rows);
+  params.query_box_rows = query_box_rows(schedule);
   params.lse = args.lse;
   params.q_descale = args.q_descale;
   params.k_descale = args.k_descale;
   params.v_descale = args.v_descale;
-  call.launch(kernel, params, order_of(kernel));
+  call.launch(kernel, params, order);
 }
 
 const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, computes_delta, interleaves};

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "core/schedule.h"
+#include "cuda/common/divisor.h"
 #include "cuda/common/gradient_outputs.h"
 #include "cuda/sm90/tensor_maps.h"
 #include "cuda/sm90/tiling.h"
@@ -29,6 +30,8 @@ struct PassParams {
 
 // Of an output's HeadMap, only `tensor` is set unless the kernel stores it by TMA.
 struct ForwardParams : PassParams {
+  cuda::Divisor tile_tokens;
+  int query_box_rows;
   HeadMap out;
   float* lse;
   Descale q_descale, k_descale, v_descale;

@@ -208,8 +208,8 @@ class StepWalker {
 
   // Of the blocks up to the one in which the tile's last row meets ALiBi's diagonal.
   FLASH_DEVICE int diagonal_end(const Tile& tile, Interval blocks) const {
-    const int64_t column =
-        tile.row + Config::kRows - alibi_origin(problem_, tile.row_length, tile.column_length);
+    const int64_t column = tile.row + schedule_.tile_rows -
+                           alibi_origin(problem_, tile.row_length, tile.column_length);
     return clamp(ceil_div(int(clamp<int64_t>(column, 0, kMaxRows)), Config::kColumns),
                  blocks.begin + 1, blocks.end);
   }
@@ -219,7 +219,8 @@ class StepWalker {
   FLASH_DEVICE Interval fast_blocks(const Tile& tile, Interval blocks,
                                     const BlocksOf<Config>& classifier) const {
     const bool has_idle_consumer =
-        tile.row < 0 || tile.row + Config::kRows - kWarpgroupRows >= tile.row_length;
+        (!Config::kPacksHeads || schedule_.heads_per_unit == 1) &&
+        (tile.row < 0 || tile.row + Config::kRows - kWarpgroupRows >= tile.row_length);
     if (Config::kTiling.skips_idle_warps && has_idle_consumer) return {};
     const Interval full = classifier.full_run(schedule_);
     return {greater(full.begin, blocks.begin + 1), full.end};
@@ -227,7 +228,8 @@ class StepWalker {
 
   // Of the consumer warp that has this lane's number.
   FLASH_DEVICE Sight sight_of_lanes_warp(const Tile& tile) const {
-    return Sight::of(band_of(problem_, tile, Config::kKeysResident), tile.row + 16 * lane(), 16);
+    const int row = Config::kPacksHeads ? 16u * lane() % schedule_.tile_rows : 16 * lane();
+    return Sight::of(band_of(problem_, tile, Config::kKeysResident), tile.row + row, 16);
   }
 
   WorkBoard& board_;

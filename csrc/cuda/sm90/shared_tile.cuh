@@ -93,10 +93,11 @@ struct alignas(1024) SharedTile {
   }
 
   // One thread calls this. Whatever lies outside the tensor map arrives as zeros.
-  FLASH_DEVICE void load(const CUtensorMap& map, ptx::Corner at, ptx::Barrier& landed) {
+  FLASH_DEVICE void load(const CUtensorMap& map, ptx::Corner at, ptx::Barrier& landed,
+                         int first_row = 0) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel, at.x0 += kPanelColumns) {
-      ptx::load_box(address(panel), map, at, landed);
+      ptx::load_box(address(panel) + first_row * kSwizzleBytes, map, at, landed);
     }
   }
 
