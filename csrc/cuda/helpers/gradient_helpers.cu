@@ -2,6 +2,7 @@
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/softmax.cuh"
 #include "cuda/helpers/gradient_helpers.h"
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/grid.cuh"
 
 namespace flash::cuda {
@@ -50,10 +51,11 @@ struct Chunk {
     for (int i = 0; i < 8; ++i) values[i] = fmaf(loaded[i], factor, values[i]);
   }
 
+  // An assignment would be compiled to four stores.
   template <class Element>
-  FLASH_DEVICE uint4 rounded() const {
+  FLASH_DEVICE void store(uint4& to) const {
     const auto word = [&](int i) { return pack_pair<Element>(values[i], values[i + 1]); };
-    return {word(0), word(2), word(4), word(6)};
+    ptx::store_global_chunk(&to, {word(0), word(2), word(4), word(6)});
   }
 };
 
@@ -108,7 +110,7 @@ __global__ void __launch_bounds__(kThreads) round_query_sums(const __grid_consta
   for (int channel = at.first_channel; channel < problem.head_dim; channel += 64) {
     Chunk chunk;
     chunk.add(job.sums.group_at(problem, at.batch, at.head, at.row, channel), factor);
-    at.chunk<Element>(args.dq, channel) = chunk.rounded<Element>();
+    chunk.store<Element>(at.chunk<Element>(args.dq, channel));
   }
 }
 
@@ -132,7 +134,7 @@ __global__ void __launch_bounds__(kThreads) add_partial_sums(const __grid_consta
   for (int channel = at.first_channel; channel < channels; channel += 64) {
     Chunk chunk;
     for (int part = 0; part < job.parts; ++part) chunk.add(sums + part * channels + channel, 1.f);
-    at.chunk<Element>(output.rounded, channel) = chunk.rounded<Element>();
+    chunk.store<Element>(at.chunk<Element>(output.rounded, channel));
   }
 }
 
@@ -171,7 +173,7 @@ __global__ void __launch_bounds__(kThreads) add_piece_sums(const __grid_constant
         for (int i = 0; i < 8; ++i) chunk.values[i] += exists ? term.values[i] : 0.f;
       }
     }
-    at.chunk<Element>(job.outputs.resident[blockIdx.y].rounded, channel) = chunk.rounded<Element>();
+    chunk.store<Element>(at.chunk<Element>(job.outputs.resident[blockIdx.y].rounded, channel));
   }
 }
 
