@@ -124,8 +124,9 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
     // Tiles that all run at once need no order, which spares a launch.
     if (!shape.reads_slots || work_bound(schedule) >= machine.resident_blocks) {
       schedule.list = workspace.take<Tile>(schedule.list_capacity);
-      schedule.list_size = workspace.take<int>(1);
+      schedule.list_size = workspace.take<int>(2);
     }
+    schedule.thread_blocks = machine.resident_blocks;
     schedule.chunk_tiles = chunk_tiles(schedule);
   } else if (!even) {
     plan_sections(problem, shape, machine, schedule);

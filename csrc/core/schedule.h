@@ -75,9 +75,8 @@ struct LongTiles {
     int pieces;
   };
 
-  int capacity;       // of `pieces`. With 0 nothing is cut, and the arrays are null.
-  int thread_blocks;  // that run at once
-  TileSteps* steps;   // (batch, tile)
+  int capacity;      // of `pieces`. With 0 nothing is cut, and the arrays are null.
+  TileSteps* steps;  // (batch, tile)
   Verdict* verdict;
   Piece* pieces;
   Interval* blocks;  // (piece, unit). A unit has no work and no sums where this is empty.
@@ -107,8 +106,9 @@ struct Schedule {
   // Other tiles are listed on the device, roughly longest first. If all run at once, there is a
   // capacity but no list, and each block reads its own slot (core/slots.h).
   Tile* list;
-  int* list_size;
+  int* list_size;  // under a Mask, followed by the number of leading entries; see masked_work()
   int list_capacity;
+  int thread_blocks;  // that run at once
 
   // Under a window, tiles start at a block that is a multiple of this and wrap round, so that
   // neighbours reach the blocks they share at the same time. 0 if they start at their last.
@@ -192,6 +192,16 @@ FLASH_INLINE ListPlace list_place(const Schedule& schedule, unsigned chunk, unsi
 
 FLASH_INLINE Work listed_work(const Schedule& schedule, unsigned list_size, unsigned index) {
   const auto [entry, unit] = list_place(schedule, schedule.chunk_tiles, list_size, index);
+  return {schedule.list[entry], unit};
+}
+
+// Tiles that a Mask thins out share a block only now and then, so a unit's must all run together
+// for it to come from L2. The leading entries therefore go unit by unit. The rest are the shortest,
+// and just enough to even out the end: they go entry by entry.
+FLASH_INLINE Work masked_work(const Schedule& schedule, unsigned list_size, unsigned index) {
+  const unsigned leading = schedule.list_size[1];
+  const unsigned chunk = index < leading * schedule.units.size() ? leading : 1;
+  const auto [entry, unit] = list_place(schedule, chunk, list_size, index);
   return {schedule.list[entry], unit};
 }
 

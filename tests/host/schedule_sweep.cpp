@@ -41,7 +41,19 @@ bool plans_well(const Problem& problem, const PassShape& shape, Machine machine)
     works.push_back(is_ragged(problem) ? listed_work(schedule, list.size(), index)
                                        : uniform_work(problem, schedule, index));
   }
-  return covers_once(schedule, rows, works);
+  if (!covers_once(schedule, rows, works)) return false;
+
+  // So must a Mask's order, wherever the device ends its leading entries.
+  const int size = list.size();
+  for (int leading : {0, size / 3, size - 1, size}) {
+    int sizes[] = {size, leading};
+    schedule.list_size = sizes;
+    for (size_t index = 0; index < works.size() && is_ragged(problem); ++index) {
+      works[index] = masked_work(schedule, size, index);
+    }
+    if (is_ragged(problem) && !covers_once(schedule, rows, works)) return false;
+  }
+  return true;
 }
 
 }  // namespace

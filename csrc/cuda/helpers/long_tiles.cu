@@ -58,7 +58,7 @@ FLASH_DEVICE Estimate estimate(const Schedule& schedule, int warp) {
   constexpr float kLateStart = 1.1f;                   // of the longest
   const LongTiles& tiles = schedule.long_tiles;
   const float heads = schedule.heads_per_unit;
-  const float waves_each = float(schedule.units.size()) / tiles.thread_blocks;
+  const float waves_each = float(schedule.units.size()) / schedule.thread_blocks;
 
   int longest = 0;
   for (int slot = lane(); slot < schedule.list_capacity; slot += 32) {

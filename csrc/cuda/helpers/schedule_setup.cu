@@ -33,12 +33,30 @@ FLASH_DEVICE int cost_of(const Setup& setup, const Tile& tile) {
                 maps.summaries[maps.index(tile.batch, 0, tile.row / schedule.tile_rows)].count);
 }
 
+// By a warp, whose lanes have a class each, with so many tiles and steps. Returns how many of the
+// shortest tiles keep the other thread blocks busy while the last unit's longest runs.
+FLASH_DEVICE int count_trailing(const Schedule& schedule, int tiles, float steps) {
+  const float mean = steps / greater(tiles, 1);
+  const int top = __ffs(__ballot_sync(kAllLanes, tiles > 0) | 1u << 31) - 1;
+  float so_far = steps;
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const float earlier = __shfl_up_sync(kAllLanes, so_far, distance);
+    if (lane() >= distance) so_far += earlier;
+  }
+  const float all = __shfl_sync(kAllLanes, so_far, 31), longest = __shfl_sync(kAllLanes, mean, top);
+  const float needed =
+      (longest * schedule.thread_blocks - all * schedule.units_per_stream) / schedule.units.size();
+  const float own = fminf(fmaxf(needed - (all - so_far), 0.f), steps);
+  return __reduce_add_sync(kAllLanes, tiles > 0 ? lesser(int(ceilf(own / mean)), tiles) : 0);
+}
+
 // A counting sort by the logarithm of a tile's cost. That is fine enough to balance the load, and
 // coarse enough to leave a sequence's tiles together.
 __global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant__ Setup setup) {
   const auto& [problem, schedule] = setup;
   __shared__ int cursors[kCostClasses];
-  if (threadIdx.x < kCostClasses) cursors[threadIdx.x] = 0;
+  __shared__ float steps[kCostClasses];  // only under a Mask
+  if (threadIdx.x < kCostClasses) cursors[threadIdx.x] = 0, steps[threadIdx.x] = 0.f;
   ptx::admit_next_kernel();
   await_inputs(setup);
 
@@ -48,7 +66,7 @@ __global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant
 
   const auto for_each_tile = [&](auto visit) {
     const auto visit_if_any = [&](const Tile& tile) {
-      if (tile.row < tile.row_capacity) visit(tile, __clz(cost_of(setup, tile) | 1));
+      if (tile.row < tile.row_capacity) visit(tile, cost_of(setup, tile) | 1);
       return tile.row < tile.row_capacity;
     };
     if (valid && setup.schedule.share.is_remainder()) {
@@ -65,17 +83,24 @@ __global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant
     }
   };
 
-  for_each_tile([&](const Tile&, int cost_class) { atomicAdd(&cursors[cost_class], 1); });
+  for_each_tile([&](const Tile&, int cost) {
+    atomicAdd(&cursors[__clz(cost)], 1);
+    if (setup.schedule.maps.words) atomicAdd(&steps[__clz(cost)], float(cost));
+  });
   __syncthreads();
   if (threadIdx.x < kCostClasses) {
     const int count = cursors[lane()], end = running_sum(count);
     cursors[lane()] = end - count;
     if (lane() == kCostClasses - 1) *schedule.list_size = end;
+    if (schedule.maps.words) {
+      const int trailing = count_trailing(schedule, count, steps[lane()]);
+      if (lane() == kCostClasses - 1) schedule.list_size[1] = end - trailing;
+    }
     if (lane() == 0 && schedule.ticket_counter) *schedule.ticket_counter = 0;
   }
   __syncthreads();
-  for_each_tile([&](const Tile& tile, int cost_class) {
-    setup.schedule.list[atomicAdd(&cursors[cost_class], 1)] = tile;
+  for_each_tile([&](const Tile& tile, int cost) {
+    setup.schedule.list[atomicAdd(&cursors[__clz(cost)], 1)] = tile;
   });
 }
 
@@ -142,15 +167,21 @@ LaunchShape warp_for_each(int64_t entries, unsigned tables) {
   return {dim3(ceil_div<int64_t>(entries, kSegmentWarps), tables), 32 * kSegmentWarps};
 }
 
-// ---- A Mask's maps: a warp for each ----
+// ---- A Mask's maps: a thread block for each, and a warp for each word ----
+
+constexpr int kMostMapWarps = 16;
+
+FLASH_INLINE int map_warps(const Schedule& schedule) {
+  return lesser(schedule.maps.words_per_map, kMostMapWarps);
+}
 
 __global__ void map_blocks(const __grid_constant__ Setup setup) {
   constexpr int kCell = CellMask::kCell;
   const auto& [problem, schedule] = setup;
   const CellMask& mask = problem.mask;
-  ptx::follow_previous_kernel();
-  const int index = warp_index(), slice = index / schedule.tiles_per_sequence;
-  if (slice >= mask.batch * mask.heads) return;
+  __shared__ MapSummary summaries[kMostMapWarps];
+  const int index = blockIdx.x, slice = index / schedule.tiles_per_sequence;
+  const int warp = threadIdx.x / 32, warps = map_warps(schedule);
 
   const auto cells_of = [](int run, int size, const Side& side) {
     return blocks_of({run * size, lesser((run + 1) * size, side.rows)}, kCell);
@@ -161,23 +192,29 @@ __global__ void map_blocks(const __grid_constant__ Setup setup) {
   const int32_t* codes = mask.cells + slice * key_cells * ceil_div(problem.queries.rows, kCell);
   const int64_t row_stride = schedule.keys_resident ? 1 : key_cells,
                 column_stride = schedule.keys_resident ? key_cells : 1;
+  ptx::follow_previous_kernel();
+
   MapSummary summary{};
-  for (int word = 0; word < schedule.maps.words_per_map; ++word) {
+  for (int word = warp; word < schedule.maps.words_per_map; word += warps) {
     const Interval across =
         cells_of(32 * word + lane(), schedule.block_columns, schedule.columns_of(problem));
     bool any = false, all = true;
-    // No tile or block touches more cells. Reading one again, rather than branching, keeps all the
-    // loads in flight.
-    constexpr int kMostCells = 3;
+    constexpr int kMostCells = 3;  // that a tile or a block touches
+    const auto is_touched = [&](int i) {
+      return i / kMostCells < down.size() && i % kMostCells < across.size();
+    };
+    int found[kMostCells * kMostCells];  // all in flight together
 #pragma unroll
     for (int i = 0; i < kMostCells * kMostCells; ++i) {
-      const int row = lesser(down.begin + i / kMostCells, down.end - 1),
-                column = greater(lesser(across.begin + i % kMostCells, across.end - 1), 0);
-      const int code = codes[row * row_stride + column * column_stride];
-      any |= code != CellMask::kEmpty;
-      all &= code == CellMask::kFull;
+      const int row = down.begin + i / kMostCells, column = across.begin + i % kMostCells;
+      found[i] = is_touched(i) ? codes[row * row_stride + column * column_stride] : 0;
     }
-    const uint32_t seen = __ballot_sync(kAllLanes, any && !across.empty());
+#pragma unroll
+    for (int i = 0; i < kMostCells * kMostCells; ++i) {
+      any |= is_touched(i) && found[i] != CellMask::kEmpty;
+      all &= !is_touched(i) || found[i] == CellMask::kFull;
+    }
+    const uint32_t seen = __ballot_sync(kAllLanes, any);
     const uint32_t partial = seen & __ballot_sync(kAllLanes, !all);
     if (lane() == 0) schedule.maps.words_of(index)[word] = {seen, partial};
     if (!seen) continue;
@@ -186,6 +223,15 @@ __global__ void map_blocks(const __grid_constant__ Setup setup) {
     summary.count += count_bits(seen);
     summary.partial_count += count_bits(partial);
   }
+  if (lane() == 0) summaries[warp] = summary;
+  __syncthreads();
+  if (warp > 0) return;
+  summary = lane() < warps ? summaries[lane()] : MapSummary{};
+  const int count = __reduce_add_sync(kAllLanes, summary.count);
+  const int begin = __reduce_min_sync(kAllLanes, summary.count ? summary.hull.begin : INT32_MAX);
+  summary = {{count ? begin : 0, __reduce_max_sync(kAllLanes, summary.hull.end)},
+             count,
+             __reduce_add_sync(kAllLanes, summary.partial_count)};
   if (lane() == 0) schedule.maps.summaries[index] = summary;
 }
 
@@ -196,7 +242,7 @@ void set_up_schedule(const Problem& problem, const Schedule& schedule, Queue que
   if (schedule.maps.words) {
     const int64_t maps =
         int64_t{problem.mask.batch} * problem.mask.heads * schedule.tiles_per_sequence;
-    launch(map_blocks, warp_for_each(maps, 1), setup, queue);
+    launch(map_blocks, {dim3(maps), 32 * map_warps(schedule)}, setup, queue);
   }
   if (schedule.long_tiles.capacity) cut_long_tiles(problem, schedule, queue);
   if (schedule.list) {

@@ -113,7 +113,6 @@ LongTiles plan_long_tiles(const Problem& problem, const Kernel& kernel, Machine 
   // Pieces as long as a thread block's load always fit, and the sums are bounded by the GPU's size.
   const int capacity = lesser<int64_t>(2 * machine.resident_blocks / units, tiles * most_pieces);
   return {.capacity = capacity,
-          .thread_blocks = machine.resident_blocks,
           .steps = workspace.take<TileSteps>(tiles),
           .verdict = workspace.take<LongTiles::Verdict>(1),
           .pieces = workspace.take<LongTiles::Piece>(capacity),

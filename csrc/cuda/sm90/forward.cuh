@@ -103,7 +103,7 @@ FLASH_DEVICE void schedule_tiles(const ForwardParams& params, ForwardStorage<Con
     const bool found =
         params.schedule.is_unlisted()
             ? serial == 0 && find_unlisted_work(params.problem, params.schedule, work)
-            : scheduler.current(work);
+            : scheduler.current<Config::kCells>(work);
     if (lane() == 0) shared.work[serial] = work;
     arrive_as_warp(shared.tile_pipeline.full(at));
     if (!found) return;

@@ -42,11 +42,11 @@ class TileScheduler {
   }
 
   // False if the ticket at hand lies beyond the last tile.
+  template <bool kCells = false>
   FLASH_DEVICE bool current(Work& work) {
     ticket_ = uniform(ticket_);
     if (ticket_ >= tiles_ * schedule_.units.size()) return false;
-    work = schedule_.list ? listed_work(schedule_, tiles_, ticket_)
-                          : uniform_work(problem_, schedule_, ticket_);
+    work = work_of<kCells>(ticket_);
     return true;
   }
 
@@ -63,8 +63,7 @@ class TileScheduler {
     piece = {};
     const int index = ticket_ - tickets;
     if (index >= tiles_ * units) return false;
-    work = schedule_.list ? listed_work(schedule_, tiles_, index)
-                          : uniform_work(problem_, schedule_, index);
+    work = work_of<true>(index);
     return true;
   }
 
@@ -78,6 +77,13 @@ class TileScheduler {
   }
 
  private:
+  template <bool kCells>
+  FLASH_DEVICE Work work_of(int index) const {
+    if (kCells && schedule_.maps.words) return masked_work(schedule_, tiles_, index);
+    return schedule_.list ? listed_work(schedule_, tiles_, index)
+                          : uniform_work(problem_, schedule_, index);
+  }
+
   const Problem& problem_;
   const Schedule& schedule_;
   int tiles_;

@@ -20,7 +20,8 @@ class BackwardLoader {
     TileScheduler scheduler(params_);
     Work work;
     PieceOfTile piece;
-    while (Config::kTakesPieces ? scheduler.current(work, piece) : scheduler.current(work)) {
+    while (Config::kTakesPieces ? scheduler.current(work, piece)
+                                : scheduler.current<Config::kCells>(work)) {
       walker_.post_tile(work);
       if constexpr (Config::kTakesPieces) {
         if (lane() == 0) shared_.pieces[walker_.serial()] = piece.number;

@@ -4,8 +4,8 @@
 //   the first    S, then P, and dS = P * (dP - delta)    answers with dS, rounded    its sums
 //   the second   dP - delta, which it relays             begins the next step's dP   its sums
 //
-// There is no room for a second block, so the next S must wait for these sums to free this one. It
-// is the early part of dP that keeps the tensor cores busy under the softmax.
+// There is no room for a second block, so the next S must wait for these sums to free this one. The
+// early part of dP keeps the tensor cores busy meanwhile.
 //
 // The pass for dV has no dP, and its answer is P.
 #pragma once
@@ -23,7 +23,6 @@ class WideConsumer {
   using Scores = Fragment<Config::kColumns>;
   using Sums = typename QuarterGemms<Config>::Sums;
   static constexpr int kEarlyQuarters = 2;  // of dP
-  static constexpr int kScored = 1;  // the barrier that holds them back until S has been taken
 
  public:
   FLASH_DEVICE WideConsumer(const BackwardParams& params, Storage& shared, int warp)
@@ -74,7 +73,6 @@ class WideConsumer {
       step.flags |= tile_flags;
       Scores weights;  // S, then P, and then dS
       gemms_.template multiply<0>(weights);
-      if constexpr (Storage::kTakesWeightGradients) ptx::numbered_barrier_arrive(kScored, 256);
       if (step.has(Step::kEndsTile)) inputs_.release_resident();
       Differentiation<Config>(params_, shared_, inputs_, step, 16 * warp_)
           .template weigh<Scores::kSize>(weights, statistics(), [](Slot, float) {});
@@ -110,7 +108,6 @@ class WideConsumer {
       }
       inputs_.release_step();
       if (step.has(Step::kEndsTile)) inputs_.release_resident();
-      if constexpr (Storage::kTakesWeightGradients) ptx::numbered_barrier_wait(kScored, 256);
       if (!step.has(Step::kEndsTile)) begin_gradients();
 
       auto packed = relay().await_answer(relay_at_);
