@@ -102,6 +102,7 @@ struct Schedule {
   int first_row;  // negative to put the partial tile first, where a causal mask makes it cheap
   bool last_tile_first;
   bool batch_within_head;  // slice order, for a bias that the batch shares
+  bool counter_is_clear;   // whether an earlier kernel has zeroed `ticket_counter`
 
   // Other tiles are listed on the device, roughly longest first. If all run at once, there is a
   // capacity but no list, and each block reads its own slot (core/slots.h).

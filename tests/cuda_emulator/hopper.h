@@ -76,6 +76,7 @@ void store_box(const CUtensorMap& map, Corner at, uint32_t from);
 void bulk_add(float* to, uint32_t from, uint32_t bytes);
 void commit_bulk_writes();
 void wait_for_bulk_reads();
+inline void wait_for_bulk_writes() { wait_for_bulk_reads(); }
 inline void prefetch_map(const CUtensorMap&) {}
 inline void prefetch_box_to_l2(const CUtensorMap&, Corner) {}
 inline void publish_to_async_proxy() {}

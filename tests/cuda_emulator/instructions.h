@@ -156,6 +156,13 @@ namespace flash::ptx {
 
 inline void admit_next_kernel() {}
 inline void follow_previous_kernel() { emulator::gpu.show_stale_values(false); }
+inline float load_latest(const float* from) { return *from; }
+inline void store_latest(float* to, float value) { *to = value; }
+inline void publish_to_device() {}
+inline void count_up(int* counter) { ++*counter; }
+inline int read_count(const int* counter) { return *counter; }
+inline void yield_to_earlier_kernel() { emulator::fail("a wait for a kernel that has ended"); }
+inline void discard_line(const void* line) { std::memset(const_cast<void*>(line), 0xFF, 128); }
 inline void pin(auto&) {}
 inline auto opaque(auto value) { return value; }
 

@@ -9,6 +9,7 @@
 #include "cuda/decode/launch.cu"
 #include "cuda/helpers/gradient_helpers.cu"
 #include "cuda/helpers/long_tiles.cu"
+#include "cuda/helpers/overlapped_helpers.cu"
 #include "cuda/helpers/residues.cu"
 #include "cuda/helpers/schedule_setup.cu"
 #include "cuda/host/backward_passes.cpp"

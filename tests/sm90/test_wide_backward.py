@@ -96,8 +96,8 @@ def test_whole_and_divided_tiles(multiprocessors, is_reversed):
         gpu.multiprocessors, gpu.reversed = multiprocessors, is_reversed
         checks.check_case(WIDE.but(q_length=400, k_length=450, head_dim=504), "sm90")
         assert gpu.launched == [f"{name}_bf16_d512_plain" for name in ("dq", "dk", "dv")]
-        # Besides those: residues, delta, and for each pass its counter or its parts' sum.
-        assert gpu.launches == 8
+        # Besides those: residues, delta, and the sum of each divided pass's parts.
+        assert gpu.launches == (5 if multiprocessors == 1 else 8)
 
 
 def test_random_calls_stay_within_their_buffers(place):

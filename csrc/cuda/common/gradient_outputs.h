@@ -57,12 +57,25 @@ struct GradientOutput {
   float* partial_sums;
 };
 
+// Lets a pass over keys run beside its neighbours in the stream.
+struct Overlap {
+  // What delta holds until it is computed. No arithmetic gives this NaN.
+  static constexpr uint32_t kPending = 0x7FC0DE17;
+  static constexpr int kWriters = 2;
+
+  // Whether it waits for each row's delta, and not for the kernel that computes them.
+  bool awaits_delta;
+  // If not null, (batch, head): how often a writer has finished a tile whose last head is this.
+  int* finished;
+};
+
 // All that a backward pass may write. What is null is left out.
 struct PassOutputs {
   GradientOutput resident[2];  // dK and dV, or dQ and nothing
   QuerySums query_sums;
   // For LongTiles, fp32 (piece, row in the tile, unit, channel).
   float* piece_sums[2];
+  Overlap overlap;
 };
 
 }  // namespace flash::cuda

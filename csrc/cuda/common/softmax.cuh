@@ -5,6 +5,7 @@
 
 #include "core/splitting.h"
 #include "cuda/common/fragment.cuh"
+#include "cuda/common/gradient_outputs.h"
 #include "cuda/ptx/math.cuh"
 
 namespace flash::cuda {
@@ -193,6 +194,8 @@ class OnlineSoftmax {
 FLASH_DEVICE float delta_of(float out_dot_dout, float lse, float dlse) {
   return lse == -CUDART_INF_F ? 0.f : out_dot_dout - dlse;
 }
+
+FLASH_DEVICE bool is_pending(float delta) { return __float_as_uint(delta) == Overlap::kPending; }
 
 FLASH_DEVICE bool is_extreme(float lse) { return fabsf(lse) > kLargeLogit; }
 

@@ -21,6 +21,7 @@ struct ResidueJob {
   HeadTensor q, k;
   const float* lse;
   float* residues;
+  Resets resets;
 };
 
 // The 16 rows from a stored one on, as a tile of their sequence. It has no rows if they have none.
@@ -128,13 +129,17 @@ __global__ void __launch_bounds__(kResidueThreads, kResidueBlocks)
   };
   ptx::follow_previous_kernel();
 
+  for (int64_t i = own; i < job.resets.count; i += stride) job.resets.counters[i] = 0;
   bool any = false;
   for (int64_t first = own; first < count; first += kLoadsInFlight * stride) {
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) any |= is_coarse_at(first + i * stride);
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (first + i * stride < count) job.residues[first + i * stride] = 0.f;
+      if (first + i * stride >= count) continue;
+      job.residues[first + i * stride] = 0.f;
+      if (job.resets.delta)
+        job.resets.delta[first + i * stride] = __uint_as_float(Overlap::kPending);
     }
   }
   if (!__any_sync(kAllLanes, any)) return;
@@ -155,12 +160,13 @@ __global__ void __launch_bounds__(kResidueThreads, kResidueBlocks)
 
 }  // namespace
 
-void find_residues(const BackwardArgs& args, float* residues, int multiprocessors, Queue queue) {
+void find_residues(const BackwardArgs& args, float* residues, int multiprocessors, Queue queue,
+                   Resets resets) {
   const int64_t blocks = ceil_div<int64_t>(args.problem.statistic_count(), kResidueThreads);
   if (blocks == 0) return;
   launch(with_element(args.problem.types.q, [](auto x) { return residue_kernel<decltype(x)>; }),
          {dim3(lesser<int64_t>(blocks, kResidueBlocks * multiprocessors)), kResidueThreads},
-         ResidueJob{args.problem, args.q, args.k, args.lse, residues}, queue);
+         ResidueJob{args.problem, args.q, args.k, args.lse, residues, resets}, queue);
 }
 
 }  // namespace flash::cuda

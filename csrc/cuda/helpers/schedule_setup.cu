@@ -247,7 +247,7 @@ void set_up_schedule(const Problem& problem, const Schedule& schedule, Queue que
   if (schedule.long_tiles.capacity) cut_long_tiles(problem, schedule, queue);
   if (schedule.list) {
     launch(list_tiles, {1, kListThreads}, setup, queue);
-  } else if (schedule.ticket_counter) {
+  } else if (schedule.ticket_counter && !schedule.counter_is_clear) {
     launch(clear_counter, {1, 1}, schedule.ticket_counter, queue);
   }
   if (schedule.tile_segments) {

@@ -1,25 +1,74 @@
 #include "cuda/host/backward_passes.h"
 
 #include "cuda/helpers/gradient_helpers.h"
+#include "cuda/helpers/overlapped_helpers.h"
 #include "cuda/helpers/residues.h"
 #include "cuda/host/key_parts.h"
 
 namespace flash::cuda {
 namespace {
 
+// Of a dense call's queries, roughly.
+double mean_keys_seen(const Problem& problem) {
+  const Band band = make_band(problem, problem.queries.rows, problem.keys.rows, true);
+  const auto seen = [&](int row) { return greater(band.seen_by(row).size(), 0); };
+  return (seen(0) + 2.0 * seen(band.rows / 2) + seen(band.rows - 1)) / 4;
+}
+
+// Whether a single pass is long enough to hide its helpers, and has tiles for blocks that start
+// late.
+bool helpers_fit_beside(const Problem& problem, const Kernel& kernel, Machine machine) {
+  constexpr int kFewestKeys = 384, kFewestWaves = 2;
+  const int64_t tiles = tile_bound(problem, problem.keys, kernel.tile_rows) * problem.heads;
+  return mean_keys_seen(problem) >= kFewestKeys &&
+         tiles >= kFewestWaves * machine.resident_blocks && problem.statistic_count() <= kMaxRows;
+}
+
+// Whether the pass over keys may start before the kernel that computes delta has ended.
+bool may_overlap(const Route& route, const BackwardLauncher& launcher, const Problem& problem,
+                 const Call& call) {
+  if (!launcher.overlaps || is_ragged(problem)) return false;
+  if (problem.queries.rows == 0 || problem.keys.rows == 0) return false;
+  const Kernel& first = *route.begin()->kernel;
+  if (route.size() == 1) return helpers_fit_beside(problem, first, call.machine(first));
+  // The second pass's tables would be made in between.
+  return launcher.computes_delta(first) && !problem.mask.cells && !problem.keys.segment_ids;
+}
+
+// How many of the pass's thread blocks to give up, so that the rounding keeps pace with it.
+int blocks_for_rounding(const Problem& problem, int64_t tiles, int blocks) {
+  constexpr int kKeysPerRounding = 32;  // whose GEMMs take as long as rounding their query's sums
+  const int wanted = blocks * kKeysPerRounding / mean_keys_seen(problem) + 0.5;
+  if ((problem.upper < kMaxRows) != (problem.lower > -kMaxRows)) return wanted;
+  // Tiles of equal length must not need another wave.
+  return lesser<int64_t>(wanted, blocks - ceil_div(tiles, ceil_div<int64_t>(tiles, blocks)));
+}
+
+// The zeros that the call's first kernel leaves for one pass. Either may be null.
+struct Counters {
+  int* tickets;
+  int* finished;  // see Overlap
+};
+
 class BackwardPasses {
  public:
   BackwardPasses(const BackwardLauncher& launcher, const BackwardArgs& args, Share share,
-                 const Call& call)
-      : launcher_(launcher), args_(args), problem_(args.problem), share_(share), call_(call) {}
+                 Counters counters, const Call& call)
+      : launcher_(launcher),
+        args_(args),
+        problem_(args.problem),
+        share_(share),
+        counters_(counters),
+        call_(call) {}
 
   // All three gradients, with delta before them.
   void single(const Kernel& kernel) const {
     QuerySums sums = launcher_.sums_for(kernel);
     sums.panels = ceil_div(problem_.head_dim, sums.panel_channels);
     sums.data = call_.workspace.take<float>(QuerySums::stored_rows(problem_) * sums.channels());
+    if (counters_.finished) return single_beside_helpers(kernel, sums);
     if (call_.queue) begin_backward(args_, sums, *call_.queue);
-    over_keys(kernel, sums);
+    over_keys(kernel, {}, sums);
     if (call_.queue) finish_query_gradient(args_, sums, *call_.queue);
   }
 
@@ -30,13 +79,44 @@ class BackwardPasses {
   }
 
   // Without `sums`, it leaves dQ out.
-  void over_keys(const Kernel& kernel, QuerySums sums = {}) const {
+  void over_keys(const Kernel& kernel, Overlap overlap, QuerySums sums = {}) const {
     if (problem_.keys.rows == 0) return;
-    in_parts(kernel, {.resident = {{args_.dk}, {args_.dv}}, .query_sums = sums});
+    in_parts(kernel, key_outputs(overlap, sums));
   }
 
  private:
-  void in_parts(const Kernel& kernel, PassOutputs outputs) const {
+  PassOutputs key_outputs(Overlap overlap, QuerySums sums) const {
+    return {.resident = {{args_.dk}, {args_.dv}}, .query_sums = sums, .overlap = overlap};
+  }
+
+  void single_beside_helpers(const Kernel& kernel, QuerySums sums) const {
+    constexpr int kBeginningShare = 6;  // one in so many multiprocessors starts with delta
+    const int blocks = call_.machine(kernel).resident_blocks;
+    // Under a Mask, every head has some of the last tiles.
+    int* const finished = problem_.mask.cells ? nullptr : counters_.finished;
+    const auto launch = [&](const PassOutputs& outputs, Part part, const Call& call) {
+      const Schedule schedule = call.plan(kernel, problem_, part, {.persistent = true});
+      if (!call.queue) return;
+      set_up_schedule(problem_, schedule, *call.queue);
+      begin_beside(args_, sums, schedule, blocks, ceil_div(blocks, kBeginningShare), *call.queue);
+      part.is_set_up = true;
+      if (finished) part.spare_blocks = blocks_for_rounding(problem_, work_bound(schedule), blocks);
+      launcher_.launch(kernel, args_, outputs, part, call);
+      if (finished) return finish_beside(args_, sums, schedule, finished, *call.queue);
+      finish_query_gradient(args_, sums, *call.queue);
+    };
+    in_parts(kernel, key_outputs({.awaits_delta = true, .finished = finished}, sums), launch);
+  }
+
+  void in_parts(const Kernel& kernel, const PassOutputs& outputs) const {
+    in_parts(kernel, outputs, [&](const PassOutputs& with_sums, Part part, const Call& call) {
+      launcher_.launch(kernel, args_, with_sums, part, call);
+    });
+  }
+
+  // Calls launch(outputs, part, call), and adds up what that leaves.
+  template <class Launch>
+  void in_parts(const Kernel& kernel, PassOutputs outputs, Launch launch) const {
     const bool keys_resident = keeps_keys_resident(kernel.pass);
     const int group = keys_resident ? problem_.group() : 1;
     Workspace scratch = call_.workspace.borrow();  // which the next pass may use again
@@ -49,6 +129,7 @@ class BackwardPasses {
       if (interleaves) part.long_tiles = plan_long_tiles(problem_, kernel, machine, part, scratch);
     }
     part.share = share_;
+    part.clear_counter = counters_.tickets;
 
     const int parts = group / part.heads_per_unit * part.ways;
     const int64_t units = problem_.heads / group * parts;
@@ -64,7 +145,7 @@ class BackwardPasses {
     if (kernel.pass != Pass::kValueGradient) take_sums(0, problem_.head_dim);
     if (keys_resident && kernel.pass != Pass::kKeyGradient) take_sums(1, problem_.value_dim);
 
-    launcher_.launch(kernel, args_, outputs, part, {call_.device, scratch, call_.queue});
+    launch(outputs, part, Call{call_.device, scratch, call_.queue});
     call_.workspace.make_room_for(scratch);
     if (!call_.queue) return;
     if (parts > 1) finish_parts(problem_, keys_resident, outputs, parts, *call_.queue);
@@ -77,6 +158,7 @@ class BackwardPasses {
   const BackwardArgs& args_;
   const Problem& problem_;
   Share share_;
+  Counters counters_;
   const Call& call_;
 };
 
@@ -86,19 +168,28 @@ const float* enqueue_backward(const Route& route, const BackwardLauncher& launch
                               BackwardArgs args, const Call& call) {
   float* const residues = call.workspace.take<float>(args.problem.statistic_count());
   args.residues = residues;
+  const Problem& problem = args.problem;
+  const bool is_single = route.size() == 1, overlaps = may_overlap(route, launcher, problem, call);
+
+  const int count = route.size() + (overlaps && is_single ? problem.batch * problem.heads : 0);
+  int* const zeros = call.workspace.take<int>(count);
   if (call.queue) {
     BackwardArgs tiled = args;
-    tiled.problem = as_tiles_see_it(args.problem);
-    find_residues(tiled, residues, call.device.multiprocessors, *call.queue);
+    tiled.problem = as_tiles_see_it(problem);
+    find_residues(tiled, residues, call.device.multiprocessors, *call.queue,
+                  {zeros, count, overlaps ? args.delta : nullptr});
   }
+  int* next_zero = zeros;
   for (const auto& [kernel, share] : route) {
-    const BackwardPasses passes(launcher, args, share, call);
+    const Counters counters{.tickets = problem.queries.rows > 0 ? next_zero++ : nullptr,
+                            .finished = overlaps && is_single ? zeros + 1 : nullptr};
+    const BackwardPasses passes(launcher, args, share, counters, call);
     if (kernel->pass == Pass::kQueryGradient) {
       passes.over_queries(*kernel);
-    } else if (route.size() == 1) {
+    } else if (is_single) {
       passes.single(*kernel);
     } else {
-      passes.over_keys(*kernel);
+      passes.over_keys(*kernel, {.awaits_delta = overlaps});
     }
   }
   return residues;

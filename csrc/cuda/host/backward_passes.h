@@ -15,6 +15,7 @@ struct BackwardLauncher {
   QuerySums (*sums_for)(const Kernel&);
   bool (*computes_delta)(const Kernel&);  // in this pass over queries
   bool (*interleaves)(const Kernel&);     // whether it takes `Schedule::ways` and `long_tiles`
+  bool overlaps = false;                  // whether its passes over keys take an Overlap
 };
 
 // All but a bias's gradient. Returns `BackwardArgs::residues`.

@@ -54,6 +54,8 @@ Schedule Call::plan(const Kernel& kernel, const Problem& problem, Part part,
   Workspace scratch = workspace.borrow();
   Schedule schedule = plan_pass(problem, shape, batches, units, machine(kernel), scratch);
   schedule.share = part.share;
+  schedule.counter_is_clear = schedule.ticket_counter && part.clear_counter;
+  if (schedule.counter_is_clear) schedule.ticket_counter = part.clear_counter;
   if (part.share.is_remainder() && schedule.list) {
     // Each sequence has a slot for its partial tile, but only the long ones are listed.
     const int most_long =

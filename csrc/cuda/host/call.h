@@ -15,6 +15,9 @@ struct Part {
   int heads_per_unit = 1, ways = 1;
   Share share;
   LongTiles long_tiles{};
+  int* clear_counter = nullptr;  // a zero to count tickets from, which spares a launch
+  int spare_blocks = 0;          // whose multiprocessors it leaves to the next kernel
+  bool is_set_up = false;        // whether the caller has launched set_up_schedule() itself
 };
 
 // How a family's kernels take their tiles. Both are PassShape's.
@@ -46,10 +49,12 @@ struct Call {
 
   // `params` has the `schedule` that plan() gave for this `order`.
   template <class Params>
-  void launch(const Kernel& kernel, const Params& params, TileOrder order) const {
-    set_up_schedule(params.problem, params.schedule, *queue);
+  void launch(const Kernel& kernel, const Params& params, TileOrder order,
+              const Part& part = {}) const {
+    if (!part.is_set_up) set_up_schedule(params.problem, params.schedule, *queue);
     int64_t blocks = work_bound(params.schedule);
-    if (order.persistent) blocks = lesser<int64_t>(blocks, machine(kernel).resident_blocks);
+    if (order.persistent)
+      blocks = lesser<int64_t>(blocks, machine(kernel).resident_blocks - part.spare_blocks);
     cuda::launch(reinterpret_cast<void (*)(Params)>(kernel.function),
                  {dim3(blocks), kernel.threads, kernel.shared_bytes}, params, *queue);
   }

@@ -64,6 +64,11 @@ FLASH_DEVICE void wait_for_bulk_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+// Returns once those writes have been made, and orders them before the thread's later accesses.
+FLASH_DEVICE void wait_for_bulk_writes() {
+  asm volatile("cp.async.bulk.wait_group 0;\n fence.proxy.async.global;" ::: "memory");
+}
+
 // Orders the ordinary shared writes that this thread has made or awaited before later reads by TMA
 // or wgmma.
 FLASH_DEVICE void publish_to_async_proxy() {

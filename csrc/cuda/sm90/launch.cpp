@@ -77,6 +77,7 @@ void launch_backward(const Kernel& kernel, const BackwardArgs& args, const PassO
   params.dlse = args.dlse;
   params.delta = args.delta;
   params.query_sums = outputs.query_sums;
+  params.overlap = outputs.overlap;
 
   const auto describe_output = [&](int index, const Side& side, int channels) {
     const auto& [rounded, partial_sums] = outputs.resident[index];
@@ -91,7 +92,7 @@ void launch_backward(const Kernel& kernel, const BackwardArgs& args, const PassO
     params.out = head_map(args.out, problem.types.out, problem.queries.rows, problem.value_dim,
                           kernel.tile_rows);
   }
-  call.launch(kernel, params, order_of(kernel));
+  call.launch(kernel, params, order_of(kernel), part);
 }
 
 QuerySums sums_for(const Kernel& kernel) {
@@ -129,6 +130,7 @@ void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share,
   call.launch(kernel, params, order);
 }
 
-const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, computes_delta, interleaves};
+const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, computes_delta, interleaves,
+                                         /*overlaps=*/true};
 
 }  // namespace flash::sm90

@@ -51,6 +51,7 @@ struct BackwardParams : PassParams {
   float* delta;
   GradientMap resident_gradient[2];
   QuerySums query_sums;
+  Overlap overlap;
 };
 
 }  // namespace flash::sm90

@@ -98,9 +98,11 @@ class PingPong {
 // The first warpgroup produces, and the others consume.
 inline constexpr int kProducerWarps = 4;
 
-// By the whole block, before its warps take their roles.
+// By the whole block, before its warps take their roles. One that `runs_ahead` leaves its wait for
+// the previous kernel until later.
 template <class Storage>
-FLASH_DEVICE void open_pipelines(const PassParams& params, Storage& shared) {
+FLASH_DEVICE void open_pipelines(const PassParams& params, Storage& shared,
+                                 bool runs_ahead = false) {
   if (threadIdx.x == 0) {
     ptx::prefetch_map(params.resident[0].map);
     ptx::prefetch_map(params.streamed[0].map);
@@ -109,7 +111,11 @@ FLASH_DEVICE void open_pipelines(const PassParams& params, Storage& shared) {
     ptx::publish_to_async_proxy();
   }
   __syncthreads();
-  ptx::follow_previous_kernel();
+  if (runs_ahead) {
+    ptx::admit_next_kernel();
+  } else {
+    ptx::follow_previous_kernel();
+  }
 }
 
 }  // namespace flash::sm90

@@ -57,12 +57,14 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
     backward_kernel(const __grid_constant__ BackwardParams params) {
   auto& shared = ptx::swizzled_shared<BackwardStorage<Config>>();
   const int warp = uniform(threadIdx.x / 32);
-  open_pipelines(params, shared);
+  open_pipelines(params, shared, Config::kKeysResident && params.overlap.awaits_delta);
 
   if (warp < kProducerWarps) {
     ptx::shrink_registers<Config::kTiling.producer_registers()>();
     if (warp == 0) {
       BackwardLoader<Config>(params, shared).run();
+      // Whatever waits for this kernel has then waited for the previous one too.
+      if constexpr (Config::kKeysResident) ptx::follow_previous_kernel();
     } else {
       help_loader<Config>(params, shared, warp - 1);
     }

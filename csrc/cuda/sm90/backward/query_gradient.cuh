@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cuda/common/gradient_outputs.h"
+#include "cuda/ptx/progress.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/sm90/pipeline.cuh"
@@ -29,7 +30,7 @@ struct QueryPiece {
 
 template <class Config>
 struct QueryGradientBuffers {
-  static_assert(Config::kConsumers == 2 &&
+  static_assert(Config::kConsumers == 2 && Config::kConsumers == Overlap::kWriters &&
                 (QueryPiece<Config>::kChannels == 32 || QueryPiece<Config>::kChannels == 64));
 
   SharedTile<typename Config::Operand, Config::kRows, Config::kColumns> score_gradients[2];
@@ -122,6 +123,8 @@ FLASH_DEVICE void write_query_gradients(const BackwardParams& params, Storage& s
         piece.panel < sums.panels ? lesser(tile.column_length - query, kWarpgroupRows) : 0;
     float* const to =
         sums.in_rows(params.problem, tile.batch, step.head, piece.panel, tile.column_start + query);
+    const bool reports = step.has(Step::kEndsTile) && params.overlap.finished;
+    const int report = reports ? tile.batch * params.problem.heads + step.head : -1;
     shared.score_pipeline.release(at);
 
     staged.await_full(staging_at);
@@ -133,6 +136,11 @@ FLASH_DEVICE void write_query_gradients(const BackwardParams& params, Storage& s
     }
     staged.release(staging_at);
     staging_at.advance();
+    if (report >= 0 && ptx::elect_one()) {
+      ptx::wait_for_bulk_writes();
+      ptx::count_up(params.overlap.finished + report);
+    }
+    __syncwarp();
   });
 }
 

@@ -7,6 +7,7 @@
 
 #include "cuda/common/softmax.cuh"
 #include "cuda/common/step.cuh"
+#include "cuda/ptx/progress.cuh"
 #include "cuda/sm90/gemm.cuh"
 
 namespace flash::sm90 {
@@ -76,11 +77,19 @@ struct ColumnStatistics {
         params.problem.statistic_index(tile.batch, step.head, tile.column_start + step.column);
     const int columns = tile.column_length - step.column;
     float lses[kShare], deltas[kShare];
+#pragma unroll 1
+    for (;; ptx::yield_to_earlier_kernel()) {
+      const float* const from = ptx::opaque(params.delta + first) + lane();
+      bool must_wait = false;
 #pragma unroll
-    for (int i = 0; i < kShare; ++i) {
-      const bool exists = 32 * i + lane() < columns;
-      lses[i] = exists ? (params.lse + first + lane())[32 * i] : 0.f;
-      deltas[i] = exists ? (params.delta + first + lane())[32 * i] : 0.f;
+      for (int i = 0; i < kShare; ++i) {
+        const bool exists = 32 * i + lane() < columns;
+        lses[i] = exists ? (params.lse + first + lane())[32 * i] : 0.f;
+        deltas[i] = exists ? ptx::load_latest(from + 32 * i) : 0.f;
+      }
+#pragma unroll
+      for (float value : deltas) must_wait |= is_pending(value);
+      if (!__any_sync(kAllLanes, must_wait) || !params.overlap.awaits_delta) break;
     }
     const float factor = kFolded ? ptx::reciprocal(params.problem.scale) : exponent_offset(1.f);
     bool extreme = false;  // also if NaN, or if a tiny scale makes the offset overflow
