@@ -175,6 +175,18 @@ TORCH_ONLY = (
         fp8=True,
     ),
     Trial(
+        "paged prefill",
+        (1, 128, 32),
+        (3, 16, 1),
+        arrays={"seqused_k": ("int32", [41]), "block_table": ("int32", [[2, 0, 1]])},
+        has_backward=False,
+    ),
+)
+# So many sequences that NVIDIA's router gives them the kernels for short ones.
+SM80_ONLY = (Trial("short", (16, 9, 2), (16, 13, 2), {"upper": 0}),)
+# Its prompt reaches the forward, and its single token the decode kernel without masks.
+SM80_IN_TORCH = (
+    Trial(
         "FP8 mixed batch",
         (129, 32),
         (4, 16, 2),
@@ -187,16 +199,7 @@ TORCH_ONLY = (
         has_backward=False,
         fp8=True,
     ),
-    Trial(
-        "paged prefill",
-        (1, 128, 32),
-        (3, 16, 1),
-        arrays={"seqused_k": ("int32", [41]), "block_table": ("int32", [[2, 0, 1]])},
-        has_backward=False,
-    ),
 )
-# So many sequences that NVIDIA's router gives them the kernels for short ones.
-SM80_ONLY = (Trial("short", (16, 9, 2), (16, 13, 2), {"upper": 0}),)
 # Paths that only the HIP kernels have.
 HIP_ONLY = (
     # Scores so far apart that a later tile makes the plain forward rescale.

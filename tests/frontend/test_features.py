@@ -74,6 +74,7 @@ def test_the_trials_have_every_feature():
 @pytest.mark.parametrize("name", KERNELS)
 def test_each_native_forward_has_a_backward(name):
     rows = [kernel.as_python_sees_it() for kernel in KERNELS[name] if kernel.family == name]
+    rows = [row for row in rows if "descale" not in row.features]  # FP8 has none anywhere
     backward = Family(name, (row._replace(backward=False) for row in rows if row.backward))
     for row in rows:
         trained = tuple(row.features - features.CACHES - {"tree_mask"})

@@ -9,6 +9,7 @@ from serving import calls
 
 from flash_attn import flash_attn_func
 from flash_attn._core import trials
+from flash_attn._problem import FP8
 from flash_attn._verify import cases
 from flash_attn.backends import selection
 from flash_attn.backends.native import binding, nvidia
@@ -71,6 +72,21 @@ def test_a_wrong_cache_kernel_fails_the_self_check(ampere, monkeypatch, trial, s
 
     monkeypatch.setattr(backend, "forward", forward)
     with pytest.warns(selection.FallbackWarning, match=f"in a {trial} call"):
+        assert run_automatically(CASE) == {"tiled"}
+
+
+@pytest.mark.parametrize("token", [0, -1], ids=["forward", "decode"])
+def test_a_wrong_kernel_for_fp8_fails_the_self_check(ampere, monkeypatch, token):
+    backend = selection.load("sm80")
+    sound = backend.forward
+
+    def forward(q, k, v, problem, out, lse):
+        sound(q, k, v, problem, out, lse)
+        if k.dtype is FP8:
+            out[token] = 0
+
+    monkeypatch.setattr(backend, "forward", forward)
+    with pytest.warns(selection.FallbackWarning, match="in a FP8 mixed batch call"):
         assert run_automatically(CASE) == {"tiled"}
 
 

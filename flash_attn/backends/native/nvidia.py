@@ -26,7 +26,7 @@ class Sm90Backend(NativeBackend):
 class Sm80Backend(NativeBackend):
     def __init__(self, name: str, vendor: str) -> None:
         super().__init__(name, vendor)
-        self._self_check = SelfCheck(self, trials.SM80_ONLY)
+        self._self_check = SelfCheck(self, trials.SM80_ONLY + trials.SM80_IN_TORCH)
 
     def device_refusal(self, device: torch.device) -> str | None:
         if _capability(device) >= (8, 0):
