@@ -110,6 +110,37 @@ def test_rotated_keys_have_the_bits_of_the_portable_append(target, tables, inter
     assert_same(call, other)
 
 
+@pytest.mark.parametrize("queries", [1, 70])
+def test_the_legs_of_a_long_row_add_up(target, queries):
+    keys = 2**15 + 300 if target.device == "cpu" else 2**18
+    scenario = replace(KV8, lengths=(keys,), queries=queries, heads=1, kv_heads=1, head_dim=16)
+    call = build(replace(scenario, page_size=None), target.device, torch.float16)
+    call["v_cache"].view(torch.uint8).bitwise_and_(0x7F)  # so that truncation adds up
+    check(call | {"num_splits": 1 if queries == 1 else 0})
+
+
+def test_fixed_splits_give_the_same_bits_alone(target):
+    call = build_on(target, replace(KV8, lengths=(700, 300, 5))) | {"num_splits": 3}
+    alone = {name: call[name][1:2] for name in ("q", "cache_seqlens", "block_table")}
+    alone |= {name: call[name][1:2] for name in ("k_descale", "v_descale")}
+    assert_same(flash_attn_with_kvcache(**call | alone), check(call)[0][1:2])
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_with_other_lengths_and_descales(target):
+    call = build_on(target, SCENARIOS["kv8-split"])
+    flash_attn_with_kvcache(**call)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = flash_attn_with_kvcache(**call)
+    call["cache_seqlens"] //= 2
+    call["k_descale"] *= 0.7
+    call["v_descale"] *= 1.3
+    eager = copy_of(call)
+    graph.replay()
+    assert_same(out, check(eager)[0])
+    assert_same(call["k_cache"], eager["k_cache"])
+
+
 def test_a_bool_bias_of_many_rows(target):
     """In 16 bits it would become a mask, which the decode kernel does not take."""
     rows, heads = (70, 6) if target.device == "cpu" else (600, 16)
