@@ -2,6 +2,7 @@
 #include <deque>
 #include <map>
 
+#include "cluster.h"
 #include "gpu.h"
 #include "hopper.h"
 
@@ -34,7 +35,11 @@ Phases& phases_of(const void* barrier) {
 struct NumberedBarrier {
   int arrived, generation;
 };
-NumberedBarrier numbered_barriers[16];
+NumberedBarrier numbered_barriers[2 * 16];
+
+NumberedBarrier& numbered_barrier(int number) {
+  return numbered_barriers[16 * cluster_rank() + number];
+}
 
 struct Load {
   std::vector<Copy> copies;
@@ -53,6 +58,7 @@ struct TensorMap {
   uintptr_t base;
   uint64_t extents[4], strides[3];
   uint32_t box_rows;
+  int element_bytes;
 };
 
 // Calls visit(shared, global, bytes) for each 16-byte chunk, of which `bytes` lie within bounds.
@@ -64,12 +70,12 @@ void for_each_chunk(const TensorMap& map, flash::ptx::Corner at, uint32_t addres
     const int64_t x1 = int64_t{at.x1} + row;
     const uintptr_t line =
         map.base + x1 * map.strides[0] + at.x2 * map.strides[1] + at.x3 * map.strides[2];
-    for (int column = 0; column < 64; column += 8) {
-      const int x0 = at.x0 + column;
+    for (int byte = 0; byte < 128; byte += 16) {
+      const int size = map.element_bytes, x0 = at.x0 + byte / size;
       const bool exists = has(0, x0) && has(1, x1) && has(2, at.x2) && has(3, at.x3);
-      visit(in_shared(swizzled(address + 128 * row + 2 * column), 16),
-            reinterpret_cast<char*>(line + 2 * x0),
-            exists ? 2 * std::min<int>(map.extents[0] - x0, 8) : 0);
+      visit(in_shared(swizzled(address + 128 * row + byte), 16),
+            reinterpret_cast<char*>(line + size * x0),
+            exists ? std::min<int>(size * (map.extents[0] - x0), 16) : 0);
     }
   }
 }
@@ -82,11 +88,15 @@ CUresult emulated_cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType t
                                          const cuuint32_t*, CUtensorMapInterleave,
                                          CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
                                          CUtensorMapFloatOOBfill) {
-  if (type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || rank != 4 ||
-      swizzle != CU_TENSOR_MAP_SWIZZLE_128B || box[0] != 64 || box[2] != 1 || box[3] != 1) {
+  const int bytes = type == CU_TENSOR_MAP_DATA_TYPE_UINT8    ? 1
+                    : type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2
+                                                             : 0;
+  if (rank != 4 || swizzle != CU_TENSOR_MAP_SWIZZLE_128B || box[0] * bytes != 128 || box[2] != 1 ||
+      box[3] != 1) {
     return CUDA_ERROR_NOT_SUPPORTED;
   }
-  TensorMap own{.base = reinterpret_cast<uintptr_t>(base), .box_rows = box[1]};
+  TensorMap own{
+      .base = reinterpret_cast<uintptr_t>(base), .box_rows = box[1], .element_bytes = bytes};
   std::copy_n(extents, 4, own.extents);
   std::copy_n(strides, 3, own.strides);
   bool valid = base && own.base % 16 == 0 && own.box_rows - 1 < 256;
@@ -143,12 +153,12 @@ bool Barrier::is_complete(uint32_t parity) {
 }
 
 void numbered_barrier_arrive(int number, int threads) {
-  NumberedBarrier& barrier = numbered_barriers[number];
+  NumberedBarrier& barrier = numbered_barrier(number);
   if (elect_one() && (barrier.arrived += 32) == threads) barrier = {0, barrier.generation + 1};
 }
 
 void numbered_barrier_wait(int number, int threads) {
-  const int& generation = numbered_barriers[number].generation;
+  const int& generation = numbered_barrier(number).generation;
   const int before = generation;
   numbered_barrier_arrive(number, threads);
   await_change(generation, before);
@@ -165,6 +175,23 @@ void load_box(uint32_t to, const CUtensorMap& map, Corner at, Barrier& landed, u
                  });
   if (gpu.reports_loads_early) load.barrier->change(0, -std::exchange(load.bytes, 0));
   loads.push_back(std::move(load));
+}
+
+void load_box_for_pair(uint32_t to, const CUtensorMap& map, Corner at, Barrier& landed, uint64_t) {
+  load_box(to, map, at, landed);
+  const int other = cluster_rank() ^ 1;
+  Load load = loads.back();
+  load.barrier = &phases_of(&in_member(landed, other));
+  for (Copy& copy : load.copies) {
+    copy.destination = &in_member(*copy.destination, other);
+    std::memset(copy.destination, 0xFF, copy.bytes);
+  }
+  loads.push_back(std::move(load));
+}
+
+void send_word(int rank, const uint32_t& word, Barrier& landed) {
+  const_cast<uint32_t&>(in_member(word, rank)) = word;
+  loads.push_back({.barrier = &phases_of(&in_member(landed, rank)), .bytes = sizeof(word)});
 }
 
 void store_box(const CUtensorMap& map, Corner at, uint32_t from) {

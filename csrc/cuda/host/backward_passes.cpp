@@ -25,33 +25,54 @@ class BackwardPasses {
 
   void over_queries(const Kernel& kernel) const {
     if (problem_.queries.rows == 0) return;
-    if (call_.queue && !launcher_.computes_delta) begin_backward(args_, {}, *call_.queue);
-    launcher_.launch(kernel, args_, {.resident = {{args_.dq}}}, {.share = share_}, call_);
+    if (call_.queue && !launcher_.computes_delta(kernel)) begin_backward(args_, {}, *call_.queue);
+    in_parts(kernel, {.resident = {{args_.dq}}});
   }
 
   // Without `sums`, it leaves dQ out.
   void over_keys(const Kernel& kernel, QuerySums sums = {}) const {
     if (problem_.keys.rows == 0) return;
-    // Partial sums would be added up over the short sequences' gradients too.
-    Part part = share_.is_remainder() ? Part{.heads_per_unit = problem_.group()}
-                                      : divide_key_tiles(problem_, kernel, call_.machine(kernel),
-                                                         launcher_.interleaves);
-    part.share = share_;
-    const int parts = problem_.group() / part.heads_per_unit * part.ways;
-    PassOutputs outputs{.resident = {{args_.dk}, {args_.dv}}, .query_sums = sums};
-    auto& [dk, dv] = outputs.resident;
-    if (parts > 1) {
-      const int64_t rows = problem_.stored_batch() * problem_.keys.rows * problem_.kv_heads * parts;
-      dk.partial_sums = call_.workspace.take<float>(rows * problem_.head_dim);
-      dv.partial_sums = call_.workspace.take<float>(rows * problem_.value_dim);
-    }
-    launcher_.launch(kernel, args_, outputs, part, call_);
-    if (call_.queue && parts > 1) {
-      finish_key_value_gradients(args_, dk.partial_sums, dv.partial_sums, parts, *call_.queue);
-    }
+    in_parts(kernel, {.resident = {{args_.dk}, {args_.dv}}, .query_sums = sums});
   }
 
  private:
+  void in_parts(const Kernel& kernel, PassOutputs outputs) const {
+    const bool keys_resident = keeps_keys_resident(kernel.pass);
+    const int group = keys_resident ? problem_.group() : 1;
+    Workspace scratch = call_.workspace.borrow();  // which the next pass may use again
+    Part part{.heads_per_unit = group};
+    // Partial sums would be added up over the short sequences' gradients too.
+    if (!share_.is_remainder()) {
+      const Machine machine = call_.machine(kernel);
+      const bool interleaves = launcher_.interleaves(kernel);
+      part = divide_tiles(problem_, kernel, machine, interleaves);
+      if (interleaves) part.long_tiles = plan_long_tiles(problem_, kernel, machine, part, scratch);
+    }
+    part.share = share_;
+
+    const int parts = group / part.heads_per_unit * part.ways;
+    const int64_t units = problem_.heads / group * parts;
+    const auto take_sums = [&](int index, int channels) {
+      const int rows = (keys_resident ? problem_.keys : problem_.queries).rows;
+      if (parts > 1) {
+        outputs.resident[index].partial_sums =
+            scratch.take<float>(problem_.stored_batch() * rows * units * channels);
+      }
+      outputs.piece_sums[index] =
+          scratch.take<float>(units * part.long_tiles.capacity * kernel.tile_rows * channels);
+    };
+    if (kernel.pass != Pass::kValueGradient) take_sums(0, problem_.head_dim);
+    if (keys_resident && kernel.pass != Pass::kKeyGradient) take_sums(1, problem_.value_dim);
+
+    launcher_.launch(kernel, args_, outputs, part, {call_.device, scratch, call_.queue});
+    call_.workspace.make_room_for(scratch);
+    if (!call_.queue) return;
+    if (parts > 1) finish_parts(problem_, keys_resident, outputs, parts, *call_.queue);
+    if (part.long_tiles.capacity) {
+      finish_pieces(problem_, outputs, part.long_tiles, kernel.tile_rows, parts, *call_.queue);
+    }
+  }
+
   const BackwardLauncher& launcher_;
   const BackwardArgs& args_;
   const Problem& problem_;

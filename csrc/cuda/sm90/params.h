@@ -11,6 +11,8 @@
 namespace flash::sm90 {
 
 constexpr Tiling tiling_of(const KernelRow& row) {
+  if (row.types.q == DType::kFloat8) return fp8_tiling(row.pass, row.head_dim);
+  if (row.types.kv == DType::kFloat8) return widening_tiling(row.head_dim);
   return tiling_for(row.pass, row.head_dim, row.value_dim, row.is_general());
 }
 
@@ -29,17 +31,18 @@ struct PassParams {
 struct ForwardParams : PassParams {
   HeadMap out;
   float* lse;
+  Descale q_descale, k_descale, v_descale;
 };
 
 // A GradientOutput, ready for TMA.
 struct GradientMap {
   HeadMap rounded;
-  float* partial_sums;
+  float *partial_sums, *piece_sums;
 };
 
 struct BackwardParams : PassParams {
   const float *lse, *residues;
-  // A pass over queries reads `out` and `dlse` and writes `delta`. The others read `delta`.
+  // A pass that computes `delta` reads `out` and `dlse`. The others read `delta`.
   HeadMap out;
   const float* dlse;
   float* delta;

@@ -36,11 +36,20 @@ FLASH_DEVICE uint32_t flags_of(const Schedule& schedule, const PlannedLeg<Config
   return flags & kHidden ? kNoStep : flags;
 }
 
+// The next that a Mask does not hide. The leg's last block is always visited.
+template <class Config>
+FLASH_DEVICE int block_below(const Schedule& schedule, const PlannedLeg<Config>& leg,
+                             Interval blocks, int block) {
+  if (!Config::kCells || block == blocks.begin) return block - 1;
+  return leg.classifier.highest_of(schedule, {blocks.begin + 1, block});
+}
+
 // The key copier also posts the steps, and reports bad pages.
 template <class Config, bool kKeys>
 class BlockCopier {
   using Storage = SplitStorage<Config>;
-  using Buffer = std::conditional_t<kKeys, typename Storage::KeyTile, typename Storage::ValueTile>;
+  using Buffer = SharedTile<ElementOf<Config::kRow.types.kv>, Config::kColumns,
+                            kKeys ? Config::kHeadDim : Config::kValueDim>;
   static constexpr int kColumns = Config::kColumns, kRounds = ceil_div(kColumns, 32);
   static constexpr int kNotice = 3;  // the steps that the scheduler gets to find a piece
 
@@ -58,7 +67,10 @@ class BlockCopier {
       const Interval blocks = leg.blocks, boxed = leg.boxed;
       const int notice = lesser(blocks.begin + kNotice, blocks.end - 1);
       // Of these the consumers need no word. The block before the run may be hidden.
-      const Interval quiet = leg.fast.within({notice + 1, lesser(blocks.end, leg.fast.end) - 1});
+      const Interval quiet =
+          Config::kCells ? Interval{0, 0}
+                         : leg.fast.within({notice + 1, lesser(blocks.end, leg.fast.end) - 1});
+      fast_steps_ = 0;
       sequence_ = leg.tile.batch;
       first_slot_ = leg.tile.column_start;
       kv_head_ = leg.kv_head;
@@ -67,13 +79,14 @@ class BlockCopier {
       // A block ahead, which hides the latency.
       Pages next = look_up(blocks.end - 1, boxed);
 #pragma unroll 1
-      for (int block = blocks.end - 1; block >= blocks.begin; --block) {
+      for (int block = blocks.end - 1, below; block >= blocks.begin; block = below) {
         const Pages pages = next;
-        next = look_up(greater(block - 1, blocks.begin), boxed);
+        below = block_below(params_.schedule, leg, blocks, block);
+        next = look_up(greater(below, blocks.begin), boxed);
         if (quiet.covers(block, 1)) {
           pipeline().await_empty(at_);
         } else {
-          if (block == notice) ask_for_next();
+          if (below < notice && notice <= block) ask_for_next();
           if (!open_step(leg, block)) continue;
         }
         if (holds_back) await_spare_stage();
@@ -85,10 +98,11 @@ class BlockCopier {
         at_.advance();
       }
     });
-    if constexpr (kKeys) {
+    if constexpr (kKeys || Config::kWidens) {
       pipeline().await_empty(at_);
-      if (lane() == 0) shared_.steps[at_.stage] = {Step::kStop};
-      arrive_as_warp(pipeline().full(at_));
+      if (kKeys && lane() == 0) shared_.steps[at_.stage] = {Step::kStop};
+      if constexpr (Config::kWidens) shared_.landings[!kKeys].last_stage = at_.stage;
+      arrive_as_warp(landing().full(at_));
     }
   }
 
@@ -96,11 +110,18 @@ class BlockCopier {
   FLASH_DEVICE auto& pipeline() const {
     return kKeys ? shared_.key_pipeline : shared_.value_pipeline;
   }
+  // Whose barrier says that a block has landed.
+  FLASH_DEVICE auto& landing() const {
+    if constexpr (Config::kWidens) return shared_.landings[!kKeys].pipeline;
+    return pipeline();
+  }
   FLASH_DEVICE int channels() const {
     return kKeys ? params_.problem.head_dim : params_.problem.value_dim;
   }
   FLASH_DEVICE Buffer& buffer() const {
-    if constexpr (kKeys) {
+    if constexpr (Config::kWidens) {  // the end of the stage
+      return reinterpret_cast<Buffer*>((kKeys ? shared_.k : shared_.v) + at_.stage + 1)[-1];
+    } else if constexpr (kKeys) {
       return shared_.k[at_.stage];
     } else {
       return shared_.v[at_.stage];
@@ -119,8 +140,11 @@ class BlockCopier {
   FLASH_DEVICE bool open_step(const PlannedLeg<Config>& leg, int block) {
     const uint32_t flags = flags_of(params_.schedule, leg, block);
     if (flags == kNoStep) return false;
-    const int fast_steps = block <= leg.fast.end ? block - leg.fast.begin : 0;
-    const Step step{flags | leg.idle_warps, block * kColumns, leg.unit, fast_steps};
+    fast_steps_ = Config::kCells && fast_steps_ > 0 ? fast_steps_ - 1
+                  : block <= leg.fast.end
+                      ? leg.classifier.count_full(params_.schedule, {leg.fast.begin, block})
+                      : 0;
+    const Step step{flags | leg.idle_warps, block * kColumns, leg.unit, fast_steps_};
     pipeline().await_empty(at_);
     if (kKeys && lane() == 0) shared_.steps[at_.stage] = step;
     return true;
@@ -151,8 +175,8 @@ class BlockCopier {
   // TMA reads a page that does not exist as zeros.
   FLASH_DEVICE void copy_boxes(Leg& leg, int block, int own_page) {
     if (kKeys && !params_.cache.has_page(own_page)) leg.tile.poisoned = true;
-    ptx::Barrier& landed = pipeline().full(at_);
-    pipeline().fill(at_, Buffer::kBytes, [](ptx::Barrier&) {});
+    ptx::Barrier& landed = landing().full(at_);
+    landing().fill(at_, Buffer::kBytes, [](ptx::Barrier&) {});
     int row = params_.page_size.divide(first_slot_ + block * kColumns).remainder;
 #pragma unroll 1
     for (int box = 0, key = 0; key < kColumns; ++box, key += params_.box_rows) {
@@ -186,7 +210,7 @@ class BlockCopier {
           strides.offset(pages.of[round], params_.page_size.divide(slot).remainder, kv_head_);
       gather_lines(buffer(), 32 * round, ptx::advanced<kChunkBytes>(data, chunk));
     }
-    arrive_after_gathering(pipeline().full(at_));
+    arrive_after_gathering(landing().full(at_));
     return true;
   }
 
@@ -221,13 +245,13 @@ class BlockCopier {
 #pragma unroll
       for (int round = 1; round < kRounds; ++round) places[round - 1] = places[round];
     }
-    arrive_after_gathering(pipeline().full(at_));
+    arrive_after_gathering(landing().full(at_));
   }
 
   const SplitParams& params_;
   Storage& shared_;
   PipelineState<Config::kStages> at_;
-  int sequence_, first_slot_, kv_head_;
+  int sequence_, first_slot_, kv_head_, fast_steps_;
   uint64_t policy_;
   const uint32_t chunks_ = chunks_within(buffer(), channels());
 };
@@ -247,7 +271,8 @@ class QueryCopier {
       copy_queries(leg);
       if constexpr (Config::kGeneral) {
 #pragma unroll 1
-        for (int block = leg.blocks.end - 1; block >= leg.blocks.begin; --block) {
+        for (int block = leg.blocks.end - 1; block >= leg.blocks.begin;
+             block = block_below(params_.schedule, leg, leg.blocks, block)) {
           const uint32_t flags = flags_of(params_.schedule, leg, block);
           if (flags == kNoStep) continue;
           prepare_options(leg.tile, {flags, block * Config::kColumns, leg.unit});

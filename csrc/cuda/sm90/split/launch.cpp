@@ -7,7 +7,6 @@
 #include "cuda/sm90/tiling.h"
 
 namespace flash::sm90 {
-namespace {
 
 using namespace cuda;
 
@@ -21,6 +20,8 @@ int box_rows_for(const ForwardArgs& args, int block_columns) {
   const int rows = cache.table_width == 1 ? block_columns : shared & -shared;
   return rows >= kSmallestBox ? rows : 0;
 }
+
+namespace {
 
 void count_in_chunks(SplitParams& params) {
   const Problem& problem = params.problem;

@@ -7,13 +7,13 @@
 
 namespace flash::sm90 {
 
-template <class Config>
+template <class Config, class Storage = SplitStorage<Config>>
 class LegScheduler {
   static constexpr int kColumns = Config::kColumns;
   static constexpr int kLegBlocks = longest_leg(Config::kRow.types.out) / kColumns;
 
  public:
-  FLASH_DEVICE LegScheduler(const SplitParams& params, SplitStorage<Config>& shared)
+  FLASH_DEVICE LegScheduler(const SplitParams& params, Storage& shared)
       : params_(params), shared_(shared) {}
 
   FLASH_DEVICE void run() {
@@ -58,7 +58,7 @@ class LegScheduler {
         leg.unit = kNoUnit;
       }
       if (guesses && serial == 0 && !confirm_guess()) return false;
-      arrive_as_warp(shared_.leg_pipeline.full(at));
+      shared_.post(leg);
       if (!resumes) source.file();
       if (!exists) return true;
     }
@@ -78,7 +78,7 @@ class LegScheduler {
     const Schedule& schedule = params_.schedule;
     const Tile tile = leg.tile;
     const Band band = band_of(problem, tile, false, Config::kChunks);
-    decltype(leg.classifier) classifier(schedule, tile, band, false);
+    decltype(leg.classifier) classifier(schedule, tile, band, false, leg.unit);
     if (problem.tree_mask) classifier.mask_from(first_draft(problem, tile.column_length));
     const Interval visible = blocks.within(classifier.range());
     blocks = visible.empty() ? Interval{blocks.begin, blocks.begin + 1} : visible;
@@ -120,7 +120,7 @@ class LegScheduler {
   }
 
   const SplitParams& params_;
-  SplitStorage<Config>& shared_;
+  Storage& shared_;
 };
 
 }  // namespace flash::sm90
