@@ -53,13 +53,14 @@ bool has_few_queries(const Problem& problem, const Kernel& decode) {
 }
 
 // mma.sync keeps up with DRAM only for a warp's rows, or fewer of the widest heads. In a large
-// call, that outweighs the split forward's slower start.
+// call, that outweighs the split forward's slower start. In FP8 that one falls behind DRAM too.
 bool needs_wgmma(const Problem& problem) {
   constexpr double kLargeWork = 16 * 48e6;  // rows times bytes
   const int64_t rows = mean_rows(problem, problem.queries) * problem.group();
   const double bytes = most_kv_bytes(problem);
   const bool reads_masks = problem.bias.data || problem.keys.segment_ids;
-  return rows > (problem.value_dim > 128 ? 4 : 16) && rows * bytes >= kLargeWork && !reads_masks;
+  const int most_rows = problem.types.kv == DType::kFloat8 ? 32 : problem.value_dim > 128 ? 4 : 16;
+  return rows > most_rows && rows * bytes >= kLargeWork && !reads_masks;
 }
 
 // Whether it looks like a serving engine's batch, in which any one sequence may have most keys.
