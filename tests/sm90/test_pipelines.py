@@ -110,6 +110,16 @@ def test_a_wrong_guess_at_the_lengths_is_harmless(emulated, queries, kernel, gue
     assert [name.split("_")[0] for name in emulated.launched] == [kernel]
 
 
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_large_batch_is_guessed_in_the_stages(emulated, shift):
+    lengths = tuple(sequence * 37 % 90 for sequence in range(170))
+    call = calls.build(Scenario("", lengths, page_size=16, options=CAUSAL))
+    emulated.stale_address = call["cache_seqlens"].data_ptr()
+    emulated.stale_values = lengths[shift:] + lengths[:shift]
+    calls.check(call)
+    assert emulated.launched == ["decode_bf16_d64"]
+
+
 def test_emulator_notices_keys_that_are_read_before_they_land(emulated):
     """It shows that the tests above can fail."""
     scenario = Scenario("", (900,), 70, page_size=16, options=CAUSAL)

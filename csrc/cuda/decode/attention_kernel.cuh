@@ -8,6 +8,7 @@
 #pragma once
 
 #include "core/slots.h"
+#include "cuda/common/guessed_lengths.h"
 #include "cuda/common/start.cuh"
 #include "cuda/decode/warp_attention.cuh"
 #include "cuda/host/kernel.h"
@@ -180,16 +181,23 @@ __global__ void __launch_bounds__(kThreads, 2)
   __shared__ Run run;
   __shared__ Piece piece, next_piece;
   __shared__ bool has_next;
-  __shared__ GuessedLengths lengths;
+  __shared__ int32_t few_lengths[GuessedLengths::kMostSequences];
   __shared__ int discarded[kWarps];
   const Problem& problem = params.args.problem;
   const auto [worker, kv_head] = params.plan.kv_heads.divide(blockIdx.x);
-  const Schedule<Config> schedule(params, lengths, worker, kv_head == 0);
+  // A copy in the stages serves only to find the first piece.
+  const bool guesses = params.plan.guesses,
+             are_few = problem.batch <= GuessedLengths::kMostSequences;
+  int32_t* const lengths = are_few ? few_lengths : reinterpret_cast<int32_t*>(shared);
+  const Schedule<Config> opening(params, guesses ? lengths : nullptr, worker, kv_head == 0);
+  const Schedule<Config> schedule(params, guesses && are_few ? few_lengths : nullptr, worker,
+                                  kv_head == 0);
   const auto have_lengths_changed = [&] {
-    return problem.keys.used && __syncthreads_or(lengths.read(problem, threadIdx.x, kThreads));
+    return problem.keys.used &&
+           __syncthreads_or(read_lengths(problem, lengths, threadIdx.x, kThreads));
   };
   touch_parameters(params, discarded);
-  if (params.plan.guesses) {
+  if (guesses) {
     have_lengths_changed();
   } else {
     ptx::follow_previous_kernel();
@@ -200,12 +208,12 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 
   bool has_piece;
-  for (bool is_guess = params.plan.guesses;; is_guess = false) {
+  for (bool is_guess = guesses;; is_guess = false) {
     if (warp() == 0) {
-      const Run whole_run = schedule.find_run();
+      const Run whole_run = opening.find_run();
       if (lane() == 0) run = whole_run;
     }
-    has_piece = __syncthreads_or(threadIdx.x == 0 && schedule.take_piece(run, piece));
+    has_piece = __syncthreads_or(threadIdx.x == 0 && opening.take_piece(run, piece));
     if (!is_guess) break;
     if (has_piece && piece.read_once) prefetch_first_blocks<Config>(params, piece, kv_head);
     ptx::follow_previous_kernel();

@@ -20,7 +20,7 @@ struct KernelConfig : RowConfig<Row> {
   static constexpr bool kMasked = Row::kRow.features.has(Feature::kBias);
 
   // A stage holds a block's keys, and then its values. A thread looks up at most one key.
-  static constexpr int kStageBytes = lesser(kLargestStage, kThreads*(kKeyBytes + kValueBytes));
+  static constexpr int kStageBytes = lesser(kLargestStage, (kKeyBytes + kValueBytes) * kThreads);
   static constexpr int kStages = kSharedBytes / kStageBytes;
   static constexpr int kBlockKeys =
       std::bit_floor<unsigned>(kStageBytes / (kKeyBytes + kValueBytes));

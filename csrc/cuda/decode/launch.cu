@@ -96,7 +96,7 @@ Plan make_plan(const Kernel& kernel, const ForwardArgs& args, Share share, const
           .share = share,
           .outgrows_l2 = outgrows_l2(args.problem, device),
           .has_legs = has_legs,
-          .guesses = GuessedLengths::suffice_for(args),
+          .guesses = GuessedLengths::suffice_for(args, kMostGuessedLengths),
           .prefetched_blocks = prefetched_blocks(workers * problem.kv_heads, device),
           .jobs_by = jobs_by,
           .job_count = job_count,

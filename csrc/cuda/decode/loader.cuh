@@ -41,19 +41,19 @@ class BlockLoader {
   // Commits a group even after the last block, so that waiting can count groups.
   FLASH_DEVICE void load_next(uint32_t stage) {
     if (block_slot_ < end_slot_) {
-      const Location current = next_;
-      const bool is_seen = own_slot() < end_slot_;
-      // First, or the table's entry would queue behind the copies.
+      const ForwardArgs& forward = params_.args;
+      const bool is_seen = own_slot() < end_slot_, exists = forward.cache.has_page(next_.page);
+      // All uses of this entry must precede the next one's load, which then takes its register.
+      // Else a move between the two would wait for that load before every block.
+      met_bad_page_ = ptx::opaque(met_bad_page_ | (is_seen && !exists));
+      const uint32_t wanted = __ballot_sync(kAllLanes, is_seen && exists) >> (lane() & -kKeyLanes);
+      const Element *key = row_in(forward.k, next_), *value = row_in(forward.v, next_);
       block_slot_ += Config::kBlockKeys;
       next_ = look_up();
-      if constexpr (Config::kWidens) __syncwarp();  // which holds ptxas to that order
-      const ForwardArgs& forward = params_.args;
-      const bool exists = forward.cache.has_page(current.page);
-      met_bad_page_ |= is_seen && !exists;
-      const uint32_t wanted = __ballot_sync(kAllLanes, is_seen && exists) >> lane() / kKeyLanes;
-      copy<Config::kKeyBytes>(stage, forward.k, forward.problem.head_dim, current, wanted);
-      copy<Config::kValueBytes>(stage + Config::kValuesOffset, forward.v, forward.problem.value_dim,
-                                current, wanted);
+      __syncwarp();  // or ptxas would let the load queue behind the copies
+      copy<Config::kKeyBytes>(stage, forward.problem.head_dim, key, wanted);
+      copy<Config::kValueBytes>(stage + Config::kValuesOffset, forward.problem.value_dim, value,
+                                wanted);
     }
     ptx::commit_copies();
   }
@@ -67,15 +67,19 @@ class BlockLoader {
   static constexpr int kWarpKeys = Config::kBlockKeys / kWarps;
   // So many lanes copy a line of one key, or all of a narrower key.
   static constexpr int kKeyLanes = lesser(Config::kKeyBytes, kLineBytes) / kChunkBytes;
-  static constexpr int kPassKeys = 32 / kKeyLanes;
-  static_assert(kWarpKeys <= 32 && kWarpKeys % kPassKeys == 0);
+  static constexpr int kPassKeys = 32 / kKeyLanes, kPasses = kWarpKeys / kPassKeys;
+  static_assert(kWarpKeys <= 32 && kWarpKeys % 8 == 0);
 
   struct Location {
     int page, row;
   };
 
+  // Of the first pass, within the block.
+  static FLASH_DEVICE int first_key() { return warp() * kWarpKeys + lane() / kKeyLanes; }
+
+  // The nth of a key's lanes looks up their key of pass n.
   FLASH_DEVICE int own_slot() const {
-    return block_slot_ + warp() * kWarpKeys + lane() % kWarpKeys;
+    return block_slot_ + first_key() + lane() % kPasses * kPassKeys;
   }
 
   FLASH_DEVICE Location look_up() const {
@@ -85,44 +89,50 @@ class BlockLoader {
     return {cache.table && own_slot() < end_slot_ ? entries[entry] : sequence_, row};
   }
 
-  // Bit kPassKeys * pass of `wanted` is for this lane's key of a pass.
+  FLASH_DEVICE const Element* row_in(const HeadTensor& tensor, Location at) const {
+    return ptx::opaque(static_cast<const Element*>(tensor.data) + kv_head_ * tensor.head_stride +
+                       uint64_t{unsigned(at.page)} * tensor.batch_stride +
+                       uint64_t{unsigned(at.row)} * tensor.row_stride);
+  }
+
+  // Bit n of `wanted` is for this lane's key of pass n.
   template <int kRowBytes>
-  FLASH_DEVICE void copy(uint32_t block, const HeadTensor& tensor, int dim, Location own,
-                         uint32_t wanted) const {
-    const uint64_t own_offset = uint64_t{unsigned(own.page)} * tensor.batch_stride +
-                                uint64_t{unsigned(own.row)} * tensor.row_stride;
+  FLASH_DEVICE void copy(uint32_t block, int dim, const Element* own_row, uint32_t wanted) const {
     const int chunk = threadIdx.x % kKeyLanes;
-    const Element* base = static_cast<const Element*>(tensor.data) + kv_head_ * tensor.head_stride +
-                          kChunkElements * chunk;
+    const uint32_t first = chunk_address<kRowBytes>(block, first_key(), chunk);
     const auto copy_pass = [&](int pass, auto copy_chunk) {
-      const int owner = kPassKeys * pass + lane() / kKeyLanes;
-      const Element* source = base + int64_t(__shfl_sync(kAllLanes, own_offset, owner));
-      const uint32_t destination =
-          chunk_address<kRowBytes>(block, warp() * kWarpKeys + owner, chunk);
+      const uint64_t row = __shfl_sync(kAllLanes, uint64_t(own_row), pass, kKeyLanes);
+      const Element* source = reinterpret_cast<const Element*>(row) + kChunkElements * chunk;
+      const int keys = kPassKeys * pass;
+      const uint32_t destination = (first ^ keys % 8 * kChunkBytes) + keys * kRowBytes;
 #pragma unroll
       for (int line = 0; line < ceil_div(kRowBytes, kLineBytes); ++line) {
+        const int elements = dim - kChunkElements * chunk - kLineElements * line;
         copy_chunk(destination + kLineBytes * line, source + kLineElements * line,
-                   wanted >> kPassKeys * pass & 1,
-                   dim - kChunkElements * chunk - kLineElements * line);
+                   (elements > 0 ? wanted : 0) >> pass & 1, elements);
       }
     };
-    const int alignment = params_.args.alignment;
-    if (Config::kUnaligned && alignment < kChunkBytes) {
-#pragma unroll 1
-      for (int pass = 0; pass < kWarpKeys / kPassKeys; ++pass) {
-        copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int elements) {
-          copy_unaligned_chunk<sizeof(Element)>(to, reinterpret_cast<const char*>(from),
-                                                exists ? elements * int{sizeof(Element)} : 0,
-                                                alignment);
+    const auto in_units_of = [](int alignment) {
+      return [alignment](uint32_t to, const Element* from, bool exists, int elements) {
+        const int bytes = exists ? elements * int{sizeof(Element)} : 0;
+        copy_unaligned_chunk<sizeof(Element)>(to, reinterpret_cast<const char*>(from), bytes,
+                                              alignment);
+      };
+    };
+    const int alignment = Config::kUnaligned ? params_.args.alignment : kChunkBytes;
+    if (alignment == kChunkBytes) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int) {
+          ptx::copy_16_or_zero(to, from, exists, policy_);
         });
       }
-      return;
-    }
+    } else if (alignment == 8) {  // as at head size 100, or 72 in FP8
 #pragma unroll
-    for (int pass = 0; pass < kWarpKeys / kPassKeys; ++pass) {
-      copy_pass(pass, [&](uint32_t to, const Element* from, bool exists, int elements) {
-        ptx::copy_16_or_zero(to, from, exists && elements > 0, policy_);
-      });
+      for (int pass = 0; pass < kPasses; ++pass) copy_pass(pass, in_units_of(8));
+    } else {
+#pragma unroll 1
+      for (int pass = 0; pass < kPasses; ++pass) copy_pass(pass, in_units_of(lesser(alignment, 4)));
     }
   }
 
@@ -131,7 +141,7 @@ class BlockLoader {
   const int sequence_, kv_head_;
   int block_slot_, end_slot_;
   Location next_;
-  bool met_bad_page_ = false;
+  int met_bad_page_ = 0;
 };
 
 }  // namespace flash::cuda::decode

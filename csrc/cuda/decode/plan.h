@@ -20,6 +20,10 @@ inline constexpr int kLineBytes = 128;  // of the caches, and of the banks of sh
 inline constexpr int kLargestStage = 32 * 1024;
 inline constexpr int kSharedBytes = 3 * kLargestStage;
 
+// The lengths of a large batch are guessed in the stages' memory, before its first use.
+inline constexpr int kMostGuessedLengths = 4096;
+static_assert(kMostGuessedLengths * sizeof(int32_t) <= kSharedBytes);
+
 // Balancing counts work in units of one block of keys.
 inline constexpr int kTileOverheadUnits = 1;
 
@@ -48,7 +52,7 @@ struct Plan {
   Share share;
   bool outgrows_l2 = false;
   bool has_legs = false;      // whether a piece may be longer than longest_leg()
-  bool guesses = false;       // whether to plan from GuessedLengths
+  bool guesses = false;       // whether to plan from a copy of the lengths, as GuessedLengths
   int prefetched_blocks = 0;  // by each thread block, while the previous kernel ends
   // With `num_splits`, each sequence has a job. Otherwise each tile has, or if there are more tiles
   // than workers, the last one that each worker begins.

@@ -8,7 +8,6 @@
 
 #include "core/sequence.h"
 #include "cuda/common/fragment.cuh"
-#include "cuda/common/guessed_lengths.h"
 #include "cuda/decode/plan.h"
 
 namespace flash::cuda::decode {
@@ -44,9 +43,9 @@ struct Run {
 template <class Config>
 class Schedule {
  public:
-  // One thread block of each worker files its merge jobs.
-  FLASH_DEVICE Schedule(const Params& params, const GuessedLengths& lengths, int worker,
-                        bool files_jobs)
+  // `lengths` is a copy of the keys' used lengths, or null. One thread block of each worker files
+  // its merge jobs.
+  FLASH_DEVICE Schedule(const Params& params, const int32_t* lengths, int worker, bool files_jobs)
       : args_(params.args),
         plan_(params.plan),
         lengths_(lengths),
@@ -181,8 +180,9 @@ class Schedule {
   FLASH_DEVICE Sequence describe(int index) const {
     const Problem& problem = args_.problem;
     const Span queries = span_of(problem.queries, index);
-    const Span keys = span_of(plan_.guesses ? lengths_.in_place_of(problem.keys) : problem.keys,
-                              index, args_.cache.first_slots);
+    Side all_keys = problem.keys;
+    if (lengths_ && all_keys.used) all_keys.used = lengths_;
+    const Span keys = span_of(all_keys, index, args_.cache.first_slots);
     const bool is_taken = plan_.share.has(queries.capacity, keys.length);
     const Band band =
         make_band(problem, is_taken ? queries.length : 0, keys.length, Config::kChunks);
@@ -226,7 +226,7 @@ class Schedule {
 
   const ForwardArgs& args_;
   const Plan& plan_;
-  const GuessedLengths& lengths_;
+  const int32_t* lengths_;
   int worker_;
   bool files_jobs_;
 };

@@ -60,14 +60,14 @@ class WarpAttention {
     seen_by_all_ = {__reduce_max_sync(kAllLanes, shared.begin),
                     __reduce_min_sync(kAllLanes, shared.end)};
     if constexpr (!kIsCramped) begin_alibi();
-    if constexpr (kFetchesEarly) begin_masks();
+    if (kFetchesEarly && reads_masks()) begin_masks();
     if constexpr (kWidens) {
       score_units_[0] = score_units_[1] = forward.k_descale.of(tile.sequence, kv_head);
       value_unit_ = forward.v_descale.of(tile.sequence, kv_head);
     }
   }
 
-  // Before the first step. It may wait for the queries, so copies should be under way.
+  // Before the first step. It waits for the queries, so copies should be under way.
   FLASH_DEVICE void prepare_queries() {
     if constexpr (kWidens) {
 #pragma unroll
@@ -75,6 +75,9 @@ class WarpAttention {
         score_units_[half] *= convert_to_half<typename Config::Query>(queries_, half);
       }
     }
+    // A use of them. Else each step's first GEMM would wait on their scoreboard, which the loads
+    // from the page table share.
+    queries_.words[0] = __shfl_sync(kAllLanes, queries_.words[0], lane());
   }
 
   // Names the first key of the next step, which need not come.
@@ -118,6 +121,12 @@ class WarpAttention {
   // The widest heads leave no registers to keep anything of the band, masks or ALiBi between steps.
   static constexpr bool kIsCramped = Config::kMasked && Config::kValueDim > 128;
   static constexpr bool kFetchesEarly = Config::kMasked && !kIsCramped;
+
+  // A kernel that can may have been chosen only for chunks or for its alignment.
+  FLASH_DEVICE bool reads_masks() const {
+    return Config::kMasked &&
+           (problem_.bias.data || problem_.keys.segment_ids || problem_.tree_mask);
+  }
 
   // The first of the lane's own in Q and in the output, and how far on its nth pair in Q lies.
   static FLASH_DEVICE int lane_channel() { return lane_column() * (kWidens ? 2 : 1); }
@@ -205,7 +214,7 @@ class WarpAttention {
       scale = masks_.add_bias(problem_, scores, scale);
     }
     scores.each([&](float& score, Slot) { score = rounded_logit(score, scale); });
-    if (!Config::kMasked && seen_by_all_.covers(first_key, kStepKeys)) return;
+    if (!kIsCramped && !reads_masks() && seen_by_all_.covers(first_key, kStepKeys)) return;
     LaneMask<kStepKeys> mask(lane_key);
     for (int half = 0; half < 2; ++half) {
       mask.show(half, kIsCramped ? piece_.band.seen_by(own_row(half).token) : visible_[half]);
