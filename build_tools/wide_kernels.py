@@ -5,7 +5,7 @@ from __future__ import annotations
 from build_tools.kernel_table import ELEMENTS, Kernel
 from flash_attn._core.features import BASIC, CACHES
 
-_FEATURES = BASIC | CACHES | {"indices"}
+_FEATURES = BASIC | CACHES | {"indices", "tree_mask"}
 # The latent kernel comes first, since it reads half as much of a call that both take.
 _VARIANTS = (("_latent", 576, _FEATURES | {"qv"}), ("_wide", 512, _FEATURES))
 

@@ -247,13 +247,13 @@ ENGINES = (mixed_cache, drafts, used_varlen)
 
 def wide_cache(rng, space):
     """What sm90's wide forward takes."""
-    trial = widened(rng, rng.choice((cache, mixed_cache, paged_varlen))(rng, space))
+    trial = widened(rng, rng.choice((cache, mixed_cache, paged_varlen, drafts))(rng, space))
     scenario = trial.scenario
     if trial.packed_queries is not None:
         return trial._replace(scenario=dataclasses.replace(scenario, qv=False))
     if _sometimes(rng, True, odds=3):
         options = scenario.options | {"causal": False, "window_size": (-1, -1)}
-        changes = {"chosen": _length(rng, space), "leftpad": None, "options": options}
+        changes = {"chosen": _length(rng, space), "leftpad": None, "trees": 0, "options": options}
         if isinstance(scenario.queries, tuple):  # since each token is a tile
             changes["queries"] = tuple(count % 7 for count in scenario.queries)
         else:

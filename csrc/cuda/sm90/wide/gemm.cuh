@@ -14,15 +14,7 @@ FLASH_DEVICE Operand without_rank(Operand operand) {
 // Starts sum += left * right', both from shared memory, as one wgmma group.
 template <int kDepth, int kColumns, class Left, class Right>
 FLASH_DEVICE void start_adding(Fragment<kColumns>& sum, Left left, Right right) {
-  using Wgmma = ptx::Wgmma<typename Left::Element, kColumns>;
-  left = without_rank(left), right = without_rank(right);
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int step = 0; step < kDepth / 16; ++step) {
-    Wgmma::template add<Left::kTransposed, Right::kTransposed>(sum.values, left.descriptor(step),
-                                                               right.descriptor(step));
-  }
-  ptx::wgmma_commit();
+  continue_gemm<kDepth>(sum, without_rank(left), without_rank(right));
 }
 
 // start_accumulating() for a sum that earlier groups may still be adding to, and so is not pinned.
