@@ -92,7 +92,8 @@ class Scorer {
         const ScoreBlock<kColumns, false, PackedHeads> all(
             params_.problem, leg.tile, {params_.packed_heads, 0},
             first_own_row() + ptx::opaque(warp_row_), block * kColumns);
-        all.mask(scores, {.tree = Config::kTrees && params_.problem.tree_mask});
+        all.mask(scores, {});
+        if (params_.problem.tree_mask) hide_by_tree(scores, leg.tile, block);
       }
       weigh(scores);
       at_.advance();
@@ -126,6 +127,24 @@ class Scorer {
 
   // For the latest P.
   FLASH_DEVICE void give_turn() const { Turn{kLeftSummer, factors_at_.previous().stage}.give(); }
+
+  // A score at a time, as there are no registers for ScoreBlock's way.
+  FLASH_DEVICE void hide_by_tree(Scores& scores, const Tile& tile, int block) const {
+    const int first =
+        block * kColumns + lane_column() - first_draft(params_.problem, tile.column_length);
+    uint32_t kept = 0;
+#pragma unroll 1
+    for (int index = 0; index < scores.kSize; ++index) {
+      const int row = first_own_row() + warp_row_ + lane_row() + 4 * (index & 2);
+      const int query = tile.row + params_.packed_heads.divide(row).quotient;
+      kept |= uint32_t{tree_keeps(params_.problem, tile.batch, query,
+                                  first + index / 4 * 8 + index % 2)}
+              << index;
+    }
+    scores.each([&](float& score, Slot at) {
+      if (!(kept >> at.index & 1)) score = -CUDART_INF_F;
+    });
+  }
 
   static FLASH_DEVICE void hide_unchosen(Scores& scores, uint2 chosen) {
     if (__all_sync(kAllLanes, (chosen.x & chosen.y) == ~0u)) return;
