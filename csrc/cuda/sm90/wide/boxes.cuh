@@ -11,11 +11,10 @@ struct Place {
 };
 
 // Of a key that the tile sees. The page is unchecked.
-template <class Config>
-FLASH_DEVICE Place place_in_table(const WideParams& params, const PlannedLeg<Config>& leg,
+FLASH_DEVICE Place place_in_table(const WideParams& params, const Tile& tile, int kv_head,
                                   int key) {
-  const auto [entry, row] = params.page_size.divide(leg.tile.column_start + key);
-  return {params.cache.page_of(leg.tile.batch, entry), row, leg.kv_head};
+  const auto [entry, row] = params.page_size.divide(tile.column_start + key);
+  return {params.cache.page_of(tile.batch, entry), row, kv_head};
 }
 
 // For one warp, and one stage.
@@ -32,7 +31,7 @@ class BoxCopy {
   // TMA reads a page that does not exist as zeros.
   FLASH_DEVICE void run(PlannedLeg<Config>& leg, int first_key, PipelineState<1>& meeting_at) {
     const int own_key = lesser(lane() * params_.box_rows, kColumns - params_.box_rows);
-    own_ = place_in_table(params_, leg, first_key + own_key);
+    own_ = place_in_table(params_, leg.tile, leg.kv_head, first_key + own_key);
     if (kPart == kMiddle && !params_.cache.has_page(own_.entry)) leg.tile.poisoned = true;
     // A part that has a stage less has no time to meet the other member.
     if (params_.is_paired && kStagesOf<Config, kPart> == Config::kStages) {

@@ -44,7 +44,7 @@ class WideCopier {
 
  private:
   FLASH_DEVICE void copy_stage(PlannedLeg<Config>& leg, int block, WideInput input) {
-    if (input == kOfQueries || !uniform(leg.boxed.covers(block, 1))) {
+    if (input == kOfQueries || !params_.box_rows || !uniform(leg.boxed.covers(block, 1))) {
       const int row = copier_ * kCopierRows + lane();
       const bool is_own = lane() < kCopierRows && row < kColumns;
       const Place place = !is_own               ? Place{kNoRow}
@@ -85,15 +85,19 @@ class WideCopier {
   // One that the tile cannot see is read as zeros, since its slot may hold NaN and its page may
   // have been freed.
   FLASH_DEVICE Place find_key(PlannedLeg<Config>& leg, int key) const {
-    if (!leg.seen.covers(key, 1)) return {kNoRow};
+    // All at once, since shared memory is slow to answer beside wgmma.
+    const Tile tile = leg.tile;
+    const Interval seen = leg.seen;
+    const int kv_head = leg.kv_head;
+    if (!seen.covers(key, 1)) return {kNoRow};
     Place place;
     if (params_.problem.has_indices) {
-      const int slot = chosen_slot(leg.tile, key);
+      const int slot = chosen_slot(tile, key);
       if (slot == -1) return {kNoRow};
       const Divisor::Result paged = params_.page_size.divide(slot);
-      place = {slot < 0 ? kNoRow : paged.quotient, paged.remainder, leg.kv_head};
+      place = {slot < 0 ? kNoRow : paged.quotient, paged.remainder, kv_head};
     } else {
-      place = place_in_table(params_, leg, key);
+      place = place_in_table(params_, tile, kv_head, key);
     }
     if (params_.cache.has_page(place.entry)) return place;
     leg.tile.poisoned = true;
