@@ -7,7 +7,7 @@ from flash_attn._core.features import BASIC, CACHES
 
 _FEATURES = BASIC | CACHES | {"indices", "tree_mask"}
 # The latent kernel comes first, since it reads half as much of a call that both take.
-_VARIANTS = (("_latent", 576, _FEATURES | {"qv"}), ("_wide", 512, _FEATURES))
+_VARIANTS = (("_latent", 576, _FEATURES | {"qv"}), ("_wide", 512, _FEATURES | {"segment_ids"}))
 
 KERNELS = tuple(
     Kernel("sm90", "wide", (element,) * 3, head_dim, 512, features, variant)

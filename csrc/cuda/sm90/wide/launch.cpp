@@ -99,7 +99,7 @@ void enqueue_wide(const Kernel& kernel, const ForwardArgs& args, Share share, co
   params.page_size = Divisor(greater(params.cache.page_size, 1));
   params.scale_log2 = problem.scale * kLog2e;
   params.outgrows_l2 = outgrows_l2(problem, call.device);
-  params.guesses = plan.teams && GuessedLengths::suffice_for(params);
+  params.guesses = plan.teams && GuessedLengths::suffice_for(params) && !problem.keys.segment_ids;
   params.box_rows = box_rows;
   params.is_paired = is_paired;
   params.appended_ends = problem.has_indices ? args.problem.keys.used : nullptr;
@@ -113,6 +113,7 @@ void enqueue_wide(const Kernel& kernel, const ForwardArgs& args, Share share, co
   }
   find_sources(params);
 
+  set_up_schedule(problem, schedule, *call.queue);
   if (plan.list) list_pieces(params, *call.queue);
   launch(reinterpret_cast<void (*)(WideParams)>(kernel.function),
          {dim3(plan.workers, members), kernel.threads, kernel.shared_bytes, is_paired}, params,

@@ -92,7 +92,7 @@ class Scorer {
         const ScoreBlock<kColumns, false, PackedHeads> all(
             params_.problem, leg.tile, {params_.packed_heads, 0},
             first_own_row() + ptx::opaque(warp_row_), block * kColumns);
-        all.mask(scores, {});
+        all.mask(scores, {.segments = Config::kSegments && params_.problem.keys.segment_ids});
         if (params_.problem.tree_mask) hide_by_tree(scores, leg.tile, block);
       }
       weigh(scores);
