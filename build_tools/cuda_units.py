@@ -78,7 +78,7 @@ def _unit(kernels: list[Kernel]) -> str:
     family = kernels[0].family
     namespace, headers = _FAMILIES[family]
     prefix = ""
-    if family == "sm90" and "e4m3" in kernels[0].types:
+    if family == "sm90" and "e4m3" in kernels[0].types and kernels[0].computes != "wide":
         headers, prefix = fp8_kernels.source_of(kernels[0])
     parts = [_NOTICE, *(f'#include "cuda/{family}/{header}"\n' for header in headers)]
     parts.append(f"\nnamespace flash::{namespace} {{\n")

@@ -23,7 +23,7 @@ struct KernelRow {
 
   // Such a kernel multiplies the queries with V too. So V is a view of K, or else the call has qv,
   // and K only the channels that V leaves.
-  constexpr bool is_latent() const { return features.has(Feature::kQv); }
+  constexpr bool is_latent() const { return pass == Pass::kWideForward && head_dim > value_dim; }
 
   constexpr bool takes(const Problem& problem, Features needed) const {
     if (is_latent() &&

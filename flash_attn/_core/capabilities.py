@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from flash_attn._core import features
 
 FP8 = "float8_e4m3fn"
+# Kernels for wider heads than this take no narrower ones, which would be mostly padding.
+WIDE = 256
 # A wider K is of use to the native kernels only in a latent cache.
 WIDEST_APART = 512
 
@@ -33,7 +35,7 @@ class Needs(NamedTuple):
     head_dim: int
     value_dim: int
     features: features.Features
-    # Whether V is a view of K's first channels. It matters only above `WIDEST_APART`.
+    # Whether V is a view of K's first channels. It matters only above `WIDE`.
     latent: bool = False
 
 
@@ -90,7 +92,8 @@ def refusal(capabilities: Sequence[Capability], needs: Needs) -> str | None:
         return f"it takes {taken}, not {_describe(needs.types)}; cast the inputs"
     sized = [each for each in typed if each.holds_heads(needs)]
     if not sized:
-        largest = max(min(each.head_dim, each.value_dim) for each in typed)
+        sizes = (min(x.head_dim, x.value_dim) for x in typed if not x.only_latent)
+        largest = max(sizes, default=0)
         reason = f"it takes head sizes up to {largest}, not {max(needs.head_dim, needs.value_dim)}"
         if any(each.holds_heads(needs._replace(latent=True)) for each in typed):
             return f"{reason}, unless V is a view of K's first channels"

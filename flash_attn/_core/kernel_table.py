@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from flash_attn._core.capabilities import FP8, WIDEST_APART, Capability, Needs, Types
+from flash_attn._core.capabilities import FP8, WIDE, WIDEST_APART, Capability, Needs, Types
 from flash_attn._core.features import CACHES
 
 # Kernels move this many bytes at a time, so heads begin and end on its multiples.
 CHUNK_BYTES = 16
-# A kernel for wider heads than this would mostly multiply the padding of narrower ones.
-_WIDE = 256
 
 Dims = tuple[int, int]  # the head sizes of q and of v
 
@@ -51,13 +49,12 @@ class Family:
 
 def _capabilities(row: Row) -> tuple[Capability, ...]:
     """As `KernelRow::takes` has them."""
-    whole = _capability(row)._replace(least_dim=_WIDE if row.value_dim > _WIDE else 0)
-    if "qv" not in row.features:
+    whole = _capability(row)._replace(least_dim=WIDE if row.value_dim > WIDE else 0)
+    if row.family == "decode" or row.head_dim <= WIDEST_APART:
         return (whole,)
-    return (
-        whole._replace(features=row.features - {"qv"}, only_latent=True),
-        whole._replace(head_dim=row.head_dim - row.value_dim, only_with=frozenset({"qv"})),
-    )
+    as_view = whole._replace(features=row.features - {"qv"}, only_latent=True)
+    with_qv = whole._replace(head_dim=row.head_dim - row.value_dim, only_with=frozenset({"qv"}))
+    return (as_view, with_qv) if "qv" in row.features else (as_view,)
 
 
 def _capability(row: Row) -> Capability:

@@ -12,7 +12,7 @@ import torch
 from torch.compiler import is_compiling
 
 from flash_attn._core import capabilities, features
-from flash_attn._core.capabilities import WIDEST_APART
+from flash_attn._core.capabilities import WIDE
 from flash_attn._core.environment import (
     forced_backend,
     is_on,
@@ -93,7 +93,7 @@ def select(q: Tensor, k: Tensor, v: Tensor, problem: Problem, forced: str | None
     forced = forced or forced_backend()
     needed = features.features_of(problem)
     head_dim = q.shape[-1]
-    if head_dim > WIDEST_APART and _is_latent(k, v):
+    if head_dim > WIDE and _is_latent(k, v):
         needed += ("latent",)
     key = q.device, q.dtype, k.dtype, head_dim, v.shape[-1], needed, forced, triton_on_amd()
     plan = _plans.get(key)
@@ -141,7 +141,7 @@ def refusal(backend: Backend, q: Tensor, k: Tensor, v: Tensor, problem: Problem)
 
 
 def needs_of(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> capabilities.Needs:
-    return capabilities.needs_of(q, k, v, problem, q.shape[-1] > WIDEST_APART and _is_latent(k, v))
+    return capabilities.needs_of(q, k, v, problem, q.shape[-1] > WIDE and _is_latent(k, v))
 
 
 def forget_plans() -> None:

@@ -200,6 +200,7 @@ WIDE_HEADS = [
     _D512.but(name="d512-gqa-causal-sink", causal=True, sink=True, lse_gradient=True),
     _D512.but(name="d512-window-deterministic", window=(70, 9), deterministic=True),
     _D512.but(name="d512-packed-causal", q_length=(130, 0, 1, 70), k_length=None, causal=True),
+    _D512.but(name="d512-segments", k_length=None, segments="sorted", causal=True),
     _D512.but(name="d512-used", batch=2, q_used=(66, 200), k_used=(129, 0)),
 ]
 

@@ -42,6 +42,7 @@ MLA = Scenario(heads=16, head_dim=576, value_dim=512, page_size=64, latent=True,
 QV = replace(MLA, head_dim=64, latent=False, qv=True)
 APART = replace(MLA, heads=8, kv_heads=2, head_dim=512, page_size=16, latent=False)
 SPARSE = replace(MLA, lengths=(90, 3), queries=2, heads=32, chosen=70, options={})
+FP8 = replace(MLA, fp8="kv")
 MIXED = {"queries": (1, 0, 21), "appended": 1, "spare_rows": (1, 2)}
 SCENARIOS = {
     "mla": replace(MLA, lengths=(700, 0, 64), appended=1, sink=True),
@@ -58,6 +59,11 @@ SCENARIOS = {
     "apart": replace(APART, lengths=(500, 0, 64, 128), appended=1, rotary_dim=128),
     "apart-tree": replace(APART, lengths=(200, 3), queries=33, trees=1, options={}),
     "apart-mixed": replace(APART, **MIXED, head_dim=264, value_dim=64, page_size=5, sink=True),
+    "fp8": replace(FP8, lengths=(700, 0, 64, 128), appended=1, sink=True),
+    "fp8-mixed": replace(FP8, **MIXED, heads=4, kv_heads=2, page_size=1, dtype=torch.float16),
+    "fp8-small": replace(FP8, head_dim=328, value_dim=264, page_size=16, queries=3, trees=1),
+    "fp8-pairs": replace(FP8, lengths=(400, 3), heads=128),
+    "fp8-sparse": replace(SPARSE, fp8="kv", chosen=300, queries=1, appended=1),
     "pairs": replace(MLA, lengths=(600, 3), heads=128, sink=True),
     "pairs-listed": replace(APART, lengths=(200, 70), queries=(70, 58), heads=4, appended=1),
     "sparse": replace(SPARSE, appended=2, sink=True),
@@ -72,6 +78,10 @@ CASES = [
     Case("d512", 70, 300, batch=1, heads=2, kv_heads=1, head_dim=512, causal=True),
     Case("d320-packed", **_PACKED, heads=2, head_dim=320, window=(70, 5), dtype=torch.float16),
     Case("used", (40, 40), (9, 130), heads=1, head_dim=512, q_used=(40, 3), k_used=(0, 129)),
+    Case(
+        "segments", 200, batch=2, heads=2, kv_heads=1, head_dim=512, segments="sorted", causal=True
+    ),
+    Case("segments-interleaved", 70, 140, batch=1, heads=1, head_dim=320, segments="interleaved"),
     Case("large-logits", 30, 200, batch=1, heads=2, head_dim=512, scale=40.0),
     Case("latent", **_PACKED, heads=3, kv_heads=1, head_dim=576, value_dim=512, latent=True),
     Case("qv", 9, 150, heads=8, kv_heads=1, head_dim=64, value_dim=512, qv=True, causal=True),
@@ -82,6 +92,8 @@ LARGE = {
     "mla-heads": replace(MLA, lengths=(700,) * 64, heads=128, queries=2),
     "mla-prompts": replace(QV, lengths=(900, 3000, 5), queries=(300, 1, 600), page_size=16),
     "mla-legs": replace(MLA, lengths=(70_000,), dtype=torch.float16, options={"num_splits": 1}),
+    "fp8-teams": replace(FP8, lengths=(4000, 1, 900, 2500) * 4),
+    "fp8-heads": replace(FP8, lengths=(700,) * 64, heads=128, queries=2),
     "apart-prompt": replace(APART, lengths=(2000,), queries=1500),
     "apart-teams": replace(APART, lengths=(1500, 70, 3000) * 3, page_size=1),
     "sparse-prompt": replace(SPARSE, lengths=(3000,), queries=100, heads=128, chosen=512),
@@ -123,13 +135,21 @@ def test_large_scenario(target, name):
 
 
 @everywhere
-@pytest.mark.parametrize("scenario", [MLA, APART, replace(QV, page_size=8)])
+@pytest.mark.parametrize("scenario", [MLA, APART, FP8, replace(QV, page_size=8)])
 @pytest.mark.parametrize("page", [-1, 2**31 - 1])
 def test_a_bad_page_spoils_its_sequence(target, unchecked, scenario, page):
     call = calls.build_on(target, replace(scenario, lengths=(130, 5)))
     call["block_table"][0, 1] = page
     out = flash_attn_with_kvcache(**call)
     assert out[0].isnan().all() and out[1].isfinite().all()
+
+
+@everywhere
+def test_a_descale_may_be_negative_or_zero(target):
+    call = calls.build_on(target, FP8)
+    call["k_descale"] *= torch.tensor([[-1], [0], [1]], device=target.device)
+    call["v_descale"] *= -1
+    check(call)
 
 
 @everywhere
@@ -184,7 +204,7 @@ def test_each_form_has_its_kernel(emulated, scenario, kernel, dtype):
 @pytest.mark.parametrize("seed", range(4))
 def test_pieces_on_a_gpu_of_any_size(emulated, seed):
     draw = random.Random(seed)
-    for model in (MLA, QV, APART, SPARSE):
+    for model in (MLA, QV, APART, SPARSE, FP8):
         emulated.multiprocessors = draw.choice([1, 3, 9, 33])
         emulated.reversed = draw.random() < 0.5
         lengths = tuple(int(500 ** draw.random()) for _ in range(draw.randint(1, 4)))
@@ -215,9 +235,10 @@ def test_corrupt_indices_stay_within_their_buffers(target, monkeypatch):
     corruption.check_corrupt_mixes("sm90", target.device, count)
 
 
-def test_legs_are_joined(emulated):
+@pytest.mark.parametrize("model", [MLA, FP8], ids=["fp16", "fp8"])
+def test_legs_are_joined(emulated, model):
     emulated.multiprocessors = 1
-    scenario = replace(MLA, lengths=(33_000,), heads=3, sink=True, options={"backend": "sm90"})
+    scenario = replace(model, lengths=(32_900,), heads=3, sink=True, options={"backend": "sm90"})
     check(calls.build(scenario, dtype=torch.float16))
 
 
@@ -252,6 +273,8 @@ def test_whether_v_is_a_view_chooses_the_backend_of_each_call(emulated, monkeypa
         (replace(APART, alibi=True), "no alibi_slopes with head sizes 512 and 512"),
         (replace(QV, head_dim=72), "no qv with head sizes 72 and 512"),
         (replace(QV, value_dim=128), "no qv with head sizes 64 and 128"),
+        (replace(APART, fp8="kv"), "up to 256, not 512, unless V is a view"),
+        (replace(QV, fp8="kv"), "up to 256, not 512"),
         (replace(MLA, head_dim=584), "head sizes up to 512, not 584$"),
     ],
 )

@@ -198,6 +198,7 @@ def wide_heads(rng, space):
     sizes = [rng.choice((257, 264, 320, 384, 392, 500, 512, 512)), rng.choice((40, 256, 512))]
     head_dim, value_dim = sizes[:: rng.choice((1, -1))] if _coin(rng) else (sizes[0], None)
     case = _without_transforms(trial.case).but(bias=None, dropout_p=0.0, num_splits=0)
+    case = case.but(segments=trial.case.segments)
     return Training(case.but(head_dim=head_dim, value_dim=value_dim), trial.layouts)
 
 
@@ -290,6 +291,7 @@ def widened(rng, trial):
     scenario, layouts = trial.scenario, trial.layouts
     changes = {"head_dim": head_dim, "value_dim": value_dim, "alibi": False}
     changes |= {"latent": form == "latent", "qv": form == "qv"}
+    changes["fp8"] = rng.choice(("", "kv")) if form == "latent" else ""
     changes["heads"] = scenario.heads * rng.choice((1, 1, 8))
     changes["options"] = scenario.options | {"softcap": 0.0, "softmax_scale": 0.04}
     if form == "latent" or scenario.rotary_dim > head_dim:

@@ -11,6 +11,7 @@
 namespace flash::sm90 {
 
 constexpr Tiling tiling_of(const KernelRow& row) {
+  if (row.pass == Pass::kWideForward) return kWideTiling;
   if (row.types.q == DType::kFloat8) return fp8_tiling(row.pass, row.head_dim);
   if (row.types.kv == DType::kFloat8) return widening_tiling(row.head_dim);
   return tiling_for(row.pass, row.head_dim, row.value_dim, row.is_general());

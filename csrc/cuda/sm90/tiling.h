@@ -159,7 +159,6 @@ inline constexpr Tiling kWideTiling{
 constexpr Tiling tiling_for(Pass pass, int head_dim, int value_dim, bool general) {
   if (pass == Pass::kForward) return forward_tiling(head_dim, value_dim, general);
   if (pass == Pass::kSplitForward) return split_tiling(head_dim, value_dim, general);
-  if (pass == Pass::kWideForward) return kWideTiling;
   return backward_tiling(pass, head_dim, value_dim, general);
 }
 

@@ -20,6 +20,7 @@ FLASH_DEVICE Place place_in_table(const WideParams& params, const Tile& tile, in
 // For one warp, and one stage.
 template <class Config, HeadPart kPart>
 class BoxCopy {
+  using Element = typename Config::KeyValue;
   static constexpr int kColumns = Config::kColumns;
   static constexpr bool kHasRotary = kIsLatent<Config> && kPart == kBack;
 
@@ -50,7 +51,8 @@ class BoxCopy {
       });
     }
     constexpr int kBytes =
-        PartTile<Config, kPart>::kBytes + kHasRotary * PartTile<Config, kRotary>::kBytes;
+        (kLinesOf<Element, kPart> + kHasRotary * kLinesOf<Element, kRotary>)*kColumns *
+        kSwizzleBytes;
     const uint64_t policy = ptx::l2_policy(read_once);
     auto& pipeline = shared_.template pipeline<kPart>();
     const auto stage = at_.template of<kPart>();
@@ -69,30 +71,33 @@ class BoxCopy {
     __syncwarp();
   }
 
-  // One lane calls visit(destination, map, corner). A pair's members take every other panel.
+  // One lane calls visit(destination, map, corner). A pair's members take every other line.
   template <bool kPaired, class Visit>
   FLASH_DEVICE void each_box(Visit visit) const {
-    const int first_panel = kPaired ? ptx::cluster_rank() : 0;
+    const int first_line = kPaired ? ptx::cluster_rank() : 0;
 #pragma unroll 1
     for (int box = 0, key = 0; key < kColumns; ++box, key += params_.box_rows) {
       // Unlike shuffles, these stay out of shared memory's queue.
       const int page = __reduce_or_sync(kAllLanes, lane() == box ? own_.entry : 0);
       const int row = __reduce_or_sync(kAllLanes, lane() == box ? own_.row : 0);
-      const auto each_panel = [&](const auto& tile, const WideSource& source, int first_channel) {
+      const auto each_line = [&](const auto& tile, int lines, const WideSource& source,
+                                 int first_channel) {
 #pragma unroll
-        for (int first = 0; first < tile.kPanels; first += 1 + kPaired) {
-          const int panel = first + first_panel;
-          if (tile.kPanels % 2 && panel == tile.kPanels) break;
-          visit(tile.address(panel) + key * kSwizzleBytes, params_.maps[source.map],
-                ptx::Corner{first_channel + panel * tile.kPanelColumns, row, own_.head, page});
+        for (int first = 0; first < lines; first += 1 + kPaired) {
+          const int line = first + first_line;
+          if (lines % 2 && line == lines) break;
+          const int channel = first_channel + line * int{kSwizzleBytes / sizeof(Element)};
+          visit(tile.address(line * kPanelsPerLine<Element>) + key * kSwizzleBytes,
+                params_.maps[source.map], ptx::Corner{channel, row, own_.head, page});
         }
       };
       if (ptx::elect_one()) {
-        each_panel(shared_.template tile<kPart>(at_), params_.sources[input_],
-                   kFirstChannelOf<kPart>);
+        each_line(shared_.template tile<kPart>(at_), kLinesOf<Element, kPart>,
+                  params_.sources[input_], kFirstChannelOf<kPart>);
         if constexpr (kHasRotary) {
-          each_panel(shared_.template tile<kRotary>(at_), params_.rotary_sources[input_],
-                     params_.problem.has_qv ? 0 : kFirstChannelOf<kRotary>);
+          each_line(shared_.template tile<kRotary>(at_), kLinesOf<Element, kRotary>,
+                    params_.rotary_sources[input_],
+                    params_.problem.has_qv ? 0 : kFirstChannelOf<kRotary>);
         }
       }
     }

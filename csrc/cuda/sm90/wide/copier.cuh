@@ -52,7 +52,12 @@ class WideCopier {
                                                 : find_key(leg, block * kColumns + row);
       __syncwarp();
       rejoin();
-      RowCopy<Config>(params_, shared_, at_, copier_, place).run(input);
+      if (Config::kWidens && input == kOfQueries) {
+        RowCopy<Config, typename Config::Query>(params_, shared_, at_, copier_, place).run(input);
+      } else {
+        RowCopy<Config, typename Config::KeyValue>(params_, shared_, at_, copier_, place)
+            .run(input);
+      }
       return;
     }
     is_apart_ = true;

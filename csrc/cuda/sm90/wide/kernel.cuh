@@ -8,6 +8,7 @@
 //   pair.cuh      two thread blocks that share their loads
 //   scorer.cuh    S and the softmax
 //   summer.cuh    P V
+//   widen.cuh     an e4m3 cache
 //   epilogue.cuh  the end of a leg
 #pragma once
 

@@ -107,7 +107,9 @@ void enqueue_wide(const Kernel& kernel, const ForwardArgs& args, Share share, co
   constexpr int kFewReaders = 8;
   const int64_t readers = members * readers_of(problem, shape.rows);
   for (const HeadPart part : {kFront, kMiddle, kBack}) {
-    const bool is_late = kernel.is_latent() && part == kFront;  // as it has a stage less
+    // The front part has a stage less, and codes hold their stage while they are widened.
+    const bool is_late =
+        kernel.is_latent() && (part == kFront || problem.types.kv == DType::kFloat8);
     params.prefetches[part] =
         params.outgrows_l2 && readers <= kFewReaders && (readers > 1 || is_late);
   }

@@ -15,9 +15,9 @@ namespace flash::sm90 {
 inline constexpr int kCopierRows = 24;  // the last has fewer
 
 // For one warp, and one stage.
-template <class Config>
+template <class Config, class Element>
 class RowCopy {
-  using Operand = typename Config::Operand;
+  static constexpr int kLineChannels = kSwizzleBytes / sizeof(Element);
   static constexpr int kRowsAtOnce = 4, kRounds = kCopierRows / kRowsAtOnce;
   static constexpr int kLastRounds =
       (Config::kColumns - (kCopiers - 1) * kCopierRows) / kRowsAtOnce;
@@ -76,17 +76,16 @@ class RowCopy {
     arrive_after_gathering(shared_.template pipeline<kPart>().full(at_.template of<kPart>()));
   }
 
-  FLASH_DEVICE const Operand* own_row(const WideSource& source) const {
+  FLASH_DEVICE const Element* own_row(const WideSource& source) const {
     // Unsigned, which spares instructions. What is not present is never read.
     const HeadTensor& tensor = source.tensor;
-    return static_cast<const Operand*>(tensor.data) + unsigned(own_.entry) * tensor.batch_stride +
+    return static_cast<const Element*>(tensor.data) + unsigned(own_.entry) * tensor.batch_stride +
            unsigned(own_.row) * tensor.row_stride + unsigned(own_.head) * tensor.head_stride;
   }
 
   FLASH_DEVICE void prefetch_front(const WideSource& source) const {
 #pragma unroll
-    for (int channel = 0; channel < kChannelsOf<kFront>;
-         channel += kSwizzleBytes / sizeof(Operand)) {
+    for (int channel = 0; channel < kChannelsOf<kFront>; channel += kLineChannels) {
       if (channel < source.channels) ptx::prefetch_line(own_row(source) + channel);
     }
   }
@@ -100,8 +99,8 @@ class RowCopy {
       const uint64_t start = __shfl_sync(kAllLanes, own, kRowsAtOnce * round + row);
       from_[round] = ptx::opaque(reinterpret_cast<const char*>(start) + chunk * kChunkBytes);
     }
-    const unsigned chunks = source.channels * sizeof(Operand) / kChunkBytes;
-    panels_ = (1 << (chunks + 7 - chunk) / 8) - 1;
+    const unsigned chunks = ceil_div<unsigned>(source.channels, kLineChannels / 8);
+    lines_ = (1 << (chunks + 7 - chunk) / 8) - 1;
     rounds_ = present_ >> row & 0x111111;
     first_chunk_ = (copier_ * kCopierRows + row) * kSwizzleBytes + (chunk ^ row) * kChunkBytes;
   }
@@ -110,10 +109,11 @@ class RowCopy {
   template <HeadPart kPart, int kFirstChannel = kFirstChannelOf<kPart>>
   FLASH_DEVICE void copy() const {
     const auto& tile = shared_.template tile<kPart>(at_);
-    // Each round has a bit for each panel.
-    static_assert(tile.kPanels <= kRowsAtOnce);
-    const uint32_t panels = panels_ >> kFirstChannel / tile.kPanelColumns & (1 << tile.kPanels) - 1;
-    const uint32_t wanted = rounds_ * panels, first = tile.address() + first_chunk_;
+    // Each round has a bit for each line.
+    constexpr int kLines = kLinesOf<Element, kPart>, kFirstLine = kFirstChannel / kLineChannels;
+    static_assert(kLines <= kRowsAtOnce);
+    const uint32_t wanted = rounds_ * (lines_ >> kFirstLine & (1 << kLines) - 1);
+    const uint32_t first = tile.address() + first_chunk_;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (round == kLastRounds && copier_ == kCopiers - 1) break;
@@ -121,10 +121,10 @@ class RowCopy {
       const uint32_t to =
           (first ^ round % 2 * kSwizzleBytes / 2) + kRowsAtOnce * round * kSwizzleBytes;
 #pragma unroll
-      for (int panel = 0; panel < tile.kPanels; ++panel) {
-        ptx::copy_16_or_zero(to + panel * tile.kPanelBytes,
-                             from_[round] + kFirstChannel * sizeof(Operand) + panel * kSwizzleBytes,
-                             wanted & 1u << (kRowsAtOnce * round + panel));
+      for (int line = 0; line < kLines; ++line) {
+        ptx::copy_16_or_zero(to + line * kPanelsPerLine<Element> * tile.kPanelBytes,
+                             from_[round] + (kFirstLine + line) * kSwizzleBytes,
+                             wanted & 1u << (kRowsAtOnce * round + line));
       }
     }
   }
@@ -139,7 +139,7 @@ class RowCopy {
   const char* from_[kRounds];
   uint32_t first_chunk_;
   uint32_t rounds_;  // every fourth bit: whether its row in that round is present
-  uint32_t panels_;  // a bit for each panel in which its chunk has channels
+  uint32_t lines_;   // a bit for each line in which its chunk has channels
 };
 
 }  // namespace flash::sm90

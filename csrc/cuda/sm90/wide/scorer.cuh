@@ -74,6 +74,8 @@ class Scorer {
     const int first = uniform(leg.blocks.end) - 1, last = uniform(leg.blocks.begin);
     const Interval run = leg.classifier.full_run(params_.schedule);
     const Interval full{uniform(run.begin), uniform(run.end)};
+    const float descale = Config::kWidens ? descale_of(params_.k_descale, leg) : 1.f;
+    if constexpr (Config::kWidens) post([](RowFactors*) {});  // the summers begin the leg
     softmax_.reset();
 #pragma unroll 1
     for (int block = first; block >= last; --block) {
@@ -86,6 +88,7 @@ class Scorer {
       } else {
         release_stage();
       }
+      if constexpr (Config::kWidens) scores.scale_rows({descale, descale});  // it may be negative
       if (params_.problem.has_indices) {
         hide_unchosen(scores, chosen);
       } else if (!full.covers(block, 1)) {
@@ -97,6 +100,7 @@ class Scorer {
       }
       weigh(scores);
       at_.advance();
+      widened_at_.advance();
       if (!kIsLatent<Config> && block != first) at_.advance();
     }
     give_turn();
@@ -106,9 +110,9 @@ class Scorer {
   // Each part's products start as soon as it has landed. No other warpgroup would fill a gap
   // between them, so the barriers are tested a part ahead.
   FLASH_DEVICE void start_scores(Scores& scores, const Queries& queries, bool owes_turn) {
-    const bool has_back = shared_.template has<kBack>(at_);
+    const bool has_back = has_keys<kBack>();
     start_adding(scores, queries.middle, keys<kMiddle>(false), /*fresh=*/true);
-    const bool has_front = shared_.template has<kFront>(at_);
+    const bool has_front = has_keys<kFront>();
     start_adding<kChannelsOf<kBack>>(scores, shared_.back_queries.rows(), keys<kBack>(has_back));
     if constexpr (kIsLatent<Config>) {
       start_adding<kChannelsOf<kRotary>>(scores, shared_.rotary_queries.rows(),
@@ -120,9 +124,33 @@ class Scorer {
   }
 
   template <HeadPart kPart>
+  FLASH_DEVICE ptx::Barrier& key_barrier() {
+    if constexpr (Config::kWidens) {
+      return shared_.widened[kPart][widened_at_.stage];
+    } else {
+      return shared_.template pipeline<kPart>().full(at_.template of<kPart>());
+    }
+  }
+  template <HeadPart kPart>
+  FLASH_DEVICE uint32_t key_phase() const {
+    return Config::kWidens ? widened_at_.phase : at_.template of<kPart>().phase;
+  }
+  template <HeadPart kPart>
+  FLASH_DEVICE bool has_keys() {
+    return key_barrier<kPart>().is_complete(key_phase<kPart>());
+  }
+
+  template <HeadPart kPart>
   FLASH_DEVICE auto keys(bool have_landed) {
-    if (!have_landed) shared_.template await<kPart>(at_);
+    if constexpr (kPart != kRotary) {
+      if (!have_landed) key_barrier<kPart>().wait(key_phase<kPart>());
+    }
     return shared_.template tile<kPart>(at_).rows();
+  }
+
+  // A tile that only pads the call may have no sequence.
+  static FLASH_DEVICE float descale_of(const Descale& descale, const PlannedLeg<Config>& leg) {
+    return leg.seen.empty() ? 1.f : descale.of(leg.tile.batch, leg.kv_head);
   }
 
   // For the latest P.
@@ -166,13 +194,15 @@ class Scorer {
     });
   }
 
-  FLASH_DEVICE void close(const Leg& leg) {
+  FLASH_DEVICE void close(const PlannedLeg<Config>& leg) {
+    const float descale = Config::kWidens ? descale_of(params_.v_descale, leg) : 1.f;
     const int row = first_own_row() + ptx::opaque(warp_row_) + lane_row();
     RowFactors factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       factors[half] =
           LegRow(params_, leg, row + 8 * half).close(softmax_.sums(half, params_.problem.scale));
+      factors[half].of_output *= descale;
     }
     post([&](RowFactors* rows) { rows[0] = factors[0], rows[8] = factors[1]; });
   }
@@ -193,6 +223,7 @@ class Scorer {
   // waited for the summers to be done with it.
   StageState<Config> at_;
   PipelineState<Storage::kFactorStages> factors_at_;
+  PipelineState<Storage::kWideningLead> widened_at_;
   OnlineSoftmax softmax_;
 };
 

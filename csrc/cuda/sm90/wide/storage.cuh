@@ -12,7 +12,8 @@
 //   a part's  its channels of Q, K or V  copiers    its last readers: the scorer, or the summers
 //   factors   row factors, and P(j)      scorer     both summers, after P(j) V(j)
 //
-// The rotary channels go with the back part.
+// The rotary channels go with the back part. From an e4m3 cache, K(j + 2) is widened by the summers
+// after P(j) V(j), and the scorer waits for `widened` instead.
 #pragma once
 
 #include "cuda/sm90/split/storage.cuh"
@@ -30,6 +31,13 @@ inline constexpr bool kIsLatent = Config::kRow.is_latent();
 
 template <class Config, HeadPart kPart>
 using PartTile = SharedTile<typename Config::Operand, Config::kColumns, kChannelsOf<kPart>>;
+
+// The lines of 128 bytes that a part has in a row of a tensor, and the panels from each one's place
+// in the part's tile to the next.
+template <class Element, HeadPart kPart>
+inline constexpr int kLinesOf = ceil_div<int>(kChannelsOf<kPart> * sizeof(Element), kSwizzleBytes);
+template <class Element>
+inline constexpr int kPanelsPerLine = 2 / sizeof(Element);
 
 // A latent kernel is two panels short of three whole stages. Its front part makes do with two: the
 // summers take it first, and the scorer last.
@@ -74,7 +82,8 @@ struct alignas(8) RowBits {
 
 template <class Config>
 struct WideStorage {
-  static constexpr int kStages = Config::kStages, kFactorStages = 2;
+  static constexpr int kStages = Config::kStages, kFactorStages = 2, kWideningLead = 2;
+  static_assert(!Config::kWidens || kIsLatent<Config>);
   static_assert(Config::kValueDim == kFirstChannelOf<kRotary>);
   static_assert(Config::kRows == Config::kColumns, "Q takes a stage");
   static_assert(Config::kColumns == kChannelsOf<kRotary>, "P takes the rotary channels' place");
@@ -101,8 +110,14 @@ struct WideStorage {
   Pipeline<kStages> middle_pipeline, back_pipeline;
   Pipeline<kFactorStages> factor_pipeline;
   Meeting meetings[kRotary];  // of a pair's copiers, once both have the buffer
+  Optional<Config::kWidens, ptx::Barrier[kRotary][kWideningLead]> widened;
 
   FLASH_DEVICE void init_barriers() {
+    if constexpr (Config::kWidens) {
+      for (auto& part : widened) {
+        for (ptx::Barrier& barrier : part) barrier.init(4);
+      }
+    }
     leg_pipeline.init(kCopiers);
     for (Meeting& meeting : meetings) meeting.init();
     front_pipeline.init(kCopiers, 4 * kSummersOf<Config, kFront>);
@@ -124,10 +139,6 @@ struct WideStorage {
   template <HeadPart kPart>
   FLASH_DEVICE void await(At at) {
     pipeline<kPart>().await_full(at.template of<kPart>());
-  }
-  template <HeadPart kPart>
-  FLASH_DEVICE bool has(At at) {
-    return pipeline<kPart>().is_full(at.template of<kPart>());
   }
   // On behalf of so many warpgroups.
   template <HeadPart kPart, int kReaders = 1>

@@ -1,8 +1,10 @@
-// The two warpgroups that each sum half of the output's channels: O += P V.
+// The two warpgroups that each sum half of the output's channels: O += P V. They are idle for
+// most of a step, so they also widen an e4m3 cache.
 #pragma once
 
 #include "cuda/sm90/wide/epilogue.cuh"
 #include "cuda/sm90/wide/gemm.cuh"
+#include "cuda/sm90/wide/widen.cuh"
 
 namespace flash::sm90 {
 
@@ -28,12 +30,24 @@ class Summer {
       if (uniform(leg.unit) == kNoUnit) break;
       Output out;
       out[0].clear(), out[1].clear();
+      const int blocks = uniform(leg.blocks.size());
+      if constexpr (Config::kWidens) {
+        release_factors();
+#pragma unroll 1
+        for (int ahead = 1; ahead <= lesser(blocks, Storage::kWideningLead); ++ahead)
+          widen_block(ahead);
+        shared_.factor_pipeline.await_full(factors_at_);
+      }
       if (!kIsLatent<Config>) at_.advance();
 #pragma unroll 1
-      for (int left = uniform(leg.blocks.size()); left > 0; --left) {
+      for (int left = blocks; left > 0; --left) {
         at_.advance();
         if (!kIsLatent<Config> && left > 1) at_.advance();
         add_block(out);
+        if constexpr (Config::kWidens) {
+          if (left > Storage::kWideningLead) widen_block(Storage::kWideningLead);
+        }
+        shared_.factor_pipeline.await_full(factors_at_);
       }
       at_.advance();
       store(out, leg);
@@ -69,7 +83,28 @@ class Summer {
     shared_.template release<kSecond>(at_);
     if constexpr (kIsLeft && kIsLatent<Config>) shared_.template release<kRotary>(at_);
     release_factors();
-    shared_.factor_pipeline.await_full(factors_at_);
+  }
+
+  // The block so many stages on. The left summer has more of it, since its turn ends first.
+  FLASH_DEVICE void widen_block(int ahead) {
+    StageState<Config> at = at_;
+    for (; ahead > 0; --ahead) at.advance();
+    if constexpr (kIsLeft) {
+      widen_part<kMiddle>(at);
+      widen_part<kFront>(at);
+    } else {
+      widen_part<kBack>(at);
+    }
+    widened_at_.advance();
+  }
+
+  template <HeadPart kPart>
+  FLASH_DEVICE void widen_part(StageState<Config> at) {
+    shared_.template await<kPart>(at);
+    widen_rows(shared_.template tile<kPart>(at), warp_row_);
+    if constexpr (kPart == kBack) widen_rows(shared_.template tile<kRotary>(at), warp_row_);
+    ptx::publish_to_async_proxy();
+    arrive_as_warp(shared_.widened[kPart][widened_at_.stage]);
   }
 
   template <HeadPart kPart>
@@ -101,6 +136,7 @@ class Summer {
   const int warp_row_;
   StageState<Config> at_;  // between legs, that of the next queries
   PipelineState<Storage::kFactorStages> factors_at_;
+  PipelineState<Storage::kWideningLead> widened_at_;
 };
 
 }  // namespace flash::sm90
