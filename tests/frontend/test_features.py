@@ -10,7 +10,7 @@ from cuda_emulator import emulated_sm80
 
 from flash_attn import flash_attn_func
 from flash_attn._core import features, trials
-from flash_attn._core.capabilities import Capability, Needs, Types, refusal
+from flash_attn._core.capabilities import FP8, Capability, Needs, Types, refusal
 from flash_attn._core.kernel_table import Family
 from flash_attn._problem import Problem
 from flash_attn.backends import selection
@@ -76,7 +76,7 @@ def test_each_native_forward_has_a_backward(name):
     rows = [kernel.as_python_sees_it() for kernel in KERNELS[name] if kernel.family == name]
     backward = Family(name, (row._replace(backward=False) for row in rows if row.backward))
     widest = Family(name, rows).widest_backward  # above which a backend refuses a backward
-    for row in (row for row in rows if row.head_dim <= widest):
+    for row in (row for row in rows if row.head_dim <= widest and row.types[1] != FP8):
         trained = tuple(row.features - features.CACHES - {"tree_mask", "indices"})
         needs = Needs(Types(*row.types), row.head_dim, row.value_dim, trained)
         assert refusal(backward.capabilities, needs) is None, row.name

@@ -22,6 +22,8 @@ def test_gemma_4_trains_with_its_own_head_sizes(target, monkeypatch, layout):
 
     def run(implementation, dtype, apart=False):
         model = models.build("gemma4_text", implementation, target.device, dtype)
+        for layer in model.layers:  # the scale is 1, so a trained model's are small
+            layer.self_attn.q_norm.weight.data /= 16
         return models.results(model, inputs, apart)
 
     found = run(register(), torch.bfloat16)
