@@ -50,15 +50,13 @@ class BoxCopy {
         ptx::prefetch_box_to_l2(map, at);
       });
     }
-    constexpr int kBytes =
-        (kLinesOf<Element, kPart> + kHasRotary * kLinesOf<Element, kRotary>)*kColumns *
-        kSwizzleBytes;
+    constexpr int kLines = kLinesOf<Element, kPart> + kHasRotary * kLinesOf<Element, kRotary>;
     const uint64_t policy = ptx::l2_policy(read_once);
     auto& pipeline = shared_.template pipeline<kPart>();
     const auto stage = at_.template of<kPart>();
     ptx::Barrier& landed = pipeline.full(stage);
     pipeline.await_empty(stage);
-    pipeline.fill(stage, kBytes, [](ptx::Barrier&) {});
+    pipeline.fill(stage, kLines * kColumns * kSwizzleBytes, [](ptx::Barrier&) {});
     if constexpr (kPaired) shared_.meetings[kPart].attend(meeting_at);
     each_box<kPaired>([&](uint32_t to, const CUtensorMap& map, ptx::Corner at) {
       if constexpr (kPaired) {
