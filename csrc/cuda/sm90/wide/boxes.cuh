@@ -11,16 +11,16 @@ struct Place {
 };
 
 // Of a key that the tile sees. The page is unchecked.
-template <class Config>
-FLASH_DEVICE Place place_in_table(const WideParams& params, const PlannedLeg<Config>& leg,
+FLASH_DEVICE Place place_in_table(const WideParams& params, const Tile& tile, int kv_head,
                                   int key) {
-  const auto [entry, row] = params.page_size.divide(leg.tile.column_start + key);
-  return {params.cache.page_of(leg.tile.batch, entry), row, leg.kv_head};
+  const auto [entry, row] = params.page_size.divide(tile.column_start + key);
+  return {params.cache.page_of(tile.batch, entry), row, kv_head};
 }
 
 // For one warp, and one stage.
 template <class Config, HeadPart kPart>
 class BoxCopy {
+  using Element = typename Config::KeyValue;
   static constexpr int kColumns = Config::kColumns;
   static constexpr bool kHasRotary = kIsLatent<Config> && kPart == kBack;
 
@@ -32,7 +32,7 @@ class BoxCopy {
   // TMA reads a page that does not exist as zeros.
   FLASH_DEVICE void run(PlannedLeg<Config>& leg, int first_key, PipelineState<1>& meeting_at) {
     const int own_key = lesser(lane() * params_.box_rows, kColumns - params_.box_rows);
-    own_ = place_in_table(params_, leg, first_key + own_key);
+    own_ = place_in_table(params_, leg.tile, leg.kv_head, first_key + own_key);
     if (kPart == kMiddle && !params_.cache.has_page(own_.entry)) leg.tile.poisoned = true;
     // A part that has a stage less has no time to meet the other member.
     if (params_.is_paired && kStagesOf<Config, kPart> == Config::kStages) {
@@ -50,14 +50,13 @@ class BoxCopy {
         ptx::prefetch_box_to_l2(map, at);
       });
     }
-    constexpr int kBytes =
-        PartTile<Config, kPart>::kBytes + kHasRotary * PartTile<Config, kRotary>::kBytes;
+    constexpr int kLines = kLinesOf<Element, kPart> + kHasRotary * kLinesOf<Element, kRotary>;
     const uint64_t policy = ptx::l2_policy(read_once);
     auto& pipeline = shared_.template pipeline<kPart>();
     const auto stage = at_.template of<kPart>();
     ptx::Barrier& landed = pipeline.full(stage);
     pipeline.await_empty(stage);
-    pipeline.fill(stage, kBytes, [](ptx::Barrier&) {});
+    pipeline.fill(stage, kLines * kColumns * kSwizzleBytes, [](ptx::Barrier&) {});
     if constexpr (kPaired) shared_.meetings[kPart].attend(meeting_at);
     each_box<kPaired>([&](uint32_t to, const CUtensorMap& map, ptx::Corner at) {
       if constexpr (kPaired) {
@@ -70,30 +69,33 @@ class BoxCopy {
     __syncwarp();
   }
 
-  // One lane calls visit(destination, map, corner). A pair's members take every other panel.
+  // One lane calls visit(destination, map, corner). A pair's members take every other line.
   template <bool kPaired, class Visit>
   FLASH_DEVICE void each_box(Visit visit) const {
-    const int first_panel = kPaired ? ptx::cluster_rank() : 0;
+    const int first_line = kPaired ? ptx::cluster_rank() : 0;
 #pragma unroll 1
     for (int box = 0, key = 0; key < kColumns; ++box, key += params_.box_rows) {
       // Unlike shuffles, these stay out of shared memory's queue.
       const int page = __reduce_or_sync(kAllLanes, lane() == box ? own_.entry : 0);
       const int row = __reduce_or_sync(kAllLanes, lane() == box ? own_.row : 0);
-      const auto each_panel = [&](const auto& tile, const WideSource& source, int first_channel) {
+      const auto each_line = [&](const auto& tile, int lines, const WideSource& source,
+                                 int first_channel) {
 #pragma unroll
-        for (int first = 0; first < tile.kPanels; first += 1 + kPaired) {
-          const int panel = first + first_panel;
-          if (tile.kPanels % 2 && panel == tile.kPanels) break;
-          visit(tile.address(panel) + key * kSwizzleBytes, params_.maps[source.map],
-                ptx::Corner{first_channel + panel * tile.kPanelColumns, row, own_.head, page});
+        for (int first = 0; first < lines; first += 1 + kPaired) {
+          const int line = first + first_line;
+          if (lines % 2 && line == lines) break;
+          const int channel = first_channel + line * int{kSwizzleBytes / sizeof(Element)};
+          visit(tile.address(line * kPanelsPerLine<Element>) + key * kSwizzleBytes,
+                params_.maps[source.map], ptx::Corner{channel, row, own_.head, page});
         }
       };
       if (ptx::elect_one()) {
-        each_panel(shared_.template tile<kPart>(at_), params_.sources[input_],
-                   kFirstChannelOf<kPart>);
+        each_line(shared_.template tile<kPart>(at_), kLinesOf<Element, kPart>,
+                  params_.sources[input_], kFirstChannelOf<kPart>);
         if constexpr (kHasRotary) {
-          each_panel(shared_.template tile<kRotary>(at_), params_.rotary_sources[input_],
-                     params_.problem.has_qv ? 0 : kFirstChannelOf<kRotary>);
+          each_line(shared_.template tile<kRotary>(at_), kLinesOf<Element, kRotary>,
+                    params_.rotary_sources[input_],
+                    params_.problem.has_qv ? 0 : kFirstChannelOf<kRotary>);
         }
       }
     }
