@@ -61,6 +61,14 @@ inline int teams_for(const Problem& problem, const Schedule& schedule, int block
               : 0;
 }
 
+// Whether the sizes alone say that all tiles take about as long.
+inline bool has_like_tiles(const Problem& problem, const Schedule& schedule) {
+  const bool banded =
+      problem.upper < kMaxRows || problem.lower > -kMaxRows || problem.attention_chunk;
+  return !is_ragged(problem) && !problem.mask.cells &&
+         (!banded || problem.queries.rows <= 2 * schedule.block_columns);
+}
+
 inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share share,
                                  TileShape shape, Machine machine, Workspace& workspace) {
   const int heads = packed_heads(problem, shape.rows, num_splits > 0);
@@ -81,9 +89,12 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
   const int blocks = ceil_div(keys, shape.block_columns) + (keys < problem.keys.rows);
   // An H100 multiplies about 230 rows in the time that their keys and values take to arrive.
   constexpr float kRowsToHideMemory = 230.f;
+  // And it writes and merges a row of partial results in the time of this many scores.
+  constexpr float kScoresPerPartial = 300.f;
   PiecePlan plan{.num_splits = num_splits,
                  .teams = num_splits ? 0 : teams_for(problem, schedule, blocks, machine),
                  .block_wait = kRowsToHideMemory / shape.rows,
+                 .partial_time = kScoresPerPartial / (shape.rows * shape.block_columns),
                  .tile_rows = lesser(tokens, problem.queries.rows) * heads,
                  .output_stride = shape.value_dim};
 
@@ -114,7 +125,9 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
     split_tiles = lesser(slots, extra_pieces);
     plan.workers = lesser<int64_t>(machine.resident_blocks, slots * units * greater(blocks, 1));
     plan.list = workspace.take<Piece>(slots + extra_pieces);
+    plan.keeps_order = extra_pieces == 0 && has_like_tiles(problem, schedule);
     plan.counts = workspace.take<PieceCounts>(1);
+    plan.uncut_tiles = workspace.take<CutTile>(plan.keeps_order ? 0 : slots);
     plan.split_tiles = workspace.take<CutTile>(split_tiles);
     plan.partial_capacity = partial_rows;
     plan.extra_piece_capacity = extra_pieces;

@@ -110,13 +110,15 @@ struct PiecePlan {
   int workers;       // thread blocks
   int teams;         // or 0 if the pieces are listed
   float block_wait;  // the time that a block takes to come from DRAM, in steps, if all workers wait
+  float partial_time;  // in steps, for all workers to write a row of partial results and merge it
   bool may_split;
   int tile_rows;  // the most that a tile stores
 
   // With a list. The capacities are for each unit.
   Piece* list;
+  bool keeps_order;  // as every slot has a tile, and all are alike and stay whole
   PieceCounts* counts;
-  CutTile* split_tiles;
+  CutTile *uncut_tiles, *split_tiles;  // while it is made
   int partial_capacity, extra_piece_capacity;
 
   // Alike for all units. With teams, (whether it begins the tile, team, tile).

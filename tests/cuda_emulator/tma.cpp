@@ -57,7 +57,7 @@ StoreQueue store_queues[kMaxThreads];
 struct TensorMap {
   uintptr_t base;
   uint64_t extents[4], strides[3];
-  uint32_t box_rows;
+  uint32_t box_rows, box_layers;
   int element_bytes;
 };
 
@@ -66,13 +66,14 @@ template <class Visit>
 void for_each_chunk(const TensorMap& map, flash::ptx::Corner at, uint32_t address, Visit visit) {
   in_shared(address, 128);
   const auto has = [&](int dimension, int64_t x) { return uint64_t(x) < map.extents[dimension]; };
-  for (uint32_t row = 0; row < map.box_rows; ++row) {
-    const int64_t x1 = int64_t{at.x1} + row;
+  for (uint32_t row = 0; row < map.box_rows * map.box_layers; ++row) {
+    const int64_t x1 = int64_t{at.x1} + row % map.box_rows,
+                  x2 = int64_t{at.x2} + row / map.box_rows;
     const uintptr_t line =
-        map.base + x1 * map.strides[0] + at.x2 * map.strides[1] + at.x3 * map.strides[2];
+        map.base + x1 * map.strides[0] + x2 * map.strides[1] + at.x3 * map.strides[2];
     for (int byte = 0; byte < 128; byte += 16) {
       const int size = map.element_bytes, x0 = at.x0 + byte / size;
-      const bool exists = has(0, x0) && has(1, x1) && has(2, at.x2) && has(3, at.x3);
+      const bool exists = has(0, x0) && has(1, x1) && has(2, x2) && has(3, at.x3);
       visit(in_shared(swizzled(address + 128 * row + byte), 16),
             reinterpret_cast<char*>(line + size * x0),
             exists ? std::min<int>(size * (map.extents[0] - x0), 16) : 0);
@@ -91,15 +92,16 @@ CUresult emulated_cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType t
   const int bytes = type == CU_TENSOR_MAP_DATA_TYPE_UINT8    ? 1
                     : type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2
                                                              : 0;
-  if (rank != 4 || swizzle != CU_TENSOR_MAP_SWIZZLE_128B || box[0] * bytes != 128 || box[2] != 1 ||
-      box[3] != 1) {
+  if (rank != 4 || swizzle != CU_TENSOR_MAP_SWIZZLE_128B || box[0] * bytes != 128 || box[3] != 1) {
     return CUDA_ERROR_NOT_SUPPORTED;
   }
-  TensorMap own{
-      .base = reinterpret_cast<uintptr_t>(base), .box_rows = box[1], .element_bytes = bytes};
+  TensorMap own{.base = reinterpret_cast<uintptr_t>(base),
+                .box_rows = box[1],
+                .box_layers = box[2],
+                .element_bytes = bytes};
   std::copy_n(extents, 4, own.extents);
   std::copy_n(strides, 3, own.strides);
-  bool valid = base && own.base % 16 == 0 && own.box_rows - 1 < 256;
+  bool valid = base && own.base % 16 == 0 && own.box_rows - 1 < 256 && own.box_layers - 1 < 256;
   for (const uint64_t extent : own.extents) valid &= (extent - 1) >> 32 == 0;
   for (const uint64_t stride : own.strides) valid &= stride % 16 == 0 && stride >> 40 == 0;
   std::memcpy(map, &own, sizeof(own));

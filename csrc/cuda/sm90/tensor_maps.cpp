@@ -24,7 +24,7 @@ struct Layout {
   int element_bytes;
   std::array<int, 4> sizes;
   std::array<int64_t, 3> strides;  // in bytes, without the first dimension, which is contiguous
-  int box_rows;
+  int box_rows, box_layers = 1;    // in the second and third dimensions
 
   bool operator==(const Layout&) const = default;
 };
@@ -34,7 +34,7 @@ CUtensorMap encode(const Layout& layout) {
   std::ranges::copy(layout.sizes, extents);
   std::ranges::copy(layout.strides, byte_strides);
   const cuuint32_t box[] = {cuuint32_t(kSwizzleBytes / layout.element_bytes),
-                            cuuint32_t(layout.box_rows), 1, 1},
+                            cuuint32_t(layout.box_rows), cuuint32_t(layout.box_layers), 1},
                    steps[] = {1, 1, 1, 1};
   static const auto encoder = FLASH_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   CUtensorMap map;
@@ -84,6 +84,17 @@ CUtensorMap page_map(const HeadTensor& pages, DType dtype, std::array<int, 4> si
                  sizes,
                  {pages.row_stride * bytes, pages.head_stride * bytes, pages.batch_stride * bytes},
                  box_rows});
+}
+
+CUtensorMap packed_query_map(const Problem& problem, const HeadTensor& q, int heads) {
+  const int bytes = bytes_of(problem.types.q);
+  return map_of(
+      {q.data,
+       bytes,
+       {problem.head_dim, problem.heads, problem.queries.rows, int(problem.stored_batch())},
+       {q.head_stride * bytes, q.row_stride * bytes, q.batch_stride * bytes},
+       heads,
+       kWarpgroupRows / heads});
 }
 
 bool bias_suits_tma(const Problem& problem) {

@@ -30,6 +30,9 @@ HeadMap head_map(const HeadTensor& tensor, DType dtype, int rows, int channels, 
 // `sizes` and corners are (channel, slot, head, page). What does not exist reads as zeros.
 CUtensorMap page_map(const HeadTensor& pages, DType dtype, std::array<int, 4> sizes, int box_rows);
 
+// Corners are (channel, head, token, batch). A box is a consumer's rows: tokens of `heads` each.
+CUtensorMap packed_query_map(const Problem& problem, const HeadTensor& q, int heads);
+
 // Whether bias_map() can describe the bias, and the kernels take it as it is.
 bool bias_suits_tma(const Problem& problem);
 

@@ -1,7 +1,8 @@
 // The three producer warps that copy: one each for K, V and Q.
 //
-// A whole block of keys comes by TMA, in boxes that each lie within a page. Queries, small pages
-// and the blocks at a sequence's ends are gathered row by row.
+// A whole block of keys comes by TMA, in boxes that each lie within a page, and so do a
+// consumer's queries if they fill its rows with whole tokens. Other queries, small pages and the
+// blocks at a sequence's ends are gathered row by row.
 //
 // A producer warp has a quarter of a scheduler and waits behind wgmma for shared memory, so a few
 // hundred dependent instructions take it a whole step. What these do for each block is kept short.
@@ -214,7 +215,7 @@ class BlockCopier {
     return true;
   }
 
-  // A key that the tile cannot see is read as zeros, since its slot may hold NaN and its page may
+  // A key outside `leg.seen` is read as zeros, since its slot may hold NaN and its page may
   // have been freed.
   FLASH_DEVICE void copy_rows(PlannedLeg<Config>& leg, int block, Pages pages) {
     const HeadTensor& tensor = kKeys ? params_.k : params_.v;
@@ -260,6 +261,8 @@ class BlockCopier {
 template <class Config>
 class QueryCopier {
   using Query = typename Config::Query;
+  // Whether a consumer without rows may find anything in its buffer.
+  static constexpr bool kIgnoresIdleScores = Config::kTiling.skips_idle_warps && !Config::kWidens;
 
  public:
   FLASH_DEVICE QueryCopier(const SplitParams& params, SplitStorage<Config>& shared)
@@ -302,18 +305,33 @@ class QueryCopier {
     const RowSource source{params_.q.data, params_.problem.head_dim, params_.alignment,
                            params_.is_compact, chunks_};
 #pragma unroll 1
-    for (int first_row = 0; first_row < Config::kRows; first_row += 32) {
-      const int consumer = first_row / kWarpgroupRows, first = first_row % kWarpgroupRows,
-                row = first_row + lane();
+    for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
+      const int first_row = consumer * kWarpgroupRows;
       auto& pipeline = shared_.query_pipelines[consumer];
-      // Rows without a query are zeros, or their neighbour would sway the warp's pivots.
-      const int place = row >= rows         ? kNoRow
-                        : source.is_compact ? offset_in(params_.chunk_strides[0], row)
-                                            : row;
-      if (first == 0) pipeline.await_empty(query_at_);
-      gather_rows<Config>(shared_.q[consumer][query_at_.stage], first, source, place,
-                          [&](int row) { return offset_in(params_.q, row); });
-      if (first > 0) arrive_after_gathering(pipeline.full(query_at_));
+      auto& buffer = shared_.q[consumer][query_at_.stage];
+      if (params_.boxes_queries && first_row + kWarpgroupRows <= rows) {
+        const ptx::Corner corner{0, heads.head(0), first_token + heads.token(first_row),
+                                 params_.problem.packed() ? 0 : tile.batch};
+        pipeline.await_empty(query_at_);
+        pipeline.fill(query_at_, buffer.kBytes, [&](ptx::Barrier& landed) {
+          buffer.load(params_.query_map, corner, landed);
+        });
+        __syncwarp();
+        continue;
+      }
+      pipeline.await_empty(query_at_);
+      const int gathered = kIgnoresIdleScores && first_row >= rows ? 0 : kWarpgroupRows;
+#pragma unroll 1
+      for (int first = 0; first < gathered; first += 32) {
+        // Rows without a query are zeros, or their neighbour would sway the warp's pivots.
+        const int row = first_row + first + lane();
+        const int place = row >= rows         ? kNoRow
+                          : source.is_compact ? offset_in(params_.chunk_strides[0], row)
+                                              : row;
+        gather_rows<Config>(buffer, first, source, place,
+                            [&](int row) { return offset_in(params_.q, row); });
+      }
+      arrive_after_gathering(pipeline.full(query_at_));
     }
     query_at_.advance();
   }

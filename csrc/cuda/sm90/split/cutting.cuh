@@ -15,14 +15,13 @@ namespace flash::sm90 {
 using namespace cuda;
 
 // Times are in steps of a full tile.
-inline constexpr float kPieceTime = 0.7f;    // to begin and end a piece
-inline constexpr float kMergeTime = 1.f;     // to have anything to merge
-inline constexpr float kPartialTime = 1.6f;  // to write and merge 128 rows from every worker
+inline constexpr float kPieceTime = 0.7f;  // to begin and end a piece
+inline constexpr float kMergeTime = 1.f;   // to have anything to merge
 
 // The tile of a slot, uncut. It has no piece if the slot is empty, and else at least one block.
 FLASH_DEVICE CutTile tile_in(const PieceParams& params, const SlotReader& slots, int slot) {
   const Schedule& schedule = params.schedule;
-  const Tile tile = slot >= 0 ? slots(slot) : Tile{};
+  const Tile tile = slots(slot);
   const Band band = band_of(params.problem, tile, false, /*takes_chunks=*/true);
   const bool exists = tile.row < tile.row_capacity;
   Interval blocks =
@@ -153,7 +152,7 @@ class PieceSearch {
       // Where DRAM sets the pace, the last workers catch up, but too few cannot keep it busy.
       const float waiting = load.distinct_blocks * per_worker * plan.block_wait +
                             0.5f * (busiest - load.steps * per_worker);
-      const float merging = kMergeTime + kPartialTime / 128 * partial_rows * per_worker;
+      const float merging = kMergeTime + plan.partial_time * partial_rows * per_worker;
       const float time = fmaxf(busiest, waiting) + (partial_rows ? merging : 0.f);
       return fits ? time : CUDART_INF_F;
     }

@@ -4,6 +4,7 @@
 //
 //   cutting.cuh    how many pieces each tile gets
 //   list.cu        the order of the pieces, by a kernel before this one
+//   guessed_indices.cuh  what that plans from, before its own predecessor has ended
 //   sources.cuh    a thread block's next piece, from that list or as one of a team
 //   scheduler.cuh  its steps
 //   copiers.cuh    the loads, and the pages
@@ -26,6 +27,7 @@ FLASH_DEVICE void open_split(const SplitParams& params, Storage& shared, int* di
       ptx::prefetch_map(params.maps[0]);
       ptx::prefetch_map(params.maps[1]);
     }
+    if (params.boxes_queries) ptx::prefetch_map(params.query_map);
     shared.init_barriers();
     ptx::publish_to_async_proxy();
   }

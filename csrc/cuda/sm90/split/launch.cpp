@@ -82,6 +82,10 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
     params.maps[0] = map(args.k, problem.head_dim);
     params.maps[1] = map(args.v, problem.value_dim);
   }
+  const int heads = schedule.heads_per_unit;
+  params.boxes_queries =
+      params.is_compact && kWarpgroupRows % heads == 0 && plan.tile_rows >= kWarpgroupRows;
+  if (params.boxes_queries) params.query_map = packed_query_map(problem, args.q, heads);
 
   set_up_schedule(problem, schedule, *call.queue);
   if (plan.list) list_pieces(params, *call.queue);

@@ -8,13 +8,16 @@
 
 namespace flash::sm90 {
 
+// The channels of a row that a quad of lanes merges at a time.
+inline constexpr int kShortStrip = 16, kLongStrip = 64;
+
 // K and V count as paged: without a table, sequence b has page b.
 struct PieceParams : ForwardArgs {
   Schedule schedule;
   PiecePlan plan;
   cuda::Divisor packed_heads, units;
-  cuda::Divisor members;    // of a team
-  cuda::Divisor row_fours;  // in a row of the output, the groups of four channels
+  cuda::Divisor members;                    // of a team
+  cuda::Divisor short_strips, long_strips;  // in a row of the output
 
   static PieceParams of(const ForwardArgs& args, const PieceSchedule& planned) {
     const auto& [schedule, plan] = planned;
@@ -25,7 +28,8 @@ struct PieceParams : ForwardArgs {
             cuda::Divisor(schedule.heads_per_unit),
             cuda::Divisor(units),
             cuda::Divisor(schedule.tiles_per_sequence * units),
-            cuda::Divisor(ceil_div(args.problem.value_dim, 4))};
+            cuda::Divisor(ceil_div(args.problem.value_dim, kShortStrip)),
+            cuda::Divisor(ceil_div(args.problem.value_dim, kLongStrip))};
   }
 };
 
@@ -38,8 +42,10 @@ struct ChunkStrides {
 };
 
 struct SplitParams : PieceParams {
-  CUtensorMap maps[2];  // of K and V, as (channel, slot, head, page)
-  int box_rows;         // of those maps, or 0 if there are none
+  CUtensorMap maps[2];    // of K and V, as (channel, slot, head, page)
+  CUtensorMap query_map;  // as (channel, head, token, batch), with boxes of a consumer's rows
+  int box_rows;           // of K and V, or 0 if they have no maps
+  bool boxes_queries;     // whether Q has one
   cuda::Divisor page_size, units_per_stream;
   float scale_log2;
   bool guesses;                   // whether teams plan from GuessedLengths

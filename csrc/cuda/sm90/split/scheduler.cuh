@@ -82,7 +82,11 @@ class LegScheduler {
     if (problem.tree_mask) classifier.mask_from(first_draft(problem, tile.column_length));
     const Interval visible = blocks.within(classifier.range());
     blocks = visible.empty() ? Interval{blocks.begin, blocks.begin + 1} : visible;
-    const Interval seen = Sight::of(band, tile.row, schedule.tile_rows).of_any;
+    Interval seen = Sight::of(band, tile.row, schedule.tile_rows).of_any;
+    // Later tiles' keys may fill the last block, which then need not be gathered.
+    if (!seen.empty())
+      seen.end =
+          lesser<int>(round_up<unsigned>(seen.end, kColumns), band.seen_by(band.rows - 1).end);
     // Boxes within a table's pages are a power of two.
     const bool lines_up =
         params_.cache.table_width == 1 || (tile.column_start & (params_.box_rows - 1)) == 0;

@@ -28,7 +28,7 @@ struct PlannedLeg : Leg {
   bool read_once;  // its keys will not be wanted again while they could still be in L2
   int kv_head;
   uint32_t idle_warps;  // as flags of a Step
-  Interval seen;        // keys
+  Interval seen;        // keys that may be read
   Interval boxed;       // blocks that can come by TMA
   Interval fast;        // blocks that the fast loop takes
   TileBlocks<0, Config::kColumns, Config::kSegments, Config::kCells> classifier;
