@@ -29,16 +29,17 @@ struct Batch {
   int queries(int sequence) const { return starts[sequence + 1] - starts[sequence]; }
 };
 
-void draw(std::mt19937& random, Batch& batch) {
+void draw(std::mt19937& random, bool is_ragged, Batch& batch) {
   const auto choose = [&](std::vector<int> values) { return values[random() % values.size()]; };
   const auto spread = [&](double low, double high) {
     return int(low * std::pow(high / low, std::uniform_real_distribution()(random)));
   };
   Problem& problem = batch.args.problem;
-  const bool packed = random() % 2;
-  const int longest = spread(100, 60000), uniform_queries = choose({1, 3, 12, 40, 300, 1000});
+  const bool packed = random() % 2 && is_ragged;
+  const int longest = spread(100, is_ragged ? 60000 : 500),
+            uniform_queries = choose({1, 3, 12, 40, 300, 1000});
   problem.value_dim = kShape.value_dim;
-  problem.batch = spread(1, 100);
+  problem.batch = spread(is_ragged ? 1 : 30, 100);
   problem.kv_heads = choose({1, 2, 8});
   problem.heads = problem.kv_heads * choose({1, 4, 7, 16});
   for (int sequence = 0; sequence < problem.batch; ++sequence) {
@@ -48,10 +49,10 @@ void draw(std::mt19937& random, Batch& batch) {
   }
   problem.queries = {.rows = packed ? greater(batch.starts.back(), 1) : uniform_queries,
                      .starts = packed ? batch.starts.data() : nullptr};
-  problem.keys = {.rows = longest, .used = batch.keys.data()};
+  problem.keys = {.rows = longest, .used = is_ragged ? batch.keys.data() : nullptr};
   problem.upper = choose({0, 0, kMaxRows});
   problem.lower = choose({-kMaxRows, -kMaxRows, -1000});
-  batch.args.num_splits = choose({0, 0, 0, 1, 5, 128});
+  batch.args.num_splits = is_ragged ? choose({0, 0, 0, 1, 5, 128}) : 0;
 }
 
 // Takes up to `most` pieces, as the scheduler warp of thread block `block`.
@@ -168,9 +169,9 @@ const char* check(const Batch& batch, const PieceParams& params, const std::vect
 int main() {
   emulator::gpu = {kMachine.resident_blocks, 0};
   std::mt19937 random;
-  for (int call = 0; call < 150; ++call) {
+  for (int call = 0; call < 170; ++call) {
     Batch batch;
-    draw(random, batch);
+    draw(random, /*is_ragged=*/call < 150, batch);
     const auto plan_in = [&](Workspace& workspace) {
       return plan_pieces(batch.args.problem, batch.args.num_splits, {}, kShape, kMachine,
                          workspace);
@@ -193,8 +194,11 @@ int main() {
     for (const Piece& piece : pieces)
       steps += piece.blocks.size() + tiles.insert(key_of(piece.tile, piece.unit)).second;
     if (!params.plan.num_splits) {
-      std::printf("%s %d %.1f\n", params.plan.teams ? "teams" : "list", busiest,
-                  steps / kMachine.resident_blocks);
+      std::printf("%s %d %.1f\n",
+                  params.plan.teams         ? "teams"
+                  : params.plan.keeps_order ? "in-order"
+                                            : "list",
+                  busiest, steps / kMachine.resident_blocks);
     }
   }
 }

@@ -110,6 +110,33 @@ def test_a_wrong_guess_at_the_lengths_is_harmless(emulated, queries, kernel, gue
     assert [name.split("_")[0] for name in emulated.launched] == [kernel]
 
 
+@pytest.mark.parametrize(
+    ("name", "guess"),
+    [
+        ("cache_seqlens", (900, 5, 300)),
+        ("cache_seqlens", (-1, 2**31 - 1, 0)),
+        ("cache_leftpad", (0, 0, 600)),
+        ("cu_seqlens_q", (0, 1, 2, 73)),
+        ("cu_seqlens_q", (0, 70, 72, 2**31 - 1)),
+    ],
+)
+def test_a_list_from_wrong_indices_is_made_again(emulated, name, guess):
+    emulated.multiprocessors = 9
+    scenario = Scenario("", (900, 2, 700), (70, 2, 1), leftpad=(3, 0, 0), options=CAUSAL)
+    call = calls.build(scenario)
+    emulated.stale_address, emulated.stale_values = call[name].data_ptr(), guess
+    calls.check(call)
+    assert emulated.launched == ["split_bf16_d64_plain"]
+
+
+@pytest.mark.parametrize("sequences", [505, 511, 520])
+def test_a_list_with_about_as_many_slots_as_threads(emulated, sequences):
+    lengths = (2000, *[3] * (sequences - 2), 3000)
+    queries = (50, *[0, 0, 1] * sequences)[: sequences - 1] + (1,)
+    calls.check(calls.build(Scenario("", lengths, queries, page_size=64, options=CAUSAL)))
+    assert emulated.launched == ["split_bf16_d64_plain"]
+
+
 def test_emulator_notices_keys_that_are_read_before_they_land(emulated):
     """It shows that the tests above can fail."""
     scenario = Scenario("", (900,), 70, page_size=16, options=CAUSAL)
