@@ -73,7 +73,7 @@ void enqueue(BackwardArgs args, const Launchers& launchers, const Call& call) {
   }
   if (passes.size() == 0) return;
   args.residues = enqueue_backward(passes, *launchers.backward, args, call);
-  if (args.wants_dbias()) bias::enqueue_gradient(args, call);
+  if (args.wants_dbias()) bias::enqueue_gradient(args, launchers.family.name == "sm90", call);
 }
 
 void enqueue(const AppendArgs& args, const Launchers& launchers, const Call& call) {

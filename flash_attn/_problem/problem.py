@@ -118,7 +118,7 @@ class Gradients(NamedTuple):
 
     `dq`, `dk` and `dv` are shaped and typed like their inputs and may be strided, but overlap
     neither an input nor each other. `dbias` is contiguous, shaped like `Problem.bias` and typed
-    like the LSE.
+    like the LSE, or like the bias for a backend that `rounds_dbias`.
     """
 
     dq: Tensor

@@ -71,7 +71,9 @@ def backward(
         )
         return Gradients(dq, dk, dv, dbias if needs_dbias else None), delta
     if buffers is None:
-        return passes.new_gradients(tensors, problem, needs_dbias, None, plan, with_delta)
+        return passes.new_gradients(
+            tensors, problem, needs_dbias, None, plan, with_delta, may_round_dbias=True
+        )
     return buffers, passes.backward(*tensors, problem, buffers, None, plan)
 
 

@@ -51,9 +51,15 @@ def empty_lse(q: Tensor) -> Tensor:
 
 
 def empty_gradients(
-    q: Tensor, k: Tensor, v: Tensor, lse: Tensor, bias: Tensor | None, gpu: int | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lse: Tensor,
+    bias: Tensor | None,
+    gpu: int | None = None,
+    rounded_dbias: bool = False,
 ) -> Gradients:
-    dbias = None if bias is None else lse.new_empty(bias.shape)
+    dbias = None if bias is None else (bias if rounded_dbias else lse).new_empty(bias.shape)
     return Gradients(empty_like(q, gpu), empty_like(k, gpu), empty_like(v, gpu), dbias)
 
 

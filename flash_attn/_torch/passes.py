@@ -110,15 +110,21 @@ def new_gradients(
     forced: str | None = None,
     plan: selection.Plan | None = None,
     with_delta: bool = True,
+    may_round_dbias: bool = False,
 ) -> tuple[Gradients, Tensor]:
-    """`backward` of its first seven arguments, without buffers. An unwanted delta may be None."""
+    """`backward` of its first seven arguments, without buffers. An unwanted delta may be None.
+
+    With `may_round_dbias`, dbias may have the bias's dtype instead of the LSE's.
+    """
     dout, dlse, q, k, v, out, lse = tensors
     problem, plan = _plan_backward(q, k, v, problem, forced, plan)
     if plan.differentiate and dlse is None and not needs_dbias:
         delta = empty_like(lse, plan.gpu) if with_delta else None
         if found := plan.differentiate(dout, q, k, v, out, lse, problem, delta):
             return found, delta  # type: ignore[return-value]
-    gradients = empty_gradients(q, k, v, lse, problem.bias if needs_dbias else None, plan.gpu)
+    bias = problem.bias if needs_dbias else None
+    rounded = needs_dbias and may_round_dbias and getattr(plan.backend, "rounds_dbias", False)
+    gradients = empty_gradients(q, k, v, lse, bias, plan.gpu, rounded)
     return gradients, _fill(dout, dlse, q, k, v, out, lse, problem, gradients, plan)
 
 

@@ -28,6 +28,7 @@ class Backend(Protocol):
     - `distrust(device, needs)`, a refusal that forcing the backend overrides. It may test the
       kernels on first use, and wait for that.
     - `backward_refusal(needs)`, if its backward takes less than its forward, for `tiled` to run.
+    - `rounds_dbias`, true if `dbias` may also have the bias's own dtype, which spares a cast.
     - `append_and_attend`, in place of `portable_append.append_and_attend`.
     - `attend(q, k, v, problem, with_lse)`, which returns `out` and the LSE, and
       `differentiate(dout, q, k, v, out, lse, problem, delta)`, which returns `Gradients` and fills

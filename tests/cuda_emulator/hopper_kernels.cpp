@@ -2,6 +2,7 @@
 #include "cuda/common/device.h"
 
 // After the emulator's declarations.
+#include "cuda/bias/sm90_gradient.cu"
 #include "cuda/sm90/launch.cpp"
 #include "cuda/sm90/split/launch.cpp"
 #include "cuda/sm90/split/list.cu"

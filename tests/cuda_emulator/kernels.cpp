@@ -5,6 +5,7 @@
 #include "cuda/api.cpp"
 #include "cuda/bias/gradient.cu"
 #include "cuda/bias/masks.cu"
+#include "cuda/bias/sm80_gradient.cu"
 #include "cuda/decode/append.cu"
 #include "cuda/decode/launch.cu"
 #include "cuda/helpers/gradient_helpers.cu"

@@ -6,6 +6,6 @@
 namespace flash::cuda::bias {
 
 // After the backward's passes, whose delta and residues it reads. It writes all of `args.dbias`.
-void enqueue_gradient(const BackwardArgs& args, const Call& call);
+void enqueue_gradient(const BackwardArgs& args, bool has_wgmma, const Call& call);
 
 }  // namespace flash::cuda::bias

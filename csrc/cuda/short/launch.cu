@@ -1,4 +1,5 @@
 #include "cuda/bias/gradient.h"
+#include "cuda/bias/gradient_elements.cuh"
 #include "cuda/common/fragment.cuh"
 #include "cuda/helpers/residues.h"
 #include "cuda/host/short_route.h"
@@ -89,9 +90,8 @@ __global__ void __launch_bounds__(32 * kSumWarps)
   __syncthreads();
   if (warp > 0 || query >= rows) return;
   for (int other = 1; other < kSumWarps; ++other) sum += warp_sums[other][lane()];
-  static_cast<float*>(
-      dbias.data)[head * dbias.head_stride + query * dbias.query_stride + key * dbias.key_stride] =
-      sum;
+  bias::store_element(
+      dbias, head * dbias.head_stride + query * dbias.query_stride + key * dbias.key_stride, sum);
 }
 
 }  // namespace
@@ -128,7 +128,8 @@ void enqueue(const Kernel& kernel, BackwardArgs args, Share share, const Call& c
     launch_tasks(kernel, params, blocks, *call.queue);
   }
 
-  if (leaves_bias) bias::enqueue_gradient(args, call);
+  // Its patches on wgmma would be mostly empty.
+  if (leaves_bias) bias::enqueue_gradient(args, /*has_wgmma=*/false, call);
   if (!sums_bias || !call.queue) return;
   const int heads = args.dbias.head_stride == 0 ? 1 : problem.heads;
   launch(add_bias_sums,

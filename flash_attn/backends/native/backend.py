@@ -31,6 +31,8 @@ class NativeBackend:
     def __init__(self, name: str, vendor: str) -> None:
         self.name = name
         self.vendor = vendor
+        # NVIDIA's kernels write each element of dbias once, and AMD's add to it.
+        self.rounds_dbias = vendor == "cuda"
 
     @functools.cached_property
     def module(self) -> Any:
@@ -116,7 +118,10 @@ class NativeBackend:
         gradients: Gradients,
     ) -> None:
         dq, dk, dv, dbias = gradients
-        bias_sums = None if dbias is None else _bias_accumulator(dbias, q, problem.deterministic)
+        bias_sums = dbias
+        # Without queries no kernel runs.
+        if dbias is not None and not (self.rounds_dbias and q.numel()):
+            bias_sums = _bias_accumulator(dbias, q, problem.deterministic)
         rest = (delta, bias_sums, problem, allocate, None)
         try:
             self.functions.backward(self.name, q, k, v, out, dout, dq, dk, dv, lse, dlse, *rest)
