@@ -171,3 +171,17 @@ def test_tiles_over_keys_are_divided(run, case, multiprocessors):
 def test_a_bias_gradient_of_hundreds_of_terms(run, shape):
     case = Case("shared", 20, 260, batch=30, heads=10, head_dim=8, bias=shape)
     run(lambda device: check_case(case.but(bias_dtype=torch.float32), "sm90", device))
+
+
+def test_a_bool_bias_in_aligned_rows_may_hold_any_byte(run):
+    """Whole cells are read 16 bytes at a time, and the last ones by the byte."""
+
+    def check(device):
+        case = Case("", 150, 336, batch=1, bias="1hqk", bias_dtype=torch.bool, bias_holes=True)
+        inputs = cases.build(case, device)
+        keeps = inputs.problem.bias
+        codes = keeps * torch.randint(1, 256, keeps.shape, dtype=torch.uint8, device=device)
+        given = inputs._replace(problem=inputs.problem._replace(bias=codes.view(torch.bool)))
+        oracle.verify(cases.run_backend(selection.load("sm90"), given), *inputs)
+
+    run(check)

@@ -1,5 +1,6 @@
 #include "cuda/bias/masks.h"
 #include "cuda/common/score_rules.cuh"
+#include "cuda/common/store_rows.cuh"
 #include "cuda/ptx/grid.cuh"
 
 namespace flash::cuda::bias {
@@ -46,7 +47,7 @@ Problem with_segments(Problem problem, const Call& call) {
 constexpr int kCell = CellMask::kCell;
 
 struct CellBitmap {
-  uint32_t by_query[kCell][2], by_key[kCell][2];
+  uint2 by_query[kCell], by_key[kCell];
 };
 
 struct CellJob {
@@ -68,13 +69,64 @@ FLASH_DEVICE uint32_t transposed_bits(uint32_t word) {
   return word;
 }
 
-__global__ void __launch_bounds__(kMaskThreads) pack_cells(const __grid_constant__ CellJob job) {
+// The bits of two of a cell's queries, or of two of its keys: the lane's own and that 32 further
+// on. Past an end, the last query or key is repeated.
+struct CellLines {
+  uint32_t words[2][2];
+};
+
+// A byte at a time, for any strides.
+FLASH_DEVICE CellLines read_keys(const Problem& problem, const uint8_t* keeps, int first_query,
+                                 int first_key) {
+  const ScoreTensor& bias = problem.bias;
+  CellLines keys{};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int key = lesser(first_key + 32 * half + lane(), problem.keys.rows - 1);
+    uint64_t bits = 0;
+#pragma unroll 16
+    for (int row = 0; row < kCell; ++row) {
+      const int query = lesser(first_query + row, problem.queries.rows - 1);
+      bits |= uint64_t{keeps[query * bias.query_stride + key * bias.key_stride] != 0} << row;
+    }
+    keys.words[half][0] = bits, keys.words[half][1] = bits >> 32;
+  }
+  return keys;
+}
+
+// A bit for each byte that is not 0. The product gathers the four top bits of a word's bytes.
+FLASH_DEVICE uint32_t nonzero_bytes(uint4 chunk) {
+  const auto of = [](uint32_t word) {
+    return ((((word & 0x7F7F7F7F) + 0x7F7F7F7F) | word) & 0x80808080) * 0x00204081 >> 28;
+  };
+  return of(chunk.x) | of(chunk.y) << 4 | of(chunk.z) << 8 | of(chunk.w) << 12;
+}
+
+// A quad reads each of its lanes' rows together.
+FLASH_DEVICE CellLines read_queries(const Problem& problem, const uint8_t* keeps, int first_query,
+                                    int first_key) {
+  const uint8_t* const own = keeps + first_key + lane() % 4 * kChunkBytes;
+  uint32_t words[4] = {};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int half = i / 4, row = 32 * half + lane() / 4 * 4 + i % 4;
+    const int query = lesser(first_query + row, problem.queries.rows - 1);
+    const uint4 chunk = *reinterpret_cast<const uint4*>(own + query * problem.bias.query_stride);
+    words[i % 4] |= nonzero_bytes(chunk) << 16 * half;
+  }
+  transpose_in_quad(words);
+  return {{{__byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410)},
+           {__byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)}}};
+}
+
+__global__ void __launch_bounds__(kMaskThreads, 4) pack_cells(const __grid_constant__ CellJob job) {
   const Problem& problem = job.problem;
   const ScoreTensor& bias = problem.bias;
   const int cell = blockIdx.x * kMaskWarps + threadIdx.x / 32;
   const int across = ceil_div(problem.keys.rows, kCell),
             down = ceil_div(problem.queries.rows, kCell);
-  const int slice = cell / across / down, first_query = cell / across % down * kCell;
+  const int slice = cell / across / down, first_query = cell / across % down * kCell,
+            first_key = cell % across * kCell;
   ptx::follow_previous_kernel();
   if (blockIdx.x == 0) {
     static_assert(sizeof(CellBitmap) == kMaskThreads * sizeof(uint32_t));
@@ -83,36 +135,32 @@ __global__ void __launch_bounds__(kMaskThreads) pack_cells(const __grid_constant
   }
   if (cell >= job.cell_count) return;
 
-  // Each lane reads two keys. Past an end, the last query or key is read again.
   const uint8_t* const keeps = static_cast<const uint8_t*>(bias.data) +
                                slice / job.heads * bias.batch_stride +
                                slice % job.heads * bias.head_stride;
-  uint32_t by_key[2][2] = {}, by_query[2][2];  // (the lane's first or second, word)
-#pragma unroll
-  for (int right = 0; right < 2; ++right) {
-    const int key = lesser(cell % across * kCell + 32 * right + lane(), problem.keys.rows - 1);
-#pragma unroll
-    for (int row = 0; row < kCell; ++row) {
-      const int query = lesser(first_query + row, problem.queries.rows - 1);
-      const uint32_t keep = keeps[query * bias.query_stride + key * bias.key_stride] != 0;
-      by_key[right][row / 32] |= keep << row % 32;
-    }
-  }
+  const bool in_chunks =
+      bias.key_stride == 1 && first_key + kCell <= problem.keys.rows &&
+      (reinterpret_cast<uintptr_t>(keeps) | bias.query_stride) % kChunkBytes == 0;
+  const CellLines read = in_chunks ? read_queries(problem, keeps, first_query, first_key)
+                                   : read_keys(problem, keeps, first_query, first_key);
   uint32_t any = 0, all = ~0u;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) any |= by_key[i / 2][i % 2], all &= by_key[i / 2][i % 2];
+  for (int i = 0; i < 4; ++i) any |= read.words[i / 2][i % 2], all &= read.words[i / 2][i % 2];
   const int code = !__any_sync(kAllLanes, any)         ? CellMask::kEmpty
                    : __all_sync(kAllLanes, all == ~0u) ? CellMask::kFull
                                                        : CellMask::kPartial + cell;
   if (lane() == 0) job.codes[cell] = code;
   if (code < CellMask::kPartial) return;
 
+  CellBitmap& bitmap = job.bitmaps[code];
+  uint2 *const along = in_chunks ? bitmap.by_query : bitmap.by_key, *const crosswise =
+                                                                        in_chunks ? bitmap.by_key
+                                                                                  : bitmap.by_query;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) by_query[i / 2][i % 2] = transposed_bits(by_key[i % 2][i / 2]);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    job.bitmaps[code].by_query[32 * (i / 2) + lane()][i % 2] = by_query[i / 2][i % 2];
-    job.bitmaps[code].by_key[32 * (i / 2) + lane()][i % 2] = by_key[i / 2][i % 2];
+  for (int half = 0; half < 2; ++half) {
+    along[32 * half + lane()] = {read.words[half][0], read.words[half][1]};
+    crosswise[32 * half + lane()] = {transposed_bits(read.words[0][half]),
+                                     transposed_bits(read.words[1][half])};
   }
 }
 
