@@ -145,8 +145,9 @@ struct BackwardArgs {
   float* delta = nullptr;
   // What rounding took from each LSE, where a library has found that again. Not the caller's.
   const float* residues = nullptr;
-  // Optional, contiguous and fp32. AMD's kernels add to it, so the caller zeroes it, and in a
-  // deterministic call one that broadcasts over queries broadcasts over nothing else.
+  // Optional and contiguous. NVIDIA's kernels overwrite it, in any floating type, if there are
+  // queries. AMD's add to it, so it is fp32 and the caller zeroes it, and in a deterministic call
+  // one that broadcasts over queries broadcasts over nothing else.
   ScoreTensor dbias;
 
   bool wants_dbias() const {

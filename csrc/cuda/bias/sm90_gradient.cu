@@ -5,7 +5,7 @@
 //   keys        warp 0               a term's K and V            after the term
 //   bias        warp 1               a patch's bias, if staged   once it is in registers
 //   queries     warp 2 + consumer    Q, statistics and the Term  after S
-//   gradients   warp 2 + consumer    dO                          after the term
+//   gradients   warp 2 + consumer    dO                          once it is read
 //
 // Loading all four tensors for each term would be bound by L2. So where a patch has few terms, the
 // key pipeline has just as many stages, and each keeps its contents for the length of a strip.
@@ -37,14 +37,14 @@ struct Storage {
   static constexpr int kKeyStages = sm90_key_stages(kChannels),
                        kQueryStages = kStaged ? kKeyStages / 2 : kKeyStages;
 
+  using Queries = SharedTile<Element, kWarpgroupRows, kChannels>;
   struct Rows {
     float lse[kWarpgroupRows], delta[kWarpgroupRows];
     Term term;
   };
 
   SharedTile<Element, kKeys, kChannels> k[kKeyStages], v[kKeyStages];
-  SharedTile<Element, kWarpgroupRows, kChannels> q[kConsumers][kQueryStages],
-      dout[kConsumers][kQueryStages];
+  Queries q[kConsumers][kQueryStages], dout[kConsumers][kQueryStages];
   std::conditional_t<kStaged, SharedTile<Element, kPatchQueries, kKeys>, Options[kPatchWarps]>
       bias_or_options;
   Rows rows[kConsumers][kQueryStages];
@@ -121,9 +121,38 @@ FLASH_DEVICE void load_biases(const Params& params, Shared& shared) {
   });
 }
 
+[[maybe_unused]] FLASH_DEVICE HeadRows query_rows(const Term& term) {
+  return {term.batch, term.head, term.query_length, term.queries()};
+}
+
+// The stages do not cover DRAM's latency, so a few of the strips that will read a later term's
+// queries bring them into L2. `left` begins with the present term.
+template <class Shared>
+FLASH_DEVICE void prefetch_queries(const Params& params, Patch patch, Interval left, int consumer) {
+  constexpr int kStripsPerPrefetch = 4, kTermsAhead = 3;
+  const GradientJob& job = params.job;
+  if (patch.first_key / Shared::kKeys % kStripsPerPrefetch != 0) return;
+  if (job.strip_runs > 1) {
+    ++patch.run;
+  } else if (left.begin += kTermsAhead; left.empty()) {
+    return;
+  }
+  const Term term =
+      describe_term(job, patch, left.begin, consumer * kWarpgroupRows, kWarpgroupRows);
+  if (term.queries() <= 0) return;
+  const int64_t statistic =
+      term.first_statistic(job.args.problem) + lesser(2 * lane(), term.queries() - 1);
+  ptx::prefetch_line(job.args.lse + statistic);
+  ptx::prefetch_line(job.args.delta + statistic);
+  if (ptx::elect_one()) {
+    Shared::Queries::prefetch(params.q, query_rows(term));
+    Shared::Queries::prefetch(params.dout, query_rows(term));
+  }
+  __syncwarp();
+}
+
 template <class Shared>
 FLASH_DEVICE void load_queries(const Params& params, Shared& shared, int consumer) {
-  using Tile = std::remove_reference_t<decltype(shared.q[0][0])>;
   const GradientJob& job = params.job;
   auto &queries = shared.queries[consumer], &gradients = shared.gradients[consumer];
   PipelineState<Shared::kQueryStages> at;
@@ -131,7 +160,7 @@ FLASH_DEVICE void load_queries(const Params& params, Shared& shared, int consume
     for (int number = terms.begin; number < terms.end; ++number, at.advance()) {
       const Term term =
           describe_term(job, patch, number, consumer * kWarpgroupRows, kWarpgroupRows);
-      const HeadRows rows{term.batch, term.head, term.query_length, term.queries()};
+      const HeadRows rows = query_rows(term);
       const int64_t first = term.first_statistic(job.args.problem);
       auto& small = shared.rows[consumer][at.stage];
       queries.await_empty(at);
@@ -145,33 +174,18 @@ FLASH_DEVICE void load_queries(const Params& params, Shared& shared, int consume
       }
       queries.full(at).expect_copies();
       if (lane() == 0) small.term = term;
-      queries.fill(at, sizeof(Tile), [&](ptx::Barrier& landed) {
+      queries.fill(at, sizeof(typename Shared::Queries), [&](ptx::Barrier& landed) {
         shared.q[consumer][at.stage].load(params.q, rows, landed);
       });
       gradients.await_empty(at);
-      gradients.fill(at, sizeof(Tile), [&](ptx::Barrier& landed) {
+      gradients.fill(at, sizeof(typename Shared::Queries), [&](ptx::Barrier& landed) {
         shared.dout[consumer][at.stage].load(params.dout, rows, landed);
       });
-
-      // Two stages do not cover DRAM's latency, so some of the strips that will read the next
-      // patch's queries bring them into L2.
-      constexpr int kStripsPerPrefetch = 4;
-      const HeadRows below{rows.batch, rows.head, rows.end, rows.count - kPatchQueries};
-      if (job.strip_runs == 1 || patch.first_key / Shared::kKeys % kStripsPerPrefetch != 0 ||
-          below.count <= 0) {
-        continue;
-      }
-      if (2 * lane() < below.count) {
-        ptx::prefetch_line(job.args.lse + first + kPatchQueries + 2 * lane());
-        ptx::prefetch_line(job.args.delta + first + kPatchQueries + 2 * lane());
-      }
-      __syncwarp();
-      if (ptx::elect_one()) {
-        Tile::prefetch(params.q, below);
-        Tile::prefetch(params.dout, below);
-      }
+      prefetch_queries<Shared>(params, patch, {number, terms.end}, consumer);
     }
   });
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
 }
 
 // ---- Consumer ----
@@ -184,6 +198,18 @@ struct PackedBias : PackedFragment<kBlockKeys> {
     return at.index % 2 ? pair.y : pair.x;
   }
 };
+
+// A warp's 16 rows of a tile.
+template <int kColumns>
+FLASH_DEVICE void read_rows(PackedFragment<kColumns>& to, const auto& tile, int first_row,
+                            int first_column) {
+#pragma unroll
+  for (int column = 0; column < kColumns; column += 16) {
+    ptx::load_matrices(
+        to.words + column / 4,
+        tile.chunk_address(first_row + lane() % 16, first_column + column + lane() / 16 * 8));
+  }
+}
 
 template <class Shared>
 class Consumer {
@@ -215,11 +241,10 @@ class Consumer {
     if constexpr (Shared::kStaged) {
       shared_.bias.await_full(bias_at_);
 #pragma unroll
-      for (int key = 0; key < Shared::kKeys; key += 16) {
-        ptx::load_matrices(
-            biases[key / kBlockKeys].words + key % kBlockKeys / 4,
-            shared_.bias_or_options.chunk_address(16 * warp_ + lane() % 16, key + lane() / 16 * 8));
+      for (int block = 0; block < kBlocks; ++block) {
+        read_rows(biases[block], shared_.bias_or_options, 16 * warp_, block * kBlockKeys);
       }
+      ptx::publish_to_async_proxy();  // so that TMA cannot overtake those reads
       shared_.bias.release(bias_at_);
       bias_at_.advance();
     } else {
@@ -250,7 +275,6 @@ class Consumer {
       add_any_term(sums, biases, statistics, rows.term, patch.first_key,
                    &shared_.bias_or_options[warp_]);
     }
-    shared_.gradients[consumer_].release(query_at_);
     shared_.keys.release(key_at_);
     query_at_.advance();
     advance_keys(key_at_, job_);
@@ -263,12 +287,26 @@ class Consumer {
     Scores gradients;
     start_scores(scores, 0);
     shared_.gradients[consumer_].await_full(query_at_);
-    start_gradients(gradients, 0);
+    // Shared memory's bandwidth is scarce, so dO is read only once where registers allow.
+    constexpr bool kHoldsDout = kChannels == 64;
+    PackedFragment<kChannels> dout;
+    if constexpr (kHoldsDout)
+      read_rows(dout, shared_.dout[consumer_][query_at_.stage], warp_row(), 0);
+    const auto start_block = [&](int block) {
+      if constexpr (kHoldsDout) {
+        start_accumulating(gradients, dout, shared_.v[key_at_.stage].rows(block * kBlockKeys),
+                           /*fresh=*/true);
+      } else {
+        start_gradients(gradients, block);
+      }
+    };
+    start_block(0);
     finish_gemms<1>(scores);
     shared_.queries[consumer_].release(query_at_);
+    if constexpr (kHoldsDout) shared_.gradients[consumer_].release(query_at_);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      if (block > 0) start_gradients(gradients, block);
+      if (block > 0) start_block(block);
       float* const weights = scores.values + block * Scores::kSize;
       if (here()) {
         sums[block].each([&](float, Slot at) {
@@ -283,6 +321,7 @@ class Consumer {
         });
       }
     }
+    if constexpr (!kHoldsDout) shared_.gradients[consumer_].release(query_at_);
   }
 
   // Always true. Only a branch keeps ptxas from putting off all arithmetic until the last wait.
@@ -302,6 +341,7 @@ class Consumer {
                first_key + block * kBlockKeys, options);
     }
     shared_.queries[consumer_].release(query_at_);
+    shared_.gradients[consumer_].release(query_at_);
   }
 
   template <int kKeys>
