@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "core/schedule.h"
+#include "cuda/common/divisor.h"
 #include "cuda/common/gradient_outputs.h"
 #include "cuda/sm90/tensor_maps.h"
 #include "cuda/sm90/tiling.h"
@@ -11,6 +12,7 @@
 namespace flash::sm90 {
 
 constexpr Tiling tiling_of(const KernelRow& row) {
+  if (row.pass == Pass::kWideForward) return kWideTiling;
   if (row.types.q == DType::kFloat8) return fp8_tiling(row.pass, row.head_dim);
   if (row.types.kv == DType::kFloat8) return widening_tiling(row.head_dim);
   return tiling_for(row.pass, row.head_dim, row.value_dim, row.is_general());
@@ -29,6 +31,8 @@ struct PassParams {
 
 // Of an output's HeadMap, only `tensor` is set unless the kernel stores it by TMA.
 struct ForwardParams : PassParams {
+  cuda::Divisor tile_tokens;
+  int query_box_rows;
   HeadMap out;
   float* lse;
   Descale q_descale, k_descale, v_descale;
@@ -49,6 +53,7 @@ struct BackwardParams : PassParams {
   float* delta;
   GradientMap resident_gradient[2];
   QuerySums query_sums;
+  Overlap overlap;
 };
 
 }  // namespace flash::sm90

@@ -42,11 +42,11 @@ class TileScheduler {
   }
 
   // False if the ticket at hand lies beyond the last tile.
+  template <bool kCells = false>
   FLASH_DEVICE bool current(Work& work) {
     ticket_ = uniform(ticket_);
     if (ticket_ >= tiles_ * schedule_.units.size()) return false;
-    work = schedule_.list ? listed_work(schedule_, tiles_, ticket_)
-                          : uniform_work(problem_, schedule_, ticket_);
+    work = work_of<kCells>(ticket_);
     return true;
   }
 
@@ -63,8 +63,7 @@ class TileScheduler {
     piece = {};
     const int index = ticket_ - tickets;
     if (index >= tiles_ * units) return false;
-    work = schedule_.list ? listed_work(schedule_, tiles_, index)
-                          : uniform_work(problem_, schedule_, index);
+    work = work_of<true>(index);
     return true;
   }
 
@@ -78,6 +77,13 @@ class TileScheduler {
   }
 
  private:
+  template <bool kCells>
+  FLASH_DEVICE Work work_of(int index) const {
+    if (kCells && schedule_.maps.words) return masked_work(schedule_, tiles_, index);
+    return schedule_.list ? listed_work(schedule_, tiles_, index)
+                          : uniform_work(problem_, schedule_, index);
+  }
+
   const Problem& problem_;
   const Schedule& schedule_;
   int tiles_;
@@ -208,8 +214,8 @@ class StepWalker {
 
   // Of the blocks up to the one in which the tile's last row meets ALiBi's diagonal.
   FLASH_DEVICE int diagonal_end(const Tile& tile, Interval blocks) const {
-    const int64_t column =
-        tile.row + Config::kRows - alibi_origin(problem_, tile.row_length, tile.column_length);
+    const int64_t column = tile.row + schedule_.tile_rows -
+                           alibi_origin(problem_, tile.row_length, tile.column_length);
     return clamp(ceil_div(int(clamp<int64_t>(column, 0, kMaxRows)), Config::kColumns),
                  blocks.begin + 1, blocks.end);
   }
@@ -219,7 +225,8 @@ class StepWalker {
   FLASH_DEVICE Interval fast_blocks(const Tile& tile, Interval blocks,
                                     const BlocksOf<Config>& classifier) const {
     const bool has_idle_consumer =
-        tile.row < 0 || tile.row + Config::kRows - kWarpgroupRows >= tile.row_length;
+        (!Config::kPacksHeads || schedule_.heads_per_unit == 1) &&
+        (tile.row < 0 || tile.row + Config::kRows - kWarpgroupRows >= tile.row_length);
     if (Config::kTiling.skips_idle_warps && has_idle_consumer) return {};
     const Interval full = classifier.full_run(schedule_);
     return {greater(full.begin, blocks.begin + 1), full.end};
@@ -227,7 +234,8 @@ class StepWalker {
 
   // Of the consumer warp that has this lane's number.
   FLASH_DEVICE Sight sight_of_lanes_warp(const Tile& tile) const {
-    return Sight::of(band_of(problem_, tile, Config::kKeysResident), tile.row + 16 * lane(), 16);
+    const int row = Config::kPacksHeads ? 16u * lane() % schedule_.tile_rows : 16 * lane();
+    return Sight::of(band_of(problem_, tile, Config::kKeysResident), tile.row + row, 16);
   }
 
   WorkBoard& board_;

@@ -99,7 +99,7 @@ void enqueue_wide(const Kernel& kernel, const ForwardArgs& args, Share share, co
   params.page_size = Divisor(greater(params.cache.page_size, 1));
   params.scale_log2 = problem.scale * kLog2e;
   params.outgrows_l2 = outgrows_l2(problem, call.device);
-  params.guesses = plan.teams && GuessedLengths::suffice_for(params);
+  params.guesses = plan.teams && GuessedLengths::suffice_for(params) && !problem.keys.segment_ids;
   params.box_rows = box_rows;
   params.is_paired = is_paired;
   params.appended_ends = problem.has_indices ? args.problem.keys.used : nullptr;
@@ -107,12 +107,15 @@ void enqueue_wide(const Kernel& kernel, const ForwardArgs& args, Share share, co
   constexpr int kFewReaders = 8;
   const int64_t readers = members * readers_of(problem, shape.rows);
   for (const HeadPart part : {kFront, kMiddle, kBack}) {
-    const bool is_late = kernel.is_latent() && part == kFront;  // as it has a stage less
+    // The front part has a stage less, and codes hold their stage while they are widened.
+    const bool is_late =
+        kernel.is_latent() && (part == kFront || problem.types.kv == DType::kFloat8);
     params.prefetches[part] =
         params.outgrows_l2 && readers <= kFewReaders && (readers > 1 || is_late);
   }
   find_sources(params);
 
+  set_up_schedule(problem, schedule, *call.queue);
   if (plan.list) list_pieces(params, *call.queue);
   launch(reinterpret_cast<void (*)(WideParams)>(kernel.function),
          {dim3(plan.workers, members), kernel.threads, kernel.shared_bytes, is_paired}, params,
