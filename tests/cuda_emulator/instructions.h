@@ -159,6 +159,7 @@ inline void follow_previous_kernel() { emulator::gpu.show_stale_values(false); }
 inline float load_latest(const float* from) { return *from; }
 inline void store_latest(float* to, float value) { *to = value; }
 inline void publish_to_device() {}
+inline void acquire_from_device() {}
 inline void count_up(int* counter) { ++*counter; }
 inline int read_count(const int* counter) { return *counter; }
 inline void yield_to_earlier_kernel() { emulator::fail("a wait for a kernel that has ended"); }

@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(32 * kFinishWarps, 4)
   const unsigned run = job.order.heads_per_unit;
   const int* const count =
       job.finished + at.batch * problem.heads + (at.head / run * run + run - 1);
-  const float lse = has_row ? args.lse[index + lane()] : 0.f;
+  const float lse = has_row ? ptx::load_latest(args.lse + index + lane()) : 0.f;
   for (;; ptx::yield_to_earlier_kernel()) {
     bool is_ready = is_zeroed();
     if (threadIdx.x == 0) is_ready &= ptx::read_count(count) == job.full_count;

@@ -16,6 +16,9 @@ FLASH_DEVICE float load_latest(const float* from) {
 // After all that this warp has stored, as far as this lane knows of it.
 FLASH_DEVICE void publish_to_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
+// Makes L1 forget what it held, as a wait for the previous kernel would.
+FLASH_DEVICE void acquire_from_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 FLASH_DEVICE void store_latest(float* to, float value) {
   asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
 }

@@ -3,6 +3,7 @@
 
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/progress.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/warpgroup.cuh"
 #include "cuda/sm90/config.cuh"
@@ -113,6 +114,7 @@ FLASH_DEVICE void open_pipelines(const PassParams& params, Storage& shared,
   __syncthreads();
   if (runs_ahead) {
     ptx::admit_next_kernel();
+    ptx::acquire_from_device();
   } else {
     ptx::follow_previous_kernel();
   }
