@@ -142,7 +142,7 @@ def test_a_list_from_wrong_indices_is_made_again(emulated, name, guess):
 @pytest.mark.parametrize("sequences", [505, 511, 520])
 def test_a_list_with_about_as_many_slots_as_threads(emulated, sequences):
     lengths = (2000, *[3] * (sequences - 2), 3000)
-    queries = (50, *[0, 0, 1] * sequences)[: sequences - 1] + (1,)
+    queries = (50, *(int(n % 3 == 0) for n in range(sequences - 2)), 1)
     calls.check(calls.build(Scenario("", lengths, queries, page_size=64, options=CAUSAL)))
     assert emulated.launched == ["split_bf16_d64_plain"]
 
