@@ -76,7 +76,8 @@ class BlockCopier {
       first_slot_ = leg.tile.column_start;
       kv_head_ = leg.kv_head;
       policy_ = ptx::l2_policy(leg.read_once);
-      const bool holds_back = Config::kStages > 2 && params_.plan.teams && leg.read_once;
+      const bool holds_back =
+          Config::kStages > 2 && !Config::kWidens && params_.plan.teams && leg.read_once;
       // A block ahead, which hides the latency.
       Pages next = look_up(blocks.end - 1, boxed);
 #pragma unroll 1
