@@ -86,9 +86,7 @@ constexpr Tiling split_tiling(int head_dim, int value_dim, bool general) {
 constexpr Tiling fp8_tiling(Pass pass, int head_dim) {
   const bool splits = pass == Pass::kSplitForward, wide = head_dim > 128;
   return {.block_columns = kSwizzleBytes,
-          .stages = wide     ? 3
-                    : splits ? 5
-                             : 4,
+          .stages = wide ? 3 : 4 + splits,
           .resident_stages = wide ? 1 : 2,
           .staged_output = !splits && !wide,
           .speculates = !(splits && wide),
