@@ -127,6 +127,7 @@ def test_fixed_splits_give_the_same_bits_alone(target):
 
 
 @pytest.mark.gpu
+@pytest.mark.fused
 def test_a_graph_replays_with_other_lengths_and_descales(target):
     call = build_on(target, SCENARIOS["kv8-split"])
     flash_attn_with_kvcache(**call)
