@@ -223,8 +223,9 @@ def test_pieces_on_a_gpu_of_any_size(emulated, seed):
 
 @everywhere
 def test_random_calls_stay_within_their_buffers(target):
-    count = 120 if target.device == "cuda" else 12
-    check_random_calls("sm90", target.device, count, kinds=(draws.wide_cache,))
+    count = 60 if target.device == "cuda" else 12
+    space = draws.Space("sm90", longest=140)  # the oracle runs on the CPU
+    check_random_calls("sm90", target.device, count, kinds=(draws.wide_cache,), space=space)
 
 
 @everywhere
