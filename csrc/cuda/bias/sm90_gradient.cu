@@ -386,11 +386,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   ptx::follow_previous_kernel();
 
   if (warp >= kProducerWarps) {
-    ptx::grow_registers<232>();
+    ptx::grow_registers<240>();
     Consumer<Shared>(params.job, shared, warp - kProducerWarps).run();
     return;
   }
-  ptx::shrink_registers<40>();
+  ptx::shrink_registers<24>();
   if (warp == 0) {
     load_keys(params, shared);
   } else if (warp >= 2) {
