@@ -3,6 +3,7 @@
 
 // After the emulator's declarations.
 #include "cuda/bias/sm90_gradient.cu"
+#include "cuda/sm90/fp8/prepass.cu"
 #include "cuda/sm90/launch.cpp"
 #include "cuda/sm90/split/launch.cpp"
 #include "cuda/sm90/split/list.cu"

@@ -198,6 +198,7 @@ def wide_heads(rng, space):
     sizes = [rng.choice((257, 264, 320, 384, 392, 500, 512, 512)), rng.choice((40, 256, 512))]
     head_dim, value_dim = sizes[:: rng.choice((1, -1))] if _coin(rng) else (sizes[0], None)
     case = _without_transforms(trial.case).but(bias=None, dropout_p=0.0, num_splits=0)
+    case = case.but(segments=trial.case.segments)
     return Training(case.but(head_dim=head_dim, value_dim=value_dim), trial.layouts)
 
 
@@ -262,13 +263,13 @@ ENGINES = (mixed_cache, drafts, used_varlen)
 
 def wide_cache(rng, space):
     """What sm90's wide forward takes."""
-    trial = widened(rng, rng.choice((cache, mixed_cache, paged_varlen))(rng, space))
+    trial = widened(rng, rng.choice((cache, mixed_cache, paged_varlen, drafts))(rng, space))
     scenario = trial.scenario
     if trial.packed_queries is not None:
         return trial._replace(scenario=dataclasses.replace(scenario, qv=False))
     if _sometimes(rng, True, odds=3):
         options = scenario.options | {"causal": False, "window_size": (-1, -1)}
-        changes = {"chosen": _length(rng, space), "leftpad": None, "options": options}
+        changes = {"chosen": _length(rng, space), "leftpad": None, "trees": 0, "options": options}
         if isinstance(scenario.queries, tuple):  # since each token is a tile
             changes["queries"] = tuple(count % 7 for count in scenario.queries)
         else:
@@ -290,6 +291,7 @@ def widened(rng, trial):
     scenario, layouts = trial.scenario, trial.layouts
     changes = {"head_dim": head_dim, "value_dim": value_dim, "alibi": False}
     changes |= {"latent": form == "latent", "qv": form == "qv"}
+    changes["fp8"] = rng.choice(("", "kv")) if form == "latent" else ""
     changes["heads"] = scenario.heads * rng.choice((1, 1, 8))
     changes["options"] = scenario.options | {"softcap": 0.0, "softmax_scale": 0.04}
     if form == "latent" or scenario.rotary_dim > head_dim:

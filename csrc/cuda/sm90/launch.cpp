@@ -1,6 +1,7 @@
 #include "cuda/sm90/launch.h"
 
 #include "core/scaling.h"
+#include "cuda/sm90/fp8/prepass.h"
 #include "cuda/sm90/packing.h"
 #include "cuda/sm90/params.h"
 #include "cuda/sm90/tensor_maps.h"
@@ -77,6 +78,7 @@ void launch_backward(const Kernel& kernel, const BackwardArgs& args, const PassO
   params.dlse = args.dlse;
   params.delta = args.delta;
   params.query_sums = outputs.query_sums;
+  params.overlap = outputs.overlap;
 
   const auto describe_output = [&](int index, const Side& side, int channels) {
     const auto& [rounded, partial_sums] = outputs.resident[index];
@@ -91,7 +93,7 @@ void launch_backward(const Kernel& kernel, const BackwardArgs& args, const PassO
     params.out = head_map(args.out, problem.types.out, problem.queries.rows, problem.value_dim,
                           kernel.tile_rows);
   }
-  call.launch(kernel, params, order_of(kernel));
+  call.launch(kernel, params, order_of(kernel), part);
 }
 
 QuerySums sums_for(const Kernel& kernel) {
@@ -107,6 +109,7 @@ bool interleaves(const Kernel& kernel) {
 
 void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share, const Call& call) {
   const Problem problem = as_tiles_see_it(args.problem);
+  const std::optional<HeadMap> transposed = transpose_values_first(kernel, args, call);
   const int heads = heads_in_tile(problem, kernel);
   Kernel by_tokens = kernel;
   by_tokens.tile_rows = tokens_in_tile(kernel.tile_rows, heads);
@@ -126,9 +129,12 @@ void enqueue_forward(const Kernel& kernel, const ForwardArgs& args, Share share,
   params.q_descale = args.q_descale;
   params.k_descale = args.k_descale;
   params.v_descale = args.v_descale;
+  params.values_are_transposed = transposed.has_value();
+  if (transposed) params.streamed[1] = *transposed;
   call.launch(kernel, params, order);
 }
 
-const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, computes_delta, interleaves};
+const BackwardLauncher kBackwardLauncher{launch_backward, sums_for, computes_delta, interleaves,
+                                         /*overlaps=*/true};
 
 }  // namespace flash::sm90

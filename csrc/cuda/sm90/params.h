@@ -12,6 +12,7 @@
 namespace flash::sm90 {
 
 constexpr Tiling tiling_of(const KernelRow& row) {
+  if (row.pass == Pass::kWideForward) return kWideTiling;
   if (row.types.q == DType::kFloat8) return fp8_tiling(row.pass, row.head_dim);
   if (row.types.kv == DType::kFloat8) return widening_tiling(row.head_dim);
   return tiling_for(row.pass, row.head_dim, row.value_dim, row.is_general());
@@ -35,6 +36,7 @@ struct ForwardParams : PassParams {
   HeadMap out;
   float* lse;
   Descale q_descale, k_descale, v_descale;
+  bool values_are_transposed;  // by fp8/prepass.cu
 };
 
 // A GradientOutput, ready for TMA.
@@ -51,6 +53,7 @@ struct BackwardParams : PassParams {
   float* delta;
   GradientMap resident_gradient[2];
   QuerySums query_sums;
+  Overlap overlap;
 };
 
 }  // namespace flash::sm90
