@@ -82,7 +82,11 @@ class PingPong {
   FLASH_DEVICE void take() const { ptx::numbered_barrier_wait(1 + consumer_, kThreads); }
 
   FLASH_DEVICE void pass() const {
-    const int next = consumer_ + 1 == Config::kConsumers ? 0 : consumer_ + 1;
+    // These kernels would keep the barrier's number, and spill it.
+    constexpr bool kIsTight =
+        Config::kRow.pass == Pass::kSplitForward && Config::kConsumers == 3 && Config::kCells;
+    const int own = kIsTight ? ptx::opaque(consumer_) : consumer_;
+    const int next = own + 1 == Config::kConsumers ? 0 : own + 1;
     ptx::numbered_barrier_arrive(1 + next, kThreads);
   }
 
