@@ -59,7 +59,7 @@ def test_patches(device, case):
 @pytest.mark.sm90
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_several_strips_for_each_multiprocessor(case):
-    heads = 12 if case.bias == "1hqk" else case.heads
+    heads = 12 if case.bias == "1hqk" and case.batch <= 5 else case.heads
     case = case.but(q_length=case.q_length + 768, k_length=case.k_length + 1280, heads=heads)
     first, second = (check_case(case, "sm90", "cuda").dbias for _ in range(2))
     assert torch.equal(first, second)
