@@ -42,7 +42,10 @@ def test_every_kernel_is_right_whichever_warp_runs_first(emulated, unit):
     emulated.reversed, emulated.multiprocessors = True, 1
     check_case(case.but(bias=None), "sm90")
     check_case(case.but(k_length=277, deterministic=True, kv_heads=2), "sm90")
-    scenario = Scenario("", (900,), 70, page_size=16, alibi=bool(options), options=CAUSAL, **shape)
+    served = {"alibi": bool(options), "options": CAUSAL}
+    if variant == "pattern":
+        served = {"options": CAUSAL | {"attention_chunk": 500}}
+    scenario = Scenario("", (900,), 70, page_size=16, **served, **shape)
     calls.check(calls.build(scenario))
     assert {kernel.name for kernel in kernels} <= set(emulated.launched)
 

@@ -5,8 +5,8 @@
 
 #include "core/piece_planning.h"
 #include "core/refusal.h"
+#include "cuda/host/head_packing.h"
 #include "cuda/host/short_route.h"
-#include "cuda/sm90/packing.h"
 
 namespace flash::cuda {
 namespace {
@@ -76,10 +76,9 @@ bool has_uneven_keys(const Problem& problem) {
 // constants are fitted to both kernels' times on random shapes.
 double forward_time(const Problem& problem, const Kernel& kernel, int multiprocessors) {
   const bool splits = kernel.pass == Pass::kSplitForward;
-  const int heads = splits ? packed_heads(problem, kernel.tile_rows, false)
-                           : sm90::heads_in_tile(problem, kernel);
-  const int tokens =
-      splits ? kernel.tile_rows / heads : sm90::tokens_in_tile(kernel.tile_rows, heads);
+  const int heads =
+      splits ? packed_heads(problem, kernel.tile_rows, false) : heads_in_tile(problem, kernel);
+  const int tokens = splits ? kernel.tile_rows / heads : tokens_in_tile(kernel.tile_rows, heads);
   const int64_t queries = greater<int64_t>(mean_rows(problem, problem.queries), 1);
   const int64_t keys = mean_rows(problem, problem.keys);
   const double tiles =

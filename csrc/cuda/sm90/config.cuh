@@ -3,7 +3,7 @@
 
 #include "cuda/common/config.cuh"
 #include "cuda/common/fragment.cuh"
-#include "cuda/sm90/packing.h"
+#include "cuda/host/head_packing.h"
 #include "cuda/sm90/params.h"
 
 namespace flash::sm90 {

@@ -1,8 +1,8 @@
 #include "cuda/sm90/launch.h"
 
 #include "core/scaling.h"
+#include "cuda/host/head_packing.h"
 #include "cuda/sm90/fp8/prepass.h"
-#include "cuda/sm90/packing.h"
 #include "cuda/sm90/params.h"
 #include "cuda/sm90/tensor_maps.h"
 

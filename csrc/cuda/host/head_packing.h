@@ -1,5 +1,5 @@
-// How many heads of a group share a tile of the forward. Each then has fewer tokens in it, which
-// wastes less at a sequence's end and along a band. A warp's 16 rows are always one head's.
+// How many heads of a group share a tile of the sm90 forward. Each then has fewer tokens in it,
+// which wastes less at a sequence's end and along a band. A warp's 16 rows are always one head's.
 #pragma once
 
 #include <numeric>
@@ -7,7 +7,7 @@
 #include "core/planning.h"
 #include "cuda/host/kernel.h"
 
-namespace flash::sm90 {
+namespace flash::cuda {
 
 inline constexpr int kWarpRows = 16;
 
@@ -22,7 +22,7 @@ constexpr int tokens_in_tile(int tile_rows, int heads) {
   return tile_rows / kWarpRows / heads * kWarpRows;
 }
 
-inline int heads_in_tile(const Problem& problem, const cuda::Kernel& kernel) {
+inline int heads_in_tile(const Problem& problem, const Kernel& kernel) {
   if (!packs_heads(kernel) || problem.group() == 1 || problem.keys.segment_ids) return 1;
   const int sequences = problem.packed() ? greater(problem.batch, 1) : 1;
   const int queries = greater(problem.queries.rows / sequences, 1);
@@ -52,4 +52,4 @@ inline int heads_in_tile(const Problem& problem, const cuda::Kernel& kernel) {
   return best;
 }
 
-}  // namespace flash::sm90
+}  // namespace flash::cuda
