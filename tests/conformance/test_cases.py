@@ -80,7 +80,8 @@ def test_wide_case_is_right_or_refused(backend, device, case):
     case = fitted(case, backend)
     inputs = cases.build(case, device)
     if backend not in ("aten", "tiled") and selection.refusal(load(backend), *inputs[:4]):
+        case = case.but(q_used=None, k_used=None)  # which a dense function cannot express
         with pytest.raises(ValueError, match=f"'{backend}' was forced but cannot take"):
-            cases.call(case, inputs, backend)
+            cases.call(case, cases.build(case, device), backend)
     else:
         check_case(case, backend, device)

@@ -274,6 +274,8 @@ def wide_cache(rng, space):
             changes["queries"] = tuple(count % 7 for count in scenario.queries)
         else:
             changes["queries"] = scenario.queries % 7
+            if scenario.positions:  # one for each query and its key
+                changes["appended"] = changes["queries"]
         scenario = dataclasses.replace(scenario, **changes)
     return trial._replace(scenario=scenario)
 
