@@ -3,7 +3,7 @@
 // Tensor cores keep only 14 bits of a sum of FP8 products. So each block's P V starts from zero, a
 // slice of channels at a time, and is added to the output in fp32 (Zhang et al., SageAttention2,
 // 2024). Step j starts P(j-1) V(j-1) and then S(j), and adds each slice under the next GEMM. That
-// leaves only the softmax for the time between a consumer's turns.
+// leaves only the softmax for the time between a consumer's GEMMs.
 #pragma once
 
 #include "cuda/sm90/fp8/descales.cuh"
@@ -31,13 +31,6 @@ struct Fp8Storage {
   }
 };
 
-struct NoTurns {
-  FLASH_DEVICE explicit NoTurns(int) {}
-  FLASH_DEVICE void take() const {}
-  FLASH_DEVICE void pass() const {}
-  FLASH_DEVICE void end() const {}
-};
-
 // `Tiles` is as for ForwardConsumer. It also has descales().
 template <class Config, class Tiles>
 class Fp8Consumer {
@@ -51,8 +44,6 @@ class Fp8Consumer {
   using Slice = Fragment<kSliceColumns>;
   // Whether there are registers for the scores beside the last slice.
   static constexpr bool kScoresOverlap = Config::kValueDim <= 128;
-  // A kernel without registers for speculation has none for the barriers' numbers either.
-  using Turns = std::conditional_t<Config::kFastLoop, PingPong<Config>, NoTurns>;
 
  public:
   FLASH_DEVICE Fp8Consumer(const Params& params, Storage& storage, int warp)
@@ -62,12 +53,9 @@ class Fp8Consumer {
   FLASH_DEVICE PipelineState<Config::kStages> run() {
     shared_.key_pipeline.await_full(at_);
     if (!open_tile()) return at_;
-    const Turns ping_pong(consumer());
     Scores scores;
 
-    ping_pong.take();
     start_scores(scores);
-    ping_pong.pass();
     reset();
     Step step = end_step(scores);
 
@@ -75,11 +63,11 @@ class Fp8Consumer {
       await_values(at_.previous());
       if constexpr (Config::kFastLoop) {
 #pragma unroll 1
-        for (int left = step.fast_steps_after; left > 0; --left) take_fast_step(scores, ping_pong);
+        for (int left = step.fast_steps_after; left > 0; --left) take_fast_step(scores);
       }
       const bool new_tile = step.has(Step::kEndsTile);
       if (new_tile && !open_tile()) break;
-      multiply(scores, ping_pong, [&] {
+      multiply(scores, [&] {
         if (!new_tile) return;
         store_tile(serial_ - 1);
         reset();
@@ -90,7 +78,6 @@ class Fp8Consumer {
     add_values</*kGroupsAfter=*/0>([] {});
     store_tile(serial_);
     ptx::wait_for_bulk_reads();
-    ping_pong.end();
     return at_;
   }
 
@@ -99,11 +86,11 @@ class Fp8Consumer {
   FLASH_DEVICE int warp_row() const { return 16 * warp_; }
 
   // It has no mask, and neither begins nor ends a tile.
-  FLASH_DEVICE void take_fast_step(Scores& scores, const Turns& ping_pong) {
+  FLASH_DEVICE void take_fast_step(Scores& scores) {
     auto next = at_;
     next.advance();
     const bool has_keys = kScoresOverlap || shared_.key_pipeline.is_full(next);
-    multiply(scores, ping_pong, [&] {
+    multiply(scores, [&] {
       // Its branch keeps the additions from sinking.
       if (!has_keys) shared_.key_pipeline.await_full(next);
     });
@@ -139,16 +126,12 @@ class Fp8Consumer {
   // Adds the last step's P V to the output, and starts this step's S. It calls use_output() under
   // that GEMM if there are registers for both, and else before it.
   template <class UseOutput>
-  FLASH_DEVICE void multiply(Scores& scores, const Turns& ping_pong, UseOutput use_output) {
-    ping_pong.take();
+  FLASH_DEVICE void multiply(Scores& scores, UseOutput use_output) {
     if constexpr (kScoresOverlap) {
-      add_values</*kGroupsAfter=*/1>([&] {
-        start_scores(scores);
-        ping_pong.pass();
-      });
+      add_values</*kGroupsAfter=*/1>([&] { start_scores(scores); });
       use_output();
     } else {
-      add_values</*kGroupsAfter=*/0>([&] { ping_pong.pass(); });
+      add_values</*kGroupsAfter=*/0>([] {});
       use_output();
       start_scores(scores);
     }
@@ -234,7 +217,7 @@ class Fp8Consumer {
   PipelineState<Config::kStages> at_;
   PipelineState<Config::kResidentStages> query_at_;
   int serial_ = -1;  // of the tile whose scores are at hand
-  // Of the last step. Working it out from `at_` would delay a turn's first GEMM.
+  // Of the last step. Working it out from `at_` would delay a step's first GEMM.
   decltype(shared_.v[0].rows()) values_;
   Softmax softmax_;
   typename Softmax::Weights weights_;
