@@ -90,7 +90,7 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
   // An H100 multiplies about 230 rows in the time that their keys and values take to arrive.
   constexpr float kRowsToHideMemory = 230.f;
   // And it writes and merges a row of partial results in the time of this many scores.
-  constexpr float kScoresPerPartial = 300.f;
+  constexpr float kScoresPerPartial = 420.f;
   PiecePlan plan{.num_splits = num_splits,
                  .teams = num_splits ? 0 : teams_for(problem, schedule, blocks, machine),
                  .block_wait = kRowsToHideMemory / shape.rows,

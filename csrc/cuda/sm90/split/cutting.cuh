@@ -15,7 +15,7 @@ namespace flash::sm90 {
 using namespace cuda;
 
 // Times are in steps of a full tile.
-inline constexpr float kPieceTime = 0.7f;  // to begin and end a piece
+inline constexpr float kPieceTime = 1.7f;  // to begin and end a piece
 inline constexpr float kMergeTime = 1.f;   // to have anything to merge
 
 // The tile of a slot, uncut. It has no piece if the slot is empty, and else at least one block.
