@@ -1,5 +1,7 @@
 """Other libraries' own FlashAttention-3 routes. test_released_clients.py has xformers'."""
 
+from importlib.metadata import packages_distributions
+
 import pytest
 import torch
 from diffusers.models import attention_dispatch
@@ -20,7 +22,12 @@ pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 @pytest.fixture(scope="module")
 def fresh_distributions(fa3):
-    """transformers lists them once."""
+    """transformers lists them once: 5.17 on import, and later releases on first use."""
+    if not hasattr(import_utils, "_package_distribution_mapping"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(import_utils, "PACKAGE_DISTRIBUTION_MAPPING", packages_distributions())
+            yield
+        return
     import_utils._package_distribution_mapping.cache_clear()
     yield
     import_utils._package_distribution_mapping.cache_clear()

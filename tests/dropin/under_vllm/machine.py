@@ -16,6 +16,8 @@ def prepare():
     load_general_plugins()
     registry._run_in_subprocess = lambda inspect: inspect()  # saves importing vLLM for each model
     model._FLOAT16_NOT_SUPPORTED_MODELS.clear()  # tiny random ones do not overflow
+    if not hasattr(torch.accelerator, "empty_host_cache"):  # vLLM is built for a later torch
+        torch.accelerator.empty_host_cache = lambda: None
     if not current_platform.is_cpu():
         return
     gc.collect = lambda *generation: 0  # an engine would spend half of its time here
