@@ -91,7 +91,10 @@ double forward_time(const Problem& problem, const Kernel& kernel, int multiproce
   const double longest = steps(keys);
   const double shortest =
       problem.upper < kMaxRows ? steps(keys - queries + lesser<int64_t>(tokens, queries)) : longest;
-  const double overhead = splits ? 3.5 : 1.4, waves = tiles / multiprocessors;
+  const double overhead = splits                   ? 3.5
+                          : kernel.value_dim > 128 ? 2.6
+                                                   : 1.4,
+               waves = tiles / multiprocessors;
   const double even = waves * ((longest + shortest) / 2 + overhead);
   double time =
       greater(greater(even, longest + overhead), std::ceil(waves) * (shortest + overhead));
@@ -180,8 +183,15 @@ bool reads_unaligned(const Problem& problem, Features needed, Forwards can) {
 // first and rounded afterwards. Up to about 8 keys a query for each channel, that costs more. The
 // GEMMs take whole tiles and blocks, and the sums only the rows that exist.
 bool few_keys_per_query(const Problem& problem, const Kernel& single) {
-  const int64_t most = 8 * single.head_dim, band = problem.upper - problem.lower + 1;
+  const int64_t band = problem.upper - problem.lower + 1;
+  int64_t most = 8 * single.head_dim;
   if (problem.packed()) return lesser(mean_rows(problem, problem.keys), band) <= most;
+  // Under a causal mask, sums that outgrow L2 move the balance further.
+  constexpr int64_t kSumsInL2 = 6 << 20;
+  if (problem.upper <= 0 && !has_window(problem) &&
+      problem.statistic_count() * single.head_dim > kSumsInL2) {
+    most = 12 * single.head_dim;
+  }
   const int64_t rows = round_up(problem.queries.rows, single.tile_rows);
   int64_t keys = round_up(problem.keys.rows, single.tile_rows);
   if (problem.upper <= 0) keys -= (lesser(rows, keys) - single.tile_rows) / 2;
