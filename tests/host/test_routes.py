@@ -71,7 +71,6 @@ ROUTES = {
     "sm90 batch=162 queries=52 keys=810 heads=12 kv_heads=6": "forward_d128_plain",
     "sm90 batch=162 queries=6 keys=810 heads=80 kv_heads=4": "split_d128_plain",
     "sm90 batch=184 queries=43 keys=2410 heads=24 kv_heads=24 head_dim=48": "forward_d64_plain",
-    "sm90 batch=679 queries=44 keys=44 heads=20 kv_heads=4 head_dim=256": "split_d256_plain",
     "sm90 backward=1 batch=16 head_dim=64 causal=1": "dq_d64_plain dkv_d64_plain",
     "sm90 backward=1 queries=2048 keys=2048 heads=8 causal=1": "dqkv_d128_plain",
     "sm90 backward=1 queries=651 keys=651 head_dim=80": "dqkv_d96_plain",

@@ -77,7 +77,7 @@ def test_any_factor_may_ride_on_the_softmax(run, options):
         Case("full", 136, 300, head_dim=128, sink=True),
         Case("causal", 275, causal=True, alibi="bh"),
         Case("window", 400, window=(70, 0), head_dim=32),
-        Case("wide", 90, 330, head_dim=256, causal=True, softcap=2.0),
+        Case("wide", 120, 330, head_dim=256, causal=True, softcap=2.0),
         Case("packed", (150, 0, 19, 290), head_dim=80, q_used=(150, 0, 3, 257), spare_tokens=5),
     ],
     ids=lambda case: case.name,
