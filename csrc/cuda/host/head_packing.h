@@ -10,6 +10,7 @@
 namespace flash::cuda {
 
 inline constexpr int kWarpRows = 16;
+inline constexpr double kWholeTileSteps = 1.4;  // to begin and end a whole tile
 
 // A bias, dropout's keys and a Mask's cells are staged for one head.
 constexpr bool packs_heads(const KernelRow& row) {
@@ -31,7 +32,6 @@ inline int heads_in_tile(const Problem& problem, const Kernel& kernel) {
 
   // For one query head of a sequence of the mean length.
   const auto steps = [&](int heads) {
-    constexpr double kTileSteps = 1.4;  // to begin and end one
     const int tokens = tokens_in_tile(kernel.tile_rows, heads);
     const double tiles = is_ragged(problem) ? greater(double(queries) / tokens + 0.5, 1.0)
                                             : ceil_div(queries, tokens);
@@ -40,7 +40,7 @@ inline int heads_in_tile(const Problem& problem, const Kernel& kernel) {
     double seen = keys;
     if (problem.upper < kMaxRows) seen += (tokens - lesser(queries, keys)) / 2 + overshoot;
     seen = lesser(seen, 2.0 * overshoot + problem.upper - problem.lower + tokens);
-    return tiles / heads * (greater(seen / columns, 1.0) + kTileSteps);
+    return tiles / heads * (greater(seen / columns, 1.0) + kWholeTileSteps);
   };
   int best = 1;
   double least = steps(1);

@@ -91,7 +91,7 @@ double forward_time(const Problem& problem, const Kernel& kernel, int multiproce
   const double longest = steps(keys);
   const double shortest =
       problem.upper < kMaxRows ? steps(keys - queries + lesser<int64_t>(tokens, queries)) : longest;
-  const double overhead = splits ? 3.5 : 1.4, waves = tiles / multiprocessors;
+  const double overhead = splits ? 3.5 : kWholeTileSteps, waves = tiles / multiprocessors;
   const double even = waves * ((longest + shortest) / 2 + overhead);
   double time =
       greater(greater(even, longest + overhead), std::ceil(waves) * (shortest + overhead));
