@@ -7,7 +7,14 @@ import pytest
 import torch
 from conformance import catalog
 from conformance.checks import check_case
-from serving.calls import Scenario, assert_same, build_on, check, copy_of, through_varlen
+from serving.calls import (
+    Scenario,
+    assert_replays_with_other_lengths,
+    assert_same,
+    build_on,
+    check,
+    through_varlen,
+)
 from stress import draws
 from stress.trials import check_random_calls
 from triton_backend.conftest import INTERPRETED
@@ -141,15 +148,7 @@ def test_the_fp8_forward_on_long_rows(target, hazard):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["mla-drafts", "sparse", "kv8-split"])
 def test_a_graph_replays_with_other_lengths(target, name):
-    call = build_on(target, SCENARIOS[name])
-    flash_attn_with_kvcache(**call)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = flash_attn_with_kvcache(**call)
-    call["cache_seqlens"] //= 2
-    eager = copy_of(call)
-    graph.replay()
-    assert_same(out, flash_attn_with_kvcache(**eager))
-    assert_same(call["k_cache"], eager["k_cache"])
+    assert_replays_with_other_lengths(build_on(target, SCENARIOS[name]))
 
 
 if INTERPRETED:

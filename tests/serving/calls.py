@@ -288,6 +288,17 @@ def _comparable(value):
     return value.half() if torch.is_tensor(value) and value.dtype is FP8 else value
 
 
+def assert_replays_with_other_lengths(call):
+    flash_attn_with_kvcache(**call)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = flash_attn_with_kvcache(**call)
+    call["cache_seqlens"] //= 2
+    eager = copy_of(call)
+    graph.replay()
+    assert_same(out, flash_attn_with_kvcache(**eager))
+    assert_same(call["k_cache"], eager["k_cache"])
+
+
 def assert_refused_before_any_write(call, message):
     before = copy_of(call)
     with pytest.raises(ValueError, match=message):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from conformance.checks import check_case
 from serving import calls
-from serving.calls import Scenario, assert_same, check, copy_of
+from serving.calls import Scenario, assert_same, check
 from serving.conftest import Target, emulated_hopper, target, unchecked  # noqa: F401
 from stress import corruption, draws
 from stress.trials import check_random_calls
@@ -174,15 +174,7 @@ def test_pages_that_lie_over_32_gigabytes_apart(emulated, scenario):
 @on_gpu
 @pytest.mark.parametrize("name", ["mla", "qv", "apart", "sparse"])
 def test_a_graph_replays_with_other_lengths(target, name):
-    call = calls.build_on(target, SCENARIOS[name])
-    flash_attn_with_kvcache(**call)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = flash_attn_with_kvcache(**call)
-    call["cache_seqlens"] //= 2
-    eager = copy_of(call)
-    graph.replay()
-    assert_same(out, flash_attn_with_kvcache(**eager))
-    assert_same(call["k_cache"], eager["k_cache"])
+    calls.assert_replays_with_other_lengths(calls.build_on(target, SCENARIOS[name]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
