@@ -31,9 +31,7 @@ from flash_attn.backends.triton._heads import (
     Heads,
     UnalignedHeads,
     load_panel,
-    load_panel_tile,
     load_rows,
-    load_tile,
     offset_of,
     readable,
     readable_cache,
@@ -41,9 +39,10 @@ from flash_attn.backends.triton._heads import (
     writable,
     write_back,
 )
-from flash_attn.backends.triton._launch import Floats, Int, Int32s, launch
+from flash_attn.backends.triton._keys import Pages, load_keys, mark_missing
+from flash_attn.backends.triton._launch import Floats, Int, launch
 from flash_attn.backends.triton._mask import columns_to_visit, hidden_drafts, hide, hide_drafts
-from flash_attn.backends.triton._panels import Chosen, Extras, make_operands, needs_extras
+from flash_attn.backends.triton._panels import Extras, make_operands, needs_extras
 from flash_attn.backends.triton._plan import UNDIVIDED, Division, key_capacity
 from flash_attn.backends.triton._products import add_weighted, dot_rows
 from flash_attn.backends.triton._schedule import (
@@ -83,13 +82,6 @@ _MOST_KEYS_WITHOUT_LAPS = tl.constexpr(32768)
 _LAP_KEYS = tl.constexpr(16384)
 
 
-class Pages(NamedTuple):
-    table: Int32s = None
-    per_sequence: Int = 0
-    total: Int = 0
-    size: Int = 0
-
-
 class Forward(NamedTuple):
     q: Heads
     k: Heads | UnalignedHeads
@@ -103,7 +95,7 @@ class Forward(NamedTuple):
 
 
 class ExtendedForward(NamedTuple):
-    """`Forward` and more, which only the variants that are `extended` are passed."""
+    """`Forward` and more, for the calls that `needs_extras` names."""
 
     q: Heads
     k: Heads | UnalignedHeads
@@ -237,88 +229,18 @@ def _count_splits(gpu: Gpu, programs: int, keys: int, kernel: str) -> int:
 
 
 @triton.jit
-def _look_up(pages: Pages, work: Work, key: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each key's page, its slot there, and whether it can be read."""
-    position = (work.key_start + key).to(tl.uint32)
-    entry = position // pages.size.to(tl.uint32)
-    slot = position - entry * pages.size.to(tl.uint32)
-    table = pages.table + work.sequence.to(tl.int64) * pages.per_sequence
-    page = tl.load(table + entry.to(tl.int32), mask=key < work.key_length, other=0)
-    return page, slot, (key < work.key_length) & (page >= 0) & (page < pages.total)
-
-
-@triton.jit
-def _load_step(
-    tensor: Heads,
-    pages: Pages,
-    work: Work,
-    start: tl.tensor,
-    head: tl.tensor,
-    variant: tl.constexpr,
-) -> tl.tensor:
-    """The keys or values from `start` on."""
-    if variant.paged:
-        page, slot, found = _look_up(pages, work, start + tl.arange(0, variant.step))
-        rows = load_rows(tensor, offset_of(tensor, page, slot, head), found, variant)
-    else:
-        offset = offset_of(tensor, work.key_batch, work.key_start + start, head)
-        rows = load_tile(tensor, offset, work.key_length - start, variant.step, variant)
-    return rows
-
-
-@triton.jit
-def _choose(chosen: Chosen, work: Work, key: tl.tensor) -> tl.tensor:
-    """The slots of the tile's token."""
-    row = work.sequence * chosen.batch_stride + (work.query_start + work.first) * chosen.count
-    return tl.load(chosen.slots + row + key, mask=key < work.key_length, other=-1)
-
-
-@triton.jit
-def _load_keys(
-    tensor: Heads,
-    call: ExtendedForward,
-    work: Work,
-    start: tl.tensor,
-    head: tl.tensor,
-    width: tl.constexpr,
-    variant: tl.constexpr,
-) -> tl.tensor:
-    """`_load_step` for the extended variants."""
-    key = start + tl.arange(0, variant.step)
-    if variant.chosen:
-        chosen = call.extras.chosen
-        slot = _choose(chosen, work, key)
-        found, page = (slot >= 0) & (slot < chosen.room), 0
-        if not variant.regular:
-            page = slot // chosen.page_size
-            slot -= page * chosen.page_size
-        rows = load_panel(tensor, offset_of(tensor, page, slot, head), found, width)
-    elif variant.paged and not variant.regular:
-        page, slot, found = _look_up(call.pages, work, key)
-        rows = load_panel(tensor, offset_of(tensor, page, slot, head), found, width)
-    else:
-        page, slot, count = work.key_batch, work.key_start + start, work.key_length - start
-        if variant.paged:
-            page, slot, found = _look_up(call.pages, work, start)
-            count = tl.where(found, count, 0)
-        offset = offset_of(tensor, page, slot, head)
-        rows = load_panel_tile(tensor, offset, count, variant.step, width)
-    return rows
-
-
-@triton.jit
 def _products(
     rows: Rows, call: ExtendedForward, work: Work, start: tl.tensor, variant: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Of both panels together, and the first one's keys."""
-    k = _load_keys(call.k, call, work, start, rows.key_head, variant.width, variant)
+    """Of all panels together, and the first one's keys."""
+    k = load_keys(call.k, call, work, start, rows.key_head, variant.width, variant)
     k = as_key(k, variant)
     products = dot_rows(rows.q, k, variant)
     if variant.fp8 != "":
         products *= rows.factor[:, None]
     if variant.second_width > 0:
         stored = call.extras.second_k
-        second = _load_keys(stored, call, work, start, rows.key_head, variant.second_width, variant)
+        second = load_keys(stored, call, work, start, rows.key_head, variant.second_width, variant)
         more = dot_rows(rows.second_q, as_key(second, variant), variant)
         # A plain sum would chain the products, and the compiler would then give all warps one
         # axis of the first: with 64 rows, two warpgroups would repeat each other's work.
@@ -354,25 +276,12 @@ def _attend(
         start, partial = step_at(place, entry, variant)
         entry = entry_at(place + variant.step, end, matrix, mask, schedule, work, variant)
         key = tl.multiple_of(start, variant.step) + tl.arange(0, variant.step)
-        if variant.extended:
-            scores, k = _products(rows, call, work, start, variant)
-        else:
-            k = _load_step(call.k, call.pages, work, start, rows.key_head, variant)
-            scores = dot_rows(rows.q, k, variant)
+        scores, k = _products(rows, call, work, start, variant)
         if variant.transforms:
             scores = transform(
                 scores, query, key[None, :], head, rows.slope, scoring, work, variant
             )[0]
-        # A bad page spoils exactly the rows that the mask lets see it.
-        if variant.paged and variant.regular:
-            scores += tl.where(_look_up(call.pages, work, start)[2], 0.0, float("nan"))
-        elif variant.paged:
-            found = _look_up(call.pages, work, key)[2]
-            scores = tl.where(found[None, :], scores, float("nan"))
-        if variant.chosen:
-            index = _choose(call.extras.chosen, work, key)[None, :]
-            absent = tl.where(index == -1, float("-inf"), float("nan"))
-            scores = tl.where((index >= 0) & (index < call.extras.chosen.room), scores, absent)
+        scores = mark_missing(scores, call, work, start, key, variant)
         if variant.cells != "" and partial:
             scores = hide_cells(
                 scores, rows.query, start, matrix, mask.cells, schedule, False, variant
@@ -392,11 +301,9 @@ def _attend(
             weights = tl.where(kept, weights, 0.0)
         if variant.values_are_keys:
             v = k
-        elif variant.extended:
-            v = _load_keys(call.v, call, work, start, rows.key_head, variant.width, variant)
-            v = widen(v, variant)
         else:
-            v = _load_step(call.v, call.pages, work, start, rows.key_head, variant)
+            v = load_keys(call.v, call, work, start, rows.key_head, variant.width, variant)
+            v = widen(v, variant)
         total *= rescale[:, None]
         total = add_weighted(total, weights, v, variant)
     return row_max, row_sum, total

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flash_attn._core.checks import MAX_ROWS
+from flash_attn._core.checks import MAX_ROWS, MAX_TREE
 from flash_attn.backends.triton._cells import Cells, Walks, make_cells, make_walks
 from flash_attn.backends.triton._launch import Bytes, Int, Int64s, Stride
 from flash_attn.backends.triton._schedule import Schedule, Work
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from flash_attn._problem import Problem
 
 _SEGMENT_SCAN = tl.constexpr(1024)
-_MOST_DRAFTS = tl.constexpr(64)
+_MOST_DRAFTS = tl.constexpr(MAX_TREE)
 
 
 class Mask(NamedTuple):

@@ -84,11 +84,6 @@ class Variant:
         """Whether a score can be more than a positive multiple of the product."""
         return self.general or self.bias != ""
 
-    @property
-    def extended(self) -> bool:
-        """Whether the forward takes `_panels.Extras`."""
-        return self.second_width > 0 or self.values_are_keys or self.chosen or self.fp8 != ""
-
     def for_unaligned_keys(self) -> Variant:
         """Each of a step's elements then takes a register while it loads."""
         step = max(SMALLEST_TILE, min(self.step, _UNALIGNED_ELEMENTS // self.width))
