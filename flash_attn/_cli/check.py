@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     names = [arguments.device] if arguments.device else [None, "cpu"]
     outcomes: list[bool | None] = []
     for device in dict.fromkeys(map(devices.choose, names)):
-        # A device may run a backend that it never tries, as Hopper runs sm80.
+        # Some calls on a GPU try `aten` first, though it is not in the device's order.
         tried = dict.fromkeys((*selection.order(device), *["aten"] * (device.type == "cuda")))
         for backend in [arguments.backend] if arguments.backend else tried:
             print(f"{backend} on {device} ({devices.describe(device)[0]})", flush=True)
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _make_cases() -> list[Case]:
-    """Ragged, several tiles long, and between them using every option."""
+    """Ragged and several tiles long. Between them they have every score option."""
     import torch
 
     from flash_attn._verify.cases import Case

@@ -15,8 +15,8 @@ LENGTHS = frozenset({"packed_queries", "packed_keys", "seqused_q", "seqused_k"})
 SCORE_OPTIONS = frozenset({"nonpositive_scale", "softcap", "alibi_slopes", "bias", "dropout"})
 TABLES = frozenset({"block_table", "cache_batch_idx"})
 CACHES = TABLES | {"cache_leftpad", "num_splits"}
-# They come with indices on the device, which may be out of range.
-INDICES = LENGTHS | TABLES | {"cache_leftpad", "indices"}
+SERVING = CACHES | {"tree_mask"}
+_INDICES = LENGTHS | TABLES | {"cache_leftpad", "indices"}
 # What even a plain kernel has.
 BASIC = MASKS | LENGTHS | {"offsets", "deterministic", "learnable_sink"}
 TRAINING = BASIC | SCORE_OPTIONS | {"segment_ids"}
@@ -24,6 +24,11 @@ TRAINING = BASIC | SCORE_OPTIONS | {"segment_ids"}
 PATTERNS = frozenset({"attention_chunk", "mask"})
 # For latent, sparse and FP8 caches. They have no backward.
 INFERENCE = frozenset({"qv", "indices", "descale"})
+
+
+def has_indices(problem: Any) -> bool:
+    """Whether it has indices on the device, which may be out of range."""
+    return not _INDICES.isdisjoint(features_of(problem))
 
 
 def features_of(problem: Any) -> Features:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from flash_attn._core.capabilities import FP8, WIDE, WIDEST_APART, Capability, Needs, Types
-from flash_attn._core.features import CACHES
+from flash_attn._core.features import SERVING
 
 # Kernels move this many bytes at a time, so heads begin and end on its multiples.
 CHUNK_BYTES = 16
@@ -61,5 +61,5 @@ def _capability(row: Row) -> Capability:
     types = Types(*row.types)
     # Of the other 16-bit calls, the router gives a decode kernel only those of certain lengths.
     is_choosy = row.family == "decode" and types.kv != FP8
-    only_with = CACHES | {"tree_mask"} if is_choosy else frozenset()
+    only_with = SERVING if is_choosy else frozenset()
     return Capability(types, row.features, row.head_dim, row.value_dim, only_with)

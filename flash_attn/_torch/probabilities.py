@@ -10,6 +10,7 @@ from torch import Tensor
 from flash_attn._problem import Problem
 from flash_attn._torch import operators, schema
 from flash_attn.backends.tiled import signed_weights
+from flash_attn.backends.tiled.sequences import problem_of
 
 
 def signed_probabilities(q: Tensor, k: Tensor, problem: Problem) -> Tensor:
@@ -45,19 +46,11 @@ def _sequences(q: Tensor, k: Tensor, problem: Problem) -> list[tuple[Tensor, Ten
     """A packed call as dense calls with a batch of one."""
     assert problem.cu_seqlens_q is not None and problem.cu_seqlens_k is not None
     q_starts, k_starts = problem.cu_seqlens_q.tolist(), problem.cu_seqlens_k.tolist()
-    slopes = problem.alibi_slopes
     return [
         (
             q[None, q_starts[b] : q_starts[b + 1]],
             k[None, k_starts[b] : k_starts[b + 1]],
-            problem._replace(
-                cu_seqlens_q=None,
-                cu_seqlens_k=None,
-                seqused_q=None if problem.seqused_q is None else problem.seqused_q[b : b + 1],
-                seqused_k=None if problem.seqused_k is None else problem.seqused_k[b : b + 1],
-                alibi_slopes=slopes[b] if slopes is not None and slopes.dim() == 2 else slopes,
-                batch_offset=problem.batch_offset + b,
-            ),
+            problem_of(slice(b, b + 1), problem)._replace(cu_seqlens_q=None, cu_seqlens_k=None),
         )
         for b in range(len(q_starts) - 1)
     ]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from flash_attn._core import features
+from flash_attn._core.cudnn import DECODING_ROWS
 from flash_attn.backends import triton
 from flash_attn.backends.aten import gpu
 
@@ -18,9 +19,6 @@ if TYPE_CHECKING:
 
 Order = tuple[str, ...]
 
-# So few queries fill a GPU only if their keys are split, which PyTorch's kernels may not do.
-_DECODING_ROWS = 16
-_SERVING = features.CACHES | {"tree_mask"}
 _DATACENTRE_BLACKWELL = 10
 
 
@@ -57,9 +55,9 @@ def of_call(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Order | None:
 
 def _decodes(q: Tensor, problem: Problem) -> bool:
     """Whether it may. The lengths of packed queries are on the device."""
-    if not _SERVING.isdisjoint(features.features_of(problem)):
+    if not features.SERVING.isdisjoint(features.features_of(problem)):
         return True
-    return problem.cu_seqlens_k is None if q.dim() == 3 else q.shape[1] <= _DECODING_ROWS
+    return problem.cu_seqlens_k is None if q.dim() == 3 else q.shape[1] <= DECODING_ROWS
 
 
 def _repeats_much(q: Tensor, k: Tensor, v: Tensor) -> bool:

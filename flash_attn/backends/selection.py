@@ -278,7 +278,7 @@ def _make_plan(name: str, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> 
         gpu=q.get_device() if q.is_cuda else None,
         dtype=result_dtype(q.dtype),
         value_dim=v.shape[-1],
-        has_indices=not features.INDICES.isdisjoint(features.features_of(problem)),
+        has_indices=features.has_indices(problem),
         tensor_fields=tensor_fields(problem),
     )
 

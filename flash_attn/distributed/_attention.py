@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from flash_attn._core import checks
 from flash_attn._problem import Problem
 from flash_attn._torch import arguments, autograd
+from flash_attn._torch.calls import dense_fields
 from flash_attn._torch.rng import draw_rng_state
 from flash_attn.backends import selection
 from flash_attn.distributed import _layout, _ulysses
@@ -156,17 +157,10 @@ def _check_layout(layout: str | None, problem: Problem) -> None:
 def _tensor_options(
     q: Tensor, k: Tensor, slopes: Tensor | None, bias: Tensor | None, ids: Any, sink: Tensor | None
 ) -> dict[str, Any]:
-    fields = {}
-    if slopes is not None:
-        fields["alibi_slopes"] = arguments.alibi_slopes(slopes, q, q.shape[0])
+    """The bias covers the whole sequence, so `_fitted_to_lengths` checks its shape."""
     if bias is not None:
         arguments.check_tensor("bias", bias, q)
-        fields["bias"] = bias
-    if ids is not None:
-        fields["segment_ids_q"], fields["segment_ids_k"] = arguments.segment_ids(ids, q, k)
-    if sink is not None:
-        fields["sink"] = arguments.sink(sink, q)
-    return fields
+    return dense_fields(q, k, slopes, None, ids, sink) | {"bias": bias}
 
 
 def _terms(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> dict[str, Any]:

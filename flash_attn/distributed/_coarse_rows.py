@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from flash_attn._problem import Problem
-from flash_attn.backends.tiled.softmax import Softmax, is_coarse
+from flash_attn.backends.tiled.softmax import is_coarse
 from flash_attn.backends.tiled.tiles import Tiling
 
 Scored = tuple[Tensor, Tensor, Problem]  # a block's q, k and problem
@@ -81,10 +81,7 @@ def _split_lse(q: Tensor, k: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
     tiling, terms = Tiling(q, k, problem), []
     with torch.autocast(q.device.type, enabled=False):
         for rows in tiling.row_blocks():
-            scaled_q = tiling.queries(q, rows) * problem.scale
-            softmax = Softmax(scaled_q, None)
-            for tile in tiling.tiles(rows):
-                softmax.add(tiling.scores(tile, scaled_q, tiling.keys(k, tile.columns))[0])
+            softmax = tiling.softmax(rows, tiling.queries(q, rows) * problem.scale, k, None)
             terms.append(torch.cat((softmax.row_max, softmax.row_sum.log()), 3))
     row_max, log_sum = torch.cat(terms, 2).unbind(3)
     return row_max, log_sum

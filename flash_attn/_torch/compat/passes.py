@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from flash_attn._core import checks
-from flash_attn._problem import Gradients, Problem, indices
+from flash_attn._problem import Gradients, Problem, indices, lse_dtype
 from flash_attn._torch import arguments, autograd, dispatch
 from flash_attn._torch.calls import attend, dense_fields, varlen_fields
 
@@ -233,10 +233,10 @@ def _backward(
     problem: Problem,
 ) -> Tensor:
     *batch, rows, heads, _ = q.shape
-    out_shape, lse_dtype = (*batch, rows, heads, v.shape[-1]), arguments.lse_dtype(q.dtype)
+    out_shape, wide = (*batch, rows, heads, v.shape[-1]), lse_dtype(q.dtype)
     _check_like("dout", dout, q, out_shape, q.dtype, "(the forward's out)")
     _check_like("out", out, q, out_shape, q.dtype, "(the forward's out)")
-    _check_like("softmax_lse", lse, q, (*batch, heads, rows), lse_dtype, "(the forward's LSE)")
+    _check_like("softmax_lse", lse, q, (*batch, heads, rows), wide, "(the forward's LSE)")
     dq, dk, dv = map(gradient_buffer, "qkv", given, (q, k, v))
     if dq is dk or dq is dv or dk is dv:
         raise ValueError("dq, dk and dv must be three different buffers")

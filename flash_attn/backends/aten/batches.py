@@ -62,7 +62,7 @@ def leaves_gaps(q: Tensor, k: Tensor, problem: Problem) -> bool:
     """Whether some query or key may be in no batch."""
     rows, keys = q.shape[-3], k.shape[-3]
     seen = Band.of(problem, rows, keys).seen_by(slice(0, rows))
-    return _has_indices(problem) or seen != slice(0, keys)
+    return features.has_indices(problem) or seen != slice(0, keys)
 
 
 class Sequences:
@@ -94,7 +94,7 @@ class Sequences:
         """By queries, keys and the first key's slot in its page."""
         q, k, problem = self._q, self._k, self._problem
         table, homes = problem.block_table, problem.cache_batch_idx
-        if not _has_indices(problem):
+        if not features.has_indices(problem):
             return {(q.shape[1], k.shape[1], 0): [_Place(b, b, 0, b, 0) for b in range(len(q))]}
 
         queries, keys = extents.extents_of(q, k, problem)
@@ -152,10 +152,6 @@ class Sequences:
         if offset + count <= size:  # then the rest of a large page is not copied
             return _index(tuple(pages[:, 0].tolist()), (offset,) * len(rows), count)
         return Pages(pages, slice(offset, offset + count))
-
-
-def _has_indices(problem: Problem) -> bool:
-    return not features.INDICES.isdisjoint(features.features_of(problem))
 
 
 def _rows(rows: tuple[int, ...]) -> slice | Tensor:

@@ -10,11 +10,9 @@ import functools
 import torch
 from torch import Tensor
 
+from flash_attn._core.cudnn import OLDEST_VERSION
 from flash_attn.backends.aten.band import Band
 from flash_attn.backends.aten.efficient_kernel import padded_size
-
-# Earlier ones have a fault at lengths that are no multiple of 128, so PyTorch avoids them too.
-_OLDEST = 91501
 
 
 def takes(q: Tensor, v: Tensor, band: Band, deterministic: bool, major: int) -> bool:
@@ -29,7 +27,7 @@ def takes(q: Tensor, v: Tensor, band: Band, deterministic: bool, major: int) -> 
         and not deterministic
         and 8 <= major <= 12
         and torch.backends.cuda.cudnn_sdp_enabled()
-        and _version() >= _OLDEST
+        and _version() >= OLDEST_VERSION
     )
 
 

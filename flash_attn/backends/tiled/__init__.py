@@ -17,6 +17,5 @@ def machine_refusal(device: torch.device, needs: Needs) -> str | None:
 
 def capabilities() -> tuple[Capability, ...]:
     dtypes = ("float16", "bfloat16", "float32", "float64")
-    taken = features.TRAINING | features.CACHES | features.PATTERNS | {"tree_mask"}
-    taken |= features.INFERENCE
+    taken = features.TRAINING | features.SERVING | features.PATTERNS | features.INFERENCE
     return for_each_type(dtypes, taken) + for_fp8(dtypes, taken)

@@ -214,10 +214,7 @@ def _lse_terms(
     """What to subtract from these rows' scores, in turn. A coarse LSE takes a pass of its own."""
     if geometry.is_readable(lse) and not is_coarse(lse).any():
         return (lse,)
-    softmax = Softmax(scaled_q, tiling.problem.sink)
-    for tile in tiling.tiles(rows):
-        softmax.add(tiling.scores(tile, scaled_q, tiling.keys(k, tile.columns))[0])
-    return softmax.refine(lse)
+    return tiling.softmax(rows, scaled_q, k, tiling.problem.sink).refine(lse)
 
 
 def _is_empty(q: Tensor, problem: Problem) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from flash_attn._problem import Problem, dropout, lse_dtype
 from flash_attn.backends.tiled import layout as geometry
 from flash_attn.backends.tiled.cells import Cells
+from flash_attn.backends.tiled.softmax import Softmax
 
 # Scores in one tile, over all heads. A CPU wants them in its cache, a GPU wants few launches.
 CPU_TILE_SCORES = 1 << 19
@@ -121,6 +122,13 @@ class Tiling:
         if tile.hidden is not None:
             scores.masked_fill_(tile.hidden, -inf)
         return scores, tanh
+
+    def softmax(self, rows: slice, scaled_q: Tensor, k: Tensor, sink: Tensor | None) -> Softmax:
+        """The maximum and the sum of these whole rows, by a pass over their keys."""
+        softmax = Softmax(scaled_q, sink)
+        for tile in self.tiles(rows):
+            softmax.add(self.scores(tile, scaled_q, self.keys(k, tile.columns))[0])
+        return softmax
 
     def dropped(self, tile: Tile) -> Tensor | None:
         if self._dropout_keys is None:

@@ -50,8 +50,7 @@ def machine_refusal(device: torch.device, needs: Needs) -> str | None:
 
 def capabilities() -> tuple[Capability, ...]:
     dtypes = ("float16", "bfloat16", "float32")
-    taken = features.TRAINING | features.CACHES | features.PATTERNS | {"tree_mask"}
-    taken |= features.INFERENCE
+    taken = features.TRAINING | features.SERVING | features.PATTERNS | features.INFERENCE
     plain = for_each_type(dtypes, taken, WIDTHS[-1]) + for_fp8(dtypes[:2], taken, WIDTHS[-1])
     return plain + tuple(x._replace(features=taken - {"qv"}, head_dim=LATENT_WIDTH) for x in plain)
 

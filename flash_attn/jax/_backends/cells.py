@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from flash_attn._core.cells import CELL, EMPTY, WORD_BITS
-from flash_attn.jax._backends.problem import Problem
+from flash_attn.jax._backends.problem import Problem, nan_unless
 
 
 def hide(scores: Array, problem: Problem, queries: Array, keys: Array) -> Array:
@@ -20,10 +20,7 @@ def hide(scores: Array, problem: Problem, queries: Array, keys: Array) -> Array:
     valid = (codes >= 0) & (codes < len(bitmaps))
     words = bitmaps[codes, 0, (queries % CELL)[:, None], keys % CELL // WORD_BITS]
     keeps = (words >> (keys % WORD_BITS)[None, None, None] & 1) != 0
-    # `jax_debug_nans` would stop at a constant NaN, even one that is never selected.
-    return jnp.where(keeps, scores, -jnp.inf) * jnp.sqrt(
-        jnp.where(valid, 1, -1).astype(scores.dtype)
-    )
+    return nan_unless(valid, jnp.where(keeps, scores, -jnp.inf))
 
 
 def visited(cells: Array, queries: Array, first_keys: Array, size: int) -> Array:

@@ -15,15 +15,12 @@ from jax import Array, lax
 
 from flash_attn._core.capabilities import Capability, Needs, for_each_type
 from flash_attn._core.coarse_lse import COARSE
+from flash_attn._core.cudnn import DECODING_ROWS, OLDEST_VERSION
 from flash_attn.jax._backends.fused import local_devices
 from flash_attn.jax._backends.problem import Gradients, Problem
 from flash_attn.jax._backends.types import varying_like
 from flash_attn.jax._backends.unfused import Unfused
 
-# Earlier ones have a fault at lengths that are no multiple of 128.
-_OLDEST = 91501
-# So few queries are for the decode kernel.
-_DECODING_ROWS = 16
 _MOST_SEQUENCES, _MOST_ELEMENTS = 65535, 2**31 - 1
 
 
@@ -51,7 +48,9 @@ class Cudnn:
             jax.eval_shape(self._gradients, x, x, x, x, out, lse, Problem())
         except (ImportError, AttributeError, TypeError, RuntimeError) as error:
             return f"jax {jax.__version__} does not offer cuDNN as expected ({error})"
-        return None if version >= _OLDEST else f"it needs cuDNN {_OLDEST} or later, not {version}"
+        if version < OLDEST_VERSION:
+            return f"it needs cuDNN {OLDEST_VERSION} or later, not {version}"
+        return None
 
     def capabilities(self) -> tuple[Capability, ...]:
         return for_each_type(("float16", "bfloat16"), frozenset({"causal"}), 128)
@@ -63,8 +62,8 @@ class Cudnn:
 
     def length_refusal(self, q: Array, k: Array, v: Array, problem: Problem) -> str | None:
         (batch, rows, heads, head_dim), keys = q.shape, k.shape[1]
-        if rows <= _DECODING_ROWS or keys < 2:
-            return f"it takes more than {_DECODING_ROWS} queries, on more than one key"
+        if rows <= DECODING_ROWS or keys < 2:
+            return f"it takes more than {DECODING_ROWS} queries, on more than one key"
         if problem.upper is not None and rows != keys:
             return "it takes causal only with as many queries as keys"
         if batch > _MOST_SEQUENCES or max(rows, keys) * heads * head_dim > _MOST_ELEMENTS:

@@ -120,3 +120,8 @@ def lse_shape(q: Array) -> tuple[int, ...]:
 def sum_to_shape(x: Array, shape: tuple[int, ...]) -> Array:
     """The gradient of broadcasting an array of `shape`, whose rank is `x`'s."""
     return x.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+
+
+def nan_unless(valid: Array, x: Array) -> Array:
+    # `jax_debug_nans` would stop at a constant NaN, even one that is never selected.
+    return x * jnp.sqrt(jnp.where(valid, 1, -1).astype(x.dtype))

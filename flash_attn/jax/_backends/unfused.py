@@ -20,6 +20,7 @@ from flash_attn.jax._backends.problem import (
     Problem,
     accumulator_dtype,
     lse_shape,
+    nan_unless,
     sum_to_shape,
 )
 from flash_attn.jax._backends.tiles import (
@@ -235,13 +236,8 @@ def _poison(x: Array, q: Array, k: Array, problem: Problem) -> Array:
             valid = (starts[:-1] >= 0) & (lengths >= 0) & (starts[1:] <= rows)
             if used is not None:
                 valid &= (used >= 0) & (used <= lengths)
-            x = _nan_unless(valid.all(), x)
+            x = nan_unless(valid.all(), x)
         elif used is not None:
             valid = (used >= 0) & (used <= rows)
-            x = _nan_unless(jnp.expand_dims(valid, range(1, x.ndim)), x)
+            x = nan_unless(jnp.expand_dims(valid, range(1, x.ndim)), x)
     return x
-
-
-def _nan_unless(valid: Array, x: Array) -> Array:
-    # `jax_debug_nans` would stop at a constant NaN, even one that is never selected.
-    return x * jnp.sqrt(jnp.where(valid, 1, -1).astype(x.dtype))
