@@ -17,7 +17,7 @@ from flash_attn._core.checks import MAX_ROWS
 from flash_attn._problem import FP8, Gradients, Problem, indices, sizes
 from flash_attn._torch import arguments, overlap, private
 from flash_attn._torch.buffers import empty_gradients, empty_like, empty_lse, empty_results
-from flash_attn.backends import portable_append, selection
+from flash_attn.backends import append_checks, selection
 from flash_attn.backends.portable_append import Update
 
 NO_FP8_BACKWARD = "attention in FP8 (float8_e4m3fn) has no backward; train in 16 bits"
@@ -46,7 +46,7 @@ def forward(
         if update is None:
             indices.check(q, k, problem)
         else:
-            portable_append.check(q, k, update, problem)
+            append_checks.check(q, k, update, problem)
     if selection.recorders:
         selection.note("forward", plan.name)
     try:
@@ -62,9 +62,9 @@ def forward(
             plan.backend.forward(q, k, v, problem, out, lse)
         else:
             if problem.k_descale is not problem.v_descale and not is_compiling():
-                portable_append.check_latent_descales(k, v, problem)
+                append_checks.check_latent_descales(k, v, problem)
             if update.v is None:
-                update = portable_append.with_latent_values(update, k, v)
+                update = append_checks.with_latent_values(update, k, v)
             plan.append_and_attend(q, k, v, update, problem, out, lse)
     except Exception:
         # Rare causes are named only now, which keeps their checks out of a good call's time.

@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 
 from flash_attn._core import checks
-from flash_attn._problem import FP8, Problem, descales, extents, indices, is_latent, sizes
+from flash_attn._problem import FP8, Problem, descales, extents, sizes
 from flash_attn._problem.extents import capacity
 from flash_attn._problem.rotary import rotate
-
-LONE_KEYS = "k and v must be given together, unless v_cache is a view of k_cache's first channels"
 
 
 class Update(NamedTuple):
@@ -40,76 +38,6 @@ def queries_advance(problem: Problem) -> bool:
     return problem.attention_chunk > 0 or not (
         problem.lower is problem.upper is problem.indices is None
     )
-
-
-def check_ends(q: Tensor, k_cache: Tensor, problem: Problem, count: Tensor | int = 0) -> None:
-    """Checks that each sequence's slots exist, with `count` more, naming the public arguments."""
-    sizes.check(q, k_cache, problem)
-    ends, room = problem.seqused_k, capacity(k_cache, problem.block_table)
-    holder = "the cache" if problem.block_table is None else "a row of block_table"
-    if isinstance(count, Tensor):
-        meaning = f"for {holder} to hold its new tokens"
-    else:
-        meaning = f"for {holder} to hold {count} more" if count else f"what {holder} holds"
-    used: Tensor | int = room
-    if ends is not None:
-        real = ~_pads(ends, count) if isinstance(count, Tensor) or count else None
-        indices.check_range("cache_seqlens", ends, room - count, meaning, real)
-        used = ends if real is None else ends * real
-    indices.check_range("cache_leftpad", problem.leftpad_k, used, "its sequence's end")
-
-
-def check(q: Tensor, k_cache: Tensor, update: Update, problem: Problem) -> None:
-    """Names the first index that the append, or the attention after it, would find out of range."""
-    sizes.check(q, k_cache, problem)
-    old_ends, table = _old_ends(problem), problem.block_table
-    if problem.cu_seqlens_q is not None:
-        checks.check_offsets("cu_seqlens_q", problem.cu_seqlens_q.tolist(), len(q))
-    if len(old_ends) == 0:
-        return
-    tokens = _Tokens(update, problem)
-    check_ends(q, k_cache, problem, tokens.count)
-    real = ~_pads(old_ends, tokens.count)
-    written = tokens.of(real).expand(update.k.shape[:-2])
-    if update.cos is not None and update.positions is not None:
-        last, meaning = len(update.cos) - 1, "the last row of rotary_cos"
-        indices.check_range("rotary_positions", update.positions, last, meaning, written)
-    elif update.cos is not None:
-        span = _rotary_span(q, tokens, problem)
-        room, meaning = len(update.cos) - span, "to stay within rotary_cos"
-        indices.check_range("cache_seqlens", old_ends, room, meaning, real & (span > 0))
-    if table is not None:
-        entries = (old_ends[tokens.owner] + tokens.place) // k_cache.shape[1]
-        wanted = torch.zeros_like(table, dtype=torch.bool)
-        wanted[tokens.owner.expand_as(written)[written], entries[written]] = True
-        indices.check_range("block_table", table, len(k_cache) - 1, "the last page", wanted)
-    indices.check(q, k_cache, problem._replace(seqused_k=old_ends + tokens.count))
-
-
-def check_latent_descales(k_cache: Tensor, v_cache: Tensor, problem: Problem) -> None:
-    """Of an append with a descale. A latent cache stores K and V once, so at one scale."""
-    if not is_latent(k_cache, v_cache):
-        return
-    of_k, of_v = problem.k_descale, problem.v_descale
-    if of_k is None or of_v is None:
-        fault = f"{'k' if of_k is None else 'v'}_descale is None"
-    elif indices.checks_enabled(k_cache) and not of_k.allclose(of_v, 0, 0, equal_nan=True):
-        fault = "they differ"
-    else:
-        return
-    raise ValueError(
-        "v_cache is a view of k_cache, so an append needs equal k_descale and v_descale, "
-        f"but {fault}"
-    )
-
-
-def with_latent_values(update: Update, k_cache: Tensor, v_cache: Tensor) -> Update:
-    """Of one without v. In FP8 it stays so, since v would be divided by another descale."""
-    if k_cache.numel() and not is_latent(k_cache, v_cache):
-        raise ValueError(LONE_KEYS)
-    if k_cache.dtype is FP8:
-        return update
-    return update._replace(v=update.k[..., : v_cache.shape[-1]])
 
 
 def of(backend: Any) -> Callable[..., None]:
@@ -150,10 +78,10 @@ def append(
 ) -> tuple[Tensor, Tensor]:
     """The rotated queries and the new ends. A sequence that does not fit is left alone, at -1."""
     sizes.check(q, k_cache, problem)
-    old_ends, table = _old_ends(problem).long(), problem.block_table
+    old_ends, table = old_ends_of(problem).long(), problem.block_table
     if len(old_ends) == 0:
         return q, old_ends.int()
-    k, tokens, room = update.k, _Tokens(update, problem), capacity(k_cache, table)
+    k, tokens, room = update.k, NewTokens(update, problem), capacity(k_cache, table)
     quantises = k_cache.dtype is FP8 and k.dtype is not FP8
     k = k.float() if quantises else k  # so that it is rounded once
     first_slots = 0 if problem.leftpad_k is None else problem.leftpad_k
@@ -162,7 +90,7 @@ def append(
     if update.cos is not None and update.positions is not None:
         fits &= ~tokens.any(extents.outside(update.positions, len(update.cos) - 1))
     elif update.cos is not None:
-        fits &= old_ends + _rotary_span(q, tokens, problem) <= len(update.cos)
+        fits &= old_ends + rotary_span(q, tokens, problem) <= len(update.cos)
     wanted, first = tokens.of(fits), old_ends[tokens.owner]
     slots = torch.where(wanted, first + tokens.place, 0)
 
@@ -195,10 +123,10 @@ def append(
             if new is not None:
                 writes.append((cache, new))
         _write(writes, pages, slots, wanted)
-    return q, torch.where(fits | _pads(old_ends, tokens.count), new_ends, -1).int()
+    return q, torch.where(fits | pads_batch(old_ends, tokens.count), new_ends, -1).int()
 
 
-class _Tokens:
+class NewTokens:
     """The new tokens of at least one sequence. Their tensors broadcast to (B, Sn), or are (T)."""
 
     def __init__(self, update: Update, problem: Problem) -> None:
@@ -225,17 +153,17 @@ class _Tokens:
         return torch.zeros_like(self.count).index_add_(0, self.owner, flagged) > 0
 
 
-def _pads(old_ends: Tensor, count: Tensor | int) -> Tensor:
+def pads_batch(old_ends: Tensor, count: Tensor | int) -> Tensor:
     """Flags the sequences that only pad a batch, by ending at slot 0 after the append."""
     return (old_ends == -count) & (count > 0)
 
 
-def _old_ends(problem: Problem) -> Tensor:
+def old_ends_of(problem: Problem) -> Tensor:
     assert problem.seqused_k is not None
     return problem.seqused_k
 
 
-def _rotary_span(q: Tensor, tokens: _Tokens, problem: Problem) -> Tensor | int:
+def rotary_span(q: Tensor, tokens: NewTokens, problem: Problem) -> Tensor | int:
     """The positions that a sequence takes from its old end on."""
     if isinstance(tokens.count, Tensor):
         return tokens.count

@@ -1,9 +1,9 @@
 """Describes a transformers attention mask by our options, instead of writing it out.
 
-transformers composes a mask from small closures. Those that `_read` knows become a window and
-segment IDs, or a range of a static cache's slots. Any other becomes a `flash_attn.masks.Mask`. That
-takes values on the host, so under a compiler transformers writes it out, as it does a single row,
-a small overlay, and any for AMD or Neuron.
+The conditions that `read_terms` finds become a window and segment IDs, or a range of a static
+cache's slots. Any other mask becomes a `flash_attn.masks.Mask`. That takes values on the host, so
+under a compiler transformers writes it out, as it does a single row, a small overlay, and any for
+Neuron.
 """
 
 from __future__ import annotations
@@ -11,15 +11,16 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from flash_attn import masks
 from flash_attn.integrations import _transformers_patterns as patterns
+from flash_attn.integrations._transformers_closures import read_terms
+from flash_attn.integrations._transformers_layer_mask import Mask, from_tensor, key_ranges
 from flash_attn.integrations._transformers_packing import (
     DocumentFinder,
     PositionedOffset,
@@ -30,133 +31,6 @@ from flash_attn.integrations._transformers_packing import (
 
 # Storing a function takes longer than writing it out, and waits for the device. It saves memory.
 _MOST_WRITTEN_PAIRS = 2**26
-_NOT_A_TENSOR = (
-    "this model computes with its attention mask outside transformers' attention interface, so it "
-    "cannot use flash_attn.integrations.transformers; choose attn_implementation='sdpa' or 'eager'"
-)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Mask:
-    """What a model hands to its layers. No tensor, so that arithmetic on it cannot go unseen."""
-
-    ndim: ClassVar[int] = 4  # which tells transformers that a mask is already prepared
-
-    shape: tuple[int, int, int, int]
-    # The keys from here on are a static cache's empty slots. The diagonal ends here.
-    used_keys: int
-    home: torch.device | str  # its device
-    window: tuple[int, int] = (-1, -1)
-    documents: Tensor | None = None  # (B, Sq) IDs, of the queries and of the first Sq keys
-    real_keys: Tensor | None = None  # (B, used_keys), False for padding
-    written_out: Tensor | None = None  # (B, 1, Sq, Sk), bool or additive
-    pattern: masks.Mask | None = None  # with the padding in it
-    blind: Tensor | None = None  # (B, 1, Sq), True for queries that see no key, like left padding
-    finder: DocumentFinder | None = None  # if a layer's positions may still separate documents
-    # One query on a static cache sees a range of slots, which only the device knows. int32 (B).
-    slot_starts: Tensor | None = None
-    slot_ends: Tensor | None = None
-    # Of eager attention's mask, if the model is to join additive columns to this one.
-    additive: torch.dtype | None = None
-
-    @property
-    def dtype(self) -> torch.dtype:
-        if self.additive is None:
-            raise AttributeError
-        return self.additive
-
-    def to(self, device: Any, non_blocking: bool = False) -> Mask:
-        """For models that are spread over several devices."""
-        if isinstance(device, torch.dtype):
-            raise TypeError(_NOT_A_TENSOR)
-        moved: dict[str, Any] = {
-            name: value.to(device, non_blocking=non_blocking)
-            for name, value in vars(self).items()
-            if isinstance(value, (Tensor, masks.Mask))
-        }
-        return dataclasses.replace(self, home=device, **moved)
-
-    def write_out(self) -> Tensor:
-        """The (B, 1, Sq, Sk) tensor that it stands for."""
-        keys = torch.arange(self.shape[3], device=self.home)
-        if self.written_out is not None:
-            keep = self.written_out
-        elif self.pattern is not None:
-            keep = self.pattern.to_dense()
-        elif self.slot_ends is not None:
-            first = 0 if self.slot_starts is None else self.slot_starts.view(-1, 1, 1, 1)
-            keep = (keys >= first) & (keys < self.slot_ends.view(-1, 1, 1, 1))
-        else:
-            first, end = _key_ranges(self.shape[2], self.used_keys, self.window, self.home)
-            keep = (keys >= first[:, None]) & (keys < end[:, None])
-        if self.real_keys is not None:
-            keep = keep & _padded(self.real_keys, self.shape[3])[:, None, None]
-        if self.documents is not None:
-            key_ids = _padded(self.documents, self.shape[3])
-            keep = keep & (self.documents[:, None, :, None] == key_ids[:, None, None])
-        return keep.expand(self.shape)
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Tensor | Mask:
-        """T5Gemma2 joins its self- and cross-attention masks. Anything else is refused."""
-        if function not in (torch.cat, torch.concat, torch.concatenate) or not args:
-            raise TypeError(_NOT_A_TENSOR)
-        parts = [x.write_out() if isinstance(x, Mask) else x for x in args[0]]
-        additive = [x for x in parts if x.is_floating_point()]
-        if additive:  # the caller's own, so it is meant as in eager attention
-            zero, hidden = additive[0].new_zeros(()), torch.finfo(additive[0].dtype).min
-            parts = [x if x.is_floating_point() else torch.where(x, zero, hidden) for x in parts]
-        joined = function(parts, *args[1:], **(kwargs or {}))
-        return joined if additive else from_tensor(joined, joined.shape)
-
-    def __getitem__(self, index: Any) -> Mask:
-        """Gemma 4 keeps only the last queries for its last layers. Anything else is refused."""
-        whole = slice(None)
-        if not isinstance(index, tuple) or index[:2] + index[3:] != (whole, whole, whole):
-            self._refuse()
-        rows = index[2]
-        if not isinstance(rows, slice) or rows.stop is not None or rows.step is not None:
-            self._refuse()
-        if not rows.start:
-            return self
-        count = len(range(self.shape[2])[rows])
-        shape = (*self.shape[:2], count, self.shape[3])
-        if any(x is not None for x in (self.written_out, self.pattern, self.documents)):
-            return from_tensor(self.write_out()[index], shape)
-        blind = None if self.blind is None else self.blind[..., rows]
-        return dataclasses.replace(self, shape=shape, blind=blind)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"the mask has no {name!r}: {_NOT_A_TENSOR}")
-
-    def _refuse(self, *arguments: Any) -> NoReturn:
-        raise TypeError(_NOT_A_TENSOR)
-
-    __invert__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = _refuse
-    __sub__ = __neg__ = __truediv__ = __and__ = __rand__ = __or__ = __ror__ = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = __setitem__ = _refuse
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(
-            other, (int, float, Tensor)
-        ):  # False would pass for a mask that hides nothing
-            self._refuse()
-        return self is other
-
-    __hash__ = object.__hash__
-
-
-def from_tensor(mask: Tensor, shape: Any) -> Mask:
-    """From a bool or additive mask that broadcasts to `shape`."""
-    blind = None
-    if shape[2] > 1 and mask.dtype is torch.bool:  # a decoded token sees itself
-        blind = ~mask.any(-1)
-    elif shape[2] > 1 and mask.dtype is torch.float16:
-        # Its lowest value swallows the scores in eager attention's fp16, but not in our fp32.
-        blind = (mask == torch.finfo(mask.dtype).min).all(-1)
-    return Mask(tuple(shape), shape[3], mask.device, written_out=mask, blind=blind)
 
 
 def build_mask(
@@ -196,7 +70,7 @@ def build_mask(
                 documents = split_into_chunks(documents, chunk)
                 mask_function = masking_utils.causal_mask_function
 
-    mask, terms, device = None, _read(mask_function), options.get("device", "cpu")
+    mask, terms, device = None, read_terms(mask_function), options.get("device", "cpu")
     if terms is not None and not isinstance(kv_offset, Tensor):
         describe = _describe_step if isinstance(q_offset, Tensor) else _describe
         mask = describe(terms, shape, q_offset, kv_offset, attention_mask, device)
@@ -271,7 +145,7 @@ def _describe(
             padding = None
     blind = None
     if padding is not None and q_length > 1:
-        first, end = _key_ranges(q_length, used_keys, window, padding.device)
+        first, end = key_ranges(q_length, used_keys, window, padding.device)
         real_before = torch.nn.functional.pad(padding.cumsum(1), (1, 0))
         blind = (real_before[:, first] == real_before[:, end])[:, None]
     ids = documents[0] if documents else None
@@ -341,75 +215,3 @@ def _store(
     else:
         pattern = patterns.of_function(function, device, *call)
     return Mask(shape, shape[3], device, pattern=pattern, blind=patterns.blind_queries(pattern))
-
-
-def _key_ranges(
-    queries: int, keys: int, window: tuple[int, int], device: torch.device | str
-) -> tuple[Tensor, Tensor]:
-    """Each query's first key within the window, and the key after its last."""
-    diagonal = torch.arange(keys - queries, keys, device=device)
-    left, right = (keys + queries if side < 0 else side for side in window)
-    return (diagonal - left).clamp(0, keys), (diagonal + right + 1).clamp(0, keys)
-
-
-def _padded(values: Tensor, length: int) -> Tensor:
-    return torch.nn.functional.pad(values, (0, length - values.shape[1]))
-
-
-def _read(function: Any) -> list[tuple[str, Any]] | None:
-    """The conditions whose conjunction `function` is, or None if one of them is unknown."""
-    if function is masking_utils.causal_mask_function:
-        return [("right", 0)]
-    if function is masking_utils.bidirectional_mask_function:
-        return []
-    if torch.compiler.is_dynamo_compiling():  # which cannot look into a closure
-        return None
-    code = getattr(function, "__code__", None)
-    if code is None or code not in _FACTORIES:
-        return None
-    captured = dict(zip(code.co_freevars, function.__closure__, strict=True))
-
-    def argument(name: str) -> Any:
-        return captured[name].cell_contents
-
-    factory = _FACTORIES[code]
-    if factory == "sliding_window_overlay":
-        return [("left", argument("sliding_window") - 1)]
-    if factory == "sliding_window_bidirectional_overlay":
-        return [("left", argument("sliding_window")), ("right", argument("sliding_window"))]
-    if factory == "chunked_overlay":
-        return [("chunks", (argument("chunk_size"), argument("left_padding")))]
-    if factory == "packed_sequence_mask_function":
-        return [("documents", argument("packed_sequence_mask"))]
-    if factory == "and_masks":
-        terms, parts = [], argument("mask_functions")
-    else:
-        terms, parts = [("by position", None)], [argument("mask_function")]
-    for part in parts:
-        found = _read(part)
-        if found is None:
-            return None
-        terms += found
-    return terms
-
-
-def _closure_codes() -> dict[Any, str]:
-    """Each factory's name, by the code of its closures. One that has changed is left out."""
-    parameters = {
-        "and_masks": ("mask_functions",),
-        "sliding_window_overlay": ("sliding_window",),
-        "sliding_window_bidirectional_overlay": ("sliding_window",),
-        "chunked_overlay": ("chunk_size", "left_padding"),
-        "packed_sequence_mask_function": ("packed_sequence_mask",),
-        "remap_positions_for_packed_sequence": ("mask_function", "position_ids"),
-    }
-    return {
-        constant: name
-        for name, captured in parameters.items()
-        if hasattr(masking_utils, name)
-        for constant in getattr(masking_utils, name).__code__.co_consts
-        if getattr(constant, "co_freevars", None) == captured
-    }
-
-
-_FACTORIES = _closure_codes()

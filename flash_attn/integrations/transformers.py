@@ -19,7 +19,8 @@ from flash_attn.flash_attn_interface import (
 )
 from flash_attn.integrations import _transformers_batching as batching
 from flash_attn.integrations import _transformers_models as models
-from flash_attn.integrations._transformers_mask import Mask, build_mask, from_tensor
+from flash_attn.integrations._transformers_layer_mask import Mask, from_tensor
+from flash_attn.integrations._transformers_mask import build_mask
 from flash_attn.integrations._transformers_packing import (
     DocumentFinder,
     check_separable,

@@ -12,7 +12,8 @@ from flash_attn._core import checks
 from flash_attn._problem import FP8
 from flash_attn._problem.extents import capacity
 from flash_attn._torch import arguments
-from flash_attn.backends.portable_append import LONE_KEYS, Update
+from flash_attn.backends.append_checks import LONE_KEYS
+from flash_attn.backends.portable_append import Update
 
 _CACHE_LAYOUT = "(rows or pages, slots, heads, head size)"
 _NEW_LAYOUT = "(batch, new tokens, heads, head size)"

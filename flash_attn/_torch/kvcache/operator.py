@@ -19,7 +19,7 @@ from flash_attn._torch import (
     private,
     schema,
 )
-from flash_attn.backends import portable_append
+from flash_attn.backends import append_checks
 from flash_attn.backends.portable_append import Update
 
 
@@ -61,7 +61,7 @@ def attend(
     way = dispatch.choose(inputs + given)
     if way == dispatch.DIRECT:
         if update is None and indices.checks_enabled(q):
-            portable_append.check_ends(q, k_cache, problem)
+            append_checks.check_ends(q, k_cache, problem)
         out, lse, _ = passes.forward(q, k_cache, v_cache, problem, backend, with_lse, update, out)
         return out, lse
     if update is None:
