@@ -20,6 +20,6 @@ def test_the_options_are_current(tmp_path):
     assert PAGE.read_text() == copy.read_text(), "run `python -m tools.backend_table`"
 
 
-def test_each_backend_says_how_it_was_verified():
-    section = PAGE.read_text().split("## What has run")[1].split("\n#")[0]
+def test_each_backend_says_what_hardware_it_ran_on():
+    section = PAGE.read_text().split("### On hardware")[1].split("\n#")[0]
     assert tuple(re.findall(r"(?m)^\| \[?`(\w+)`", section)) == selection.NAMES
