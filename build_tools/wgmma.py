@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-WIDTHS = (32, 48, 64, 80, 96, 112, 128, 160, 192, 208, 256)
+WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 208, 256)
 _TYPES = {"__half": "f16", "__nv_bfloat16": "bf16"}
 _FP8_WIDTHS = (64, 128)
 

@@ -13,7 +13,7 @@ class CellPatch {
   static constexpr int kCell = CellMask::kCell;
 
  public:
-  // `first_column` is a multiple of 32, or of 16 if kColumns is no more.
+  // `first_column` is a multiple of kColumns. Rows beyond the cell of `first_row` get any bits.
   FLASH_DEVICE CellPatch(const Problem& problem, int batch, int head, int first_row,
                          int first_column)
       : problem_(problem),
@@ -39,35 +39,41 @@ class CellPatch {
   }
 
   FLASH_DEVICE void hide_by_bitmaps(Visible& visible) const {
-    const unsigned query_cells = ceil_div<unsigned>(problem_.queries.rows, kCell),
-                   key_cells = ceil_div<unsigned>(problem_.keys.rows, kCell);
-    const unsigned last_column = (kKeysAreRows ? query_cells : key_cells) - 1;
-    const int32_t* const codes = mask_.cells + int64_t{slice_} * query_cells * key_cells;
-    // Words begin on multiples of 32 columns.
+    // A line of a bitmap comes at once if the block is whole cells, and else in halves.
+    constexpr int kRun = kColumns % kCell ? 32 : kCell;
+    struct alignas(kRun / 8) Run {
+      uint32_t words[kRun / 32];
+    };
     const int early_columns = kColumns % 32 ? first_column_ % 32 : 0;
     Bits kept[2] = {}, lost = 0;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const unsigned row = row_of(half);
+    for (int first = 0; first < kColumns; first += kRun) {
+      const unsigned column = first_column_ - early_columns + first;
+      const unsigned code = code_at(column);
+      const bool exists = code < unsigned(mask_.bitmap_count);
+      const uint64_t bitmap = exists ? code : CellMask::kFull;
+      const Run* const runs = reinterpret_cast<const Run*>(mask_.bitmaps) +
+                              ((2 * bitmap + kKeysAreRows) * kCell * kCell + column % kCell) / kRun;
 #pragma unroll
-      for (int word = 0; word < ceil_div(kColumns, 32); ++word) {
-        const unsigned column = first_column_ - early_columns + 32 * word;
-        const unsigned across = lesser(column / kCell, last_column), down = row / kCell;
-        const unsigned code = codes[kKeysAreRows ? uint64_t{across} * key_cells + down
-                                                 : uint64_t{down} * key_cells + across];
-        const bool exists = code < unsigned(mask_.bitmap_count);
-        const uint64_t bitmap = exists ? code : CellMask::kFull;
-        const uint32_t* words =
-            mask_.bitmaps + ((2 * bitmap + kKeysAreRows) * kCell + row % kCell) * 2;
-        kept[half] |= own_bits(words[column / 32 % 2]) << 8 * word;
-        if (!exists) lost |= 1u << (8 * word + half);
+      for (int half = 0; half < 2; ++half) {
+        const Run run = runs[unsigned(row_of(half)) % kCell * (kCell / kRun)];
+#pragma unroll
+        for (int word = 0; word < kRun / 32; ++word)
+          kept[half] |= own_bits(run.words[word]) << (first / 4 + 8 * word);
       }
-      visible.bits[half] &= kept[half] >> early_columns / 4;
+      if (!exists) lost |= ((1u << kRun / 4) - 1) << first / 4;
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      visible.spoilt[half] = (lost >> half & 0x01010101) * 0xFF >> early_columns / 4;
-    }
+    visible.bits[0] &= kept[0] >> early_columns / 4;
+    visible.bits[1] &= kept[1] >> early_columns / 4;
+    visible.spoilt = lost >> early_columns / 4;
+  }
+
+  FLASH_DEVICE unsigned code_at(unsigned column) const {
+    const unsigned query_cells = ceil_div<unsigned>(problem_.queries.rows, kCell),
+                   key_cells = ceil_div<unsigned>(problem_.keys.rows, kCell);
+    const unsigned query = lesser((kKeysAreRows ? column : first_row_) / kCell, query_cells - 1),
+                   key = lesser((kKeysAreRows ? first_row_ : column) / kCell, key_cells - 1);
+    return mask_.cells[(uint64_t{unsigned(slice_)} * query_cells + query) * key_cells + key];
   }
 
   FLASH_DEVICE void hide_by_rows_intervals(Visible& visible) const {

@@ -77,7 +77,7 @@ class LaneMask {
   static_assert(kColumns <= 128);
 
   Bits bits[2];
-  Bits spoilt[2] = {};  // by a Mask's bad code
+  Bits spoilt = 0;  // by a Mask's bad code, in all the warp's rows
 
   FLASH_DEVICE explicit LaneMask(int lanes_first_column) : column_(lanes_first_column) {}
 
@@ -105,9 +105,9 @@ class LaneMask {
   }
 
   FLASH_DEVICE void spoil(Fragment<kColumns>& scores) const {
-    if (!__any_sync(kAllLanes, spoilt[0] | spoilt[1])) return;
+    if (!__any_sync(kAllLanes, spoilt)) return;
     scores.each([&](float& score, Slot at) {
-      if (has(spoilt[at.half], at)) score = CUDART_NAN_F;
+      if (has(spoilt, at)) score = CUDART_NAN_F;
     });
   }
 

@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kResidueThreads, kResidueBlocks)
       const int first = __ffs(coarse) - 1;
       const int64_t index = run + first, slice = index / problem.queries.rows;
       const Tile tile = tile_from(problem, slice / problem.heads, index % problem.queries.rows);
-      const int rows = lesser(lesser(tile.row_length - tile.row, 32 - first), 16);
+      const int rows = lesser(lesser(tile.row_length - tile.row, 32 - first), 16 - tile.row % 16);
       if (rows > 0) find_in_tile<Element>(job, tile, slice % problem.heads, index, rows);
       coarse &= ~uint64_t{0} << (first + greater(rows, 1));
     }
