@@ -38,6 +38,8 @@ class Backward {
   static constexpr int kRows = Config::kRows, kDim = Config::kDim;
   // A warpgroup has 64 of every 128 keys.
   static constexpr int kRuns = Config::kKeys / 128;
+  // A sequence of no more takes a shallower GEMM for dQ.
+  static constexpr int kFewerKeys = Config::kKeys - 48;
   static_assert(Config::kKeys % 128 == 0 && kDim % 64 == 0);
 
  public:
@@ -55,15 +57,22 @@ class Backward {
     if (has_next) load_rows(next);
     if (task.opens_slice && task.entry + 1 < shared_.table.size) load_keys(task.next_slice());
 
-    // A slice's last few rows take half of the time.
-    if (uniform(task.stored_rows()) > kRows / 2) {
+    // A slice's last few rows take less time.
+    const int rows = uniform(task.stored_rows());
+    if (rows > kRows / 2) {
       by_keys<kRows>(task, extreme);
-    } else {
+    } else if (rows > kRows / 4) {
       by_keys<kRows / 2>(task, extreme);
+    } else {
+      by_keys<kRows / 4>(task, extreme);
     }
     ptx::publish_to_async_proxy();
     __syncthreads();
-    by_rows(task);
+    if (uniform(task.sequence().column_length) <= kFewerKeys) {
+      by_rows<kFewerKeys>(task);
+    } else {
+      by_rows<Config::kKeys>(task);
+    }
 
     if (!task.ends_slice()) return;
 #pragma unroll
@@ -185,11 +194,13 @@ class Backward {
     }
   }
 
+  // Over the first kKeys keys.
+  template <int kKeys>
   FLASH_DEVICE void by_rows(const Task<Config>& task) {
     const int first_channel = warpgroup_row() / 64 * (kDim / 2);
     Fragment<kDim / 2> dq;
-    sm90::start_gemm<Config::kKeys>(dq, shared_.gradients.columns(),
-                                    shared_.k[task.key_stage].columns(first_channel));
+    sm90::start_gemm<kKeys>(dq, shared_.gradients.columns(),
+                            shared_.k[task.key_stage].columns(first_channel));
     sm90::finish_gemms<0>(dq);
     dq.scale_rows(gradient_factors(task, problem_.scale).values);
     const SliceRows<Config, kDq> rows(params_, task, task.first_row, task.sequence().row_capacity);
