@@ -55,8 +55,6 @@ class GatheredBias {
   }
 
  private:
-  static constexpr int kLineBytes = 128;
-
   // The spare chunk also spreads the rows over the banks.
   static constexpr int row_bytes(int element_bytes) {
     return kColumns * element_bytes + kChunkBytes;
@@ -76,27 +74,41 @@ class GatheredBias {
     return reinterpret_cast<uintptr_t>(address) % kChunkBytes;
   }
 
-  // Eight lanes copy a row, a line at a time, since L2's pace goes by the lines that are asked for.
   FLASH_DEVICE void fetch(int column) const {
-    const int bytes = lesser(problem_.keys.rows - column, kColumns) << element_shift_;
-    const int pitch = row_bytes(1 << element_shift_);
-#pragma unroll 2
-    for (int first = 0; first < 16; first += 4) {
-      const int row = first + lane() / 8;
-      const char* const start = address_of(row, column);
-      const int in_line = reinterpret_cast<uintptr_t>(start) % kLineBytes;
-      // Counted from the row's first chunk.
-      const int own = (lane() % 8 - in_line / kChunkBytes) * kChunkBytes;
-      const int skipped = in_line % kChunkBytes, left = skipped + bytes - own;
-      const uint32_t to = ptx::shared_address(room_) + row * pitch + own;
-#pragma unroll
-      for (int line = 0; line < row_bytes(kFits<float> ? 4 : 2); line += kLineBytes) {
-        if (line >= left || own + line < 0) continue;
-        ptx::copy_first_of_16(to + line, start + (own - skipped) + line,
-                              lesser(left - line, kChunkBytes));
-      }
+    if (column + kColumns <= problem_.keys.rows) {
+      fetch</*kIsWhole=*/true>(column);
+    } else {
+      fetch</*kIsWhole=*/false>(column);
     }
     ptx::commit_copies();
+  }
+
+  // The warp's instructions set the pace. So each lane finds one row and tells the others, and a
+  // whole block measures only its spare chunks.
+  template <bool kIsWhole>
+  FLASH_DEVICE void fetch(int column) const {
+    constexpr int kRowLanes = kColumns * sizeof(Half) / kChunkBytes;
+    const int bytes = lesser(problem_.keys.rows - column, kColumns) << element_shift_;
+    const int pitch = row_bytes(1 << element_shift_);
+    const auto copy = [&](int row, const char* start, int offset, bool is_full) {
+      const uint32_t to = ptx::shared_address(room_) + row * pitch + offset;
+      const int skipped = offset_in_chunk(start);
+      const char* const from = start - skipped + offset;
+      if (is_full) return ptx::copy_16_or_zero(to, from, /*wanted=*/1);
+      ptx::copy_first_of_16(to, from, clamp(skipped + bytes - offset, 0, kChunkBytes));
+    };
+    const char* const own_start = address_of(lane() % 16, column);
+#pragma unroll
+    for (int first = 0; first < 16; first += 32 / kRowLanes) {
+      const int row = first + lane() / kRowLanes, offset = lane() % kRowLanes * kChunkBytes;
+      const auto start =
+          reinterpret_cast<const char*>(__shfl_sync(kAllLanes, uint64_t(own_start), row));
+      copy(row, start, offset, kIsWhole);
+      if (kFits<float> && element_shift_ == 2)
+        copy(row, start, offset + kRowLanes * kChunkBytes, kIsWhole);
+    }
+    if (lane() < 16 && offset_in_chunk(own_start))
+      copy(lane(), own_start, pitch - kChunkBytes, /*is_full=*/false);
   }
 
   static FLASH_DEVICE void await() {
