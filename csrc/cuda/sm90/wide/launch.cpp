@@ -42,17 +42,30 @@ int rows_of_tile(const Problem& problem, int most) {
 }
 
 // A split tile's partial results are as large as two blocks. So where a few teams fewer would have
-// as many sequences each, and split none of a batch of one length, those thread blocks stay idle.
+// as many sequences each, or each sequence as many teams, those thread blocks stay idle.
 Machine without_odd_teams(const Problem& problem, TileShape shape, Machine machine) {
   const int heads = packed_heads(problem, shape.rows, false);
   const int64_t members =
       int64_t{ceil_div(problem.queries.rows, shape.rows / heads)} * (problem.heads / heads);
   const int teams = (machine.resident_blocks - 1) / members;
   if (problem.packed() || teams == 0) return machine;
-  const int each = ceil_div(problem.batch, teams), even = problem.batch / each;
+  const int each = ceil_div(problem.batch, teams);
+  const int even = each > 1 ? problem.batch / each : teams - teams % problem.batch;
   if (problem.batch % each == 0 && 16 * even >= 15 * teams)
     machine.resident_blocks = even * members + 1;
   return machine;
+}
+
+// Whether a part of a block goes to L2 while it waits for its buffer.
+bool prefetch_pays(HeadPart part, const Kernel& kernel, const WideParams& params, int64_t readers) {
+  // A lone tile waits for DRAM in any case, and many find their keys in L2.
+  constexpr int kFewReaders = 8;
+  if (readers > kFewReaders) return false;
+  if (!kernel.is_latent()) return params.outgrows_l2 && readers > 1;
+  // A lone tile's few blocks are best asked for at once.
+  if (!params.outgrows_l2) return readers == 1;
+  // The front part has a stage less, and codes hold their stage while they are widened.
+  return part == kFront || params.problem.types.kv == DType::kFloat8;
 }
 
 void find_sources(WideParams& params) {
@@ -103,16 +116,9 @@ void enqueue_wide(const Kernel& kernel, const ForwardArgs& args, Share share, co
   params.box_rows = box_rows;
   params.is_paired = is_paired;
   params.appended_ends = problem.has_indices ? args.problem.keys.used : nullptr;
-  // A lone tile waits for DRAM in any case, and many find their keys in L2.
-  constexpr int kFewReaders = 8;
   const int64_t readers = members * readers_of(problem, shape.rows);
-  for (const HeadPart part : {kFront, kMiddle, kBack}) {
-    // The front part has a stage less, and codes hold their stage while they are widened.
-    const bool is_late =
-        kernel.is_latent() && (part == kFront || problem.types.kv == DType::kFloat8);
-    params.prefetches[part] =
-        params.outgrows_l2 && readers <= kFewReaders && (readers > 1 || is_late);
-  }
+  for (const HeadPart part : {kFront, kMiddle, kBack})
+    params.prefetches[part] = prefetch_pays(part, kernel, params, readers);
   find_sources(params);
 
   set_up_schedule(problem, schedule, *call.queue);
