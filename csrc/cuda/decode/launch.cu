@@ -121,8 +121,11 @@ void enqueue(const Kernel& kernel, const ForwardArgs& args, Share share, const C
   if (!call.queue) return;
 
   const unsigned blocks = plan.workers.value() * problem.kv_heads;
+  // With room for two, the previous kernel's last blocks would crowd some multiprocessors.
+  const bool runs_alone = forward.num_splits == 0 && only_streams(forward, call.device);
+  const int shared_bytes = greater(kernel.shared_bytes, runs_alone * call.device.shared_bytes / 2);
   launch(reinterpret_cast<void (*)(Params)>(kernel.function),
-         {blocks, kernel.threads, kernel.shared_bytes}, params, *call.queue);
+         {blocks, kernel.threads, shared_bytes}, params, *call.queue);
   if (plan.job_count == 0) return;
   const unsigned rows = plan.job_count * problem.kv_heads * plan.tile_rows.value();
   launch(with_element(problem.types.out, [](auto x) { return merge_kernel<decltype(x)>; }),
