@@ -4,12 +4,12 @@
 #include "core/schedule.h"
 #include "core/splitting.h"
 #include "cuda/common/divisor.h"
+#include "cuda/host/kernel.h"
 
 namespace flash::cuda::decode {
 
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = 32 * kWarps;
-inline constexpr int kWarpRows = 16;
 inline constexpr int kMaskedStepKeys = 16;
 // A row is one query head of one token, so a tile reads its KV head once for the whole group.
 inline constexpr int kTileRows = kWarps * kWarpRows;

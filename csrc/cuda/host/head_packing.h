@@ -9,7 +9,6 @@
 
 namespace flash::cuda {
 
-inline constexpr int kWarpRows = 16;
 inline constexpr double kWholeTileSteps = 1.4;  // to begin and end a whole tile
 
 // A bias, dropout's keys and a Mask's cells are staged for one head.

@@ -8,6 +8,8 @@
 
 namespace flash::cuda {
 
+inline constexpr int kWarpRows = 16;  // of a tile, in every family
+
 // How many blocks of `bytes` share a multiprocessor on which one block may have `limit`.
 constexpr int blocks_that_fit(int bytes, int limit) {
   constexpr int kReserved = 1024;  // by CUDA, for each block

@@ -11,7 +11,7 @@
 #pragma once
 
 #include "cuda/common/guessed_lengths.h"
-#include "cuda/sm90/forward.cuh"
+#include "cuda/sm90/forward/kernel.cuh"
 #include "cuda/sm90/split/params.h"
 
 namespace flash::sm90 {
