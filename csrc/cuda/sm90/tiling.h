@@ -64,8 +64,10 @@ constexpr Tiling forward_tiling(int head_dim, int value_dim, bool general) {
             .speculates = true};
   }
   if (head_dim <= 128) {
-    return {
-        .block_columns = 128, .staged_output = true, .speculates = true, .early_exponentials = 28};
+    return {.block_columns = 128,
+            .staged_output = true,
+            .speculates = true,
+            .early_exponentials = head_dim <= 80 ? 0 : 28};
   }
   if (value_dim <= 128) return {.block_columns = 128};
   return {.block_columns = head_dim <= 192 ? 112 : 80};
