@@ -91,7 +91,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "busy: while another stream holds one multiprocessor, over the time alone "
         "(default: rested, and on a GPU host, unless with --random or --pairs)",
     )
-    add("--out", type=Path, metavar="FOLDER", help="write ARCHITECTURE.csv, .md and .png there")
+    add(
+        "--out",
+        type=Path,
+        metavar="FOLDER",
+        help="write ARCHITECTURE.csv, .md, .png and .scores.png there",
+    )
     add("--list", action="store_true", help="print the chosen cells and time nothing")
 
 
@@ -246,7 +251,9 @@ def write_files(finished: Run, folder: Path) -> None:
     report.write_csv(finished, stem.with_suffix(".csv"))
     stem.with_suffix(".md").write_text(report.render(finished, markdown=True))
     if finished.against_peers("rested"):
-        from flash_attn.bench.plot import write_plot
+        from flash_attn.bench.plot import write_plot, write_scores
 
         write_plot(finished, stem.with_suffix(".png"))
+        if any(map(finished.score, finished.of("rested"))):
+            write_scores(finished, stem.with_suffix(".scores.png"))
     print(f"Wrote {stem}.*", file=sys.stderr)

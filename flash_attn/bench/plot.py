@@ -1,8 +1,9 @@
-"""A run as a bar chart, one panel a group. Internal; needs matplotlib."""
+"""A run as pictures. Internal; needs matplotlib."""
 
 from __future__ import annotations
 
 from pathlib import Path
+from statistics import geometric_mean
 
 from matplotlib.figure import Figure
 
@@ -28,7 +29,7 @@ COLOURS = {
 
 
 def write_plot(run: Run, path: Path) -> None:
-    """Peers that did not run are drawn from the records, hatched."""
+    """A bar chart for each group. Peers that did not run are drawn from the records, hatched."""
     groups = [group for group in SCORE_GROUPS if run.of("rested", group)]
     most_cells = max(len(run.of("rested", group)) for group in groups)
     size = (max(7.0, 0.55 * most_cells + 2), 3.8 * len(groups))
@@ -65,4 +66,28 @@ def write_plot(run: Run, path: Path) -> None:
         axes.grid(axis="y", alpha=0.3)
         if names:
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def write_scores(run: Run, path: Path) -> None:
+    """A line for each group, with a dot for each cell's score and a bar at their mean."""
+    found = {group: [*filter(None, map(run.score, run.scored(group)))] for group in SCORE_GROUPS}
+    groups = {group: scores for group, scores in found.items() if scores}
+    figure = Figure(figsize=(8, 0.32 * len(groups) + 1.1), layout="constrained")
+    axes = figure.subplots()
+    labels = []
+    for line, (group, scores) in enumerate(groups.items()):
+        colours = [COLOURS[OURS] if score >= 1 else "#555555" for score in scores]
+        axes.scatter(scores, [line] * len(scores), 18, colours, alpha=0.6, linewidths=0)
+        axes.scatter(geometric_mean(scores), line, 200, "black", marker="|")
+        labels.append(f"{group}  {geometric_mean(scores):.2f}")
+    axes.axvline(1, color="black", linewidth=0.6)
+    axes.set_xscale("log")
+    limits, ticks = axes.get_xlim(), (0.1, 0.25, 0.5, 0.8, 1, 1.25, 1.5, 2, 3, 4, 10)
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.minorticks_off()
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(xlim=limits, title=run.machine.name, xlabel="the best peer's time over ours")
+    axes.invert_yaxis()
+    axes.grid(alpha=0.2)
     figure.savefig(path, dpi=110)

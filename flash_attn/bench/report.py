@@ -139,9 +139,7 @@ def _group_table(run: Run) -> Table:
     peers = _peers(run.against_peers("rested"))
     table = [[*SUMMARY_HEADER, *(f"vs {peer}" for peer in peers)]]
     for group in SCORE_GROUPS:
-        results = run.of("rested", group)
-        # Scores against the records and against live peers are not averaged together.
-        results = [r for r in results if r.cell.recorded_us and run.uses_records] or results
+        results = run.scored(group)
         if row := _summary(group, results, run.score):
             for peer in peers:
                 ratios = [ratio for r in results if (ratio := r.against(peer)) is not None]

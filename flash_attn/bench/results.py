@@ -151,3 +151,8 @@ class Run:
     def score(self, result: Result) -> float | None:
         best = self.best(result)
         return best[1] / result.times_us[OURS] if best and OURS in result.times_us else None
+
+    def scored(self, group: str) -> list[Result]:
+        """Scores against the records and against live peers are not averaged together."""
+        results = self.of("rested", group)
+        return [r for r in results if r.cell.recorded_us and self.uses_records] or results

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from conformance.lacking import fitted, fitted_options, lacks
+from conformance.short_cases import crowded
 from serving.calls import CACHE_LAYOUTS, Scenario
 
 from flash_attn._verify.cases import Case
@@ -301,6 +302,23 @@ def widened(rng, trial):
     if form == "latent":
         layouts = {name: x for name, x in layouts.items() if not name.endswith("_cache")}
     return trial._replace(scenario=dataclasses.replace(scenario, **changes), layouts=layouts)
+
+
+def crowd(rng, space):
+    """So many short sequences that the short and medium kernels take most such calls."""
+    kind, longest, slices = rng.choice(((dense, 64, 140), (dense, 256, 100), (varlen, 64, 420)))
+    head_dims = tuple(size for size in space.head_dims if size <= 128)
+    case, layouts, _ = kind(rng, dataclasses.replace(space, longest=longest, head_dims=head_dims))
+    if longest > 64:
+        case = _without_transforms(case).but(bias=None, dropout_p=0.0, value_dim=None)
+    is_empty = not (case.q_length if case.packed else case.batch)
+    return Training(case if is_empty else crowded(case, slices), layouts)
+
+
+def longer(rng, space):
+    """Long enough for the single-pass backward, and for keys that are split."""
+    kind = rng.choice((dense, varlen, masked, mixed_cache))
+    return kind(rng, dataclasses.replace(space, longest=1300))
 
 
 def _case(rng, space):

@@ -1,5 +1,6 @@
 """Runs a drawn call between guards, and judges it by the oracle."""
 
+import contextlib
 import itertools
 import random
 
@@ -19,13 +20,13 @@ from .guards import guarded
 FEW_VALUES, FEW_KEYS = 256, 4
 
 
-def check_random_calls(backend, device, count, seed=0, kinds=draws.KINDS, space=None):
+def check_random_calls(backend, device, count, seed=0, kinds=draws.KINDS, space=None, guards=True):
     """Judges `count` calls that the backend takes, by default from its whole space."""
     space, taken = space or draws.space_of(backend, device), 0
     for number in range(4 * count):
         trial = kinds[number % len(kinds)](random.Random(f"{seed}/{number}"), space)
         try:
-            check(trial, backend, device)
+            check(trial, backend, device, guards)
         except Exception as error:
             if is_refusal(error):
                 continue
@@ -39,9 +40,9 @@ def is_refusal(error):
     return isinstance(error, ValueError) and "was forced but cannot take" in str(error)
 
 
-def check(trial, backend, device):
+def check(trial, backend, device, guards=True):
     check_one = _check_training if isinstance(trial, draws.Training) else _check_serving
-    with guarded(backend), selection.record() as runs:
+    with guarded(backend) if guards else contextlib.nullcontext(), selection.record() as runs:
         check_one(trial, backend, device)
     assert {run.backend for run in runs} == {backend}
 

@@ -233,7 +233,8 @@ def in_this_process(monkeypatch):
 def test_the_command_writes_files_named_after_the_architecture(in_this_process, tmp_path, capsys):
     options = ["--device", "cpu", "--measure", "rested", "host", "--rounds", "1"]
     assert main(["bench", "--shape", SHAPE, "--pass", "bwd", *options, "--out", str(tmp_path)]) == 0
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["cpu.csv", "cpu.md", "cpu.png"]
+    written = sorted(path.name for path in tmp_path.iterdir())
+    assert written == ["cpu.csv", "cpu.md", "cpu.png", "cpu.scores.png"]
     rested, *host = csv.DictReader((tmp_path / "cpu.csv").read_text().splitlines())
     assert (rested["pass"], rested["backend"]) == ("bwd", "aten")
     assert [(row["cell"], row["method"]) for row in host] == [
