@@ -6,6 +6,7 @@
 // `Tiles` says what a tile's rows are, and has the epilogue: WholeTiles or SplitTiles.
 #pragma once
 
+#include "cuda/common/softmax.cuh"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/score_options.cuh"
