@@ -12,6 +12,7 @@ import torch
 
 from flash_attn._problem import Problem
 from flash_attn.backends.triton import _tiles
+from flash_attn.backends.triton._variant import Variant
 
 MATRIX_INSTRUCTIONS = {
     "gfx90a": "v_mfma",
@@ -184,7 +185,7 @@ def test_key_tiles_step_within_the_statistics_of_one_query_tile():
 
 
 def test_leaner_variants_keep_the_grid():
-    variant, loops = _tiles.Variant(rows=128, step=64, stages=2), []
+    variant, loops = Variant(rows=128, step=64, stages=2), []
     while variant := variant.leaner():
         loops.append((variant.rows, variant.step, variant.stages))
     assert loops == [(128, 64, 1), (128, 32, 1), (128, 16, 1)]

@@ -20,7 +20,7 @@ from flash_attn.backends.portable_append import Update, queries_advance
 from flash_attn.backends.triton._device import describe
 from flash_attn.backends.triton._fp8 import Descale, as_bytes, conversion, make_descale, narrow
 from flash_attn.backends.triton._launch import Data, Int, Int32s, Stride, launch
-from flash_attn.backends.triton._tiles import Variant
+from flash_attn.backends.triton._variant import Variant
 
 if TYPE_CHECKING:
     from flash_attn._problem import Problem

@@ -25,7 +25,7 @@ from flash_attn.backends.triton._gradients import Backward
 from flash_attn.backends.triton._launch import AlignedData, AlignedInt, Floats, Int, Stride, launch
 from flash_attn.backends.triton._schedule import Schedule
 from flash_attn.backends.triton._scores import Scoring
-from flash_attn.backends.triton._tiles import Variant
+from flash_attn.backends.triton._variant import Variant
 
 if TYPE_CHECKING:
     from flash_attn._problem import Gradients, Problem

@@ -24,7 +24,7 @@ from flash_attn.backends.triton._launch import Floats, Int, launch
 from flash_attn.backends.triton._mask import band_of
 from flash_attn.backends.triton._schedule import Schedule, work_of
 from flash_attn.backends.triton._scores import Scoring
-from flash_attn.backends.triton._tiles import Variant
+from flash_attn.backends.triton._variant import Variant
 
 
 class Extents(NamedTuple):

@@ -14,7 +14,7 @@ import triton.language as tl
 from flash_attn._core import cells as stored
 from flash_attn.backends.triton._launch import Int, Int32s, Int64s, Stride, launch
 from flash_attn.backends.triton._schedule import Schedule, Work, work_of
-from flash_attn.backends.triton._tiles import Variant
+from flash_attn.backends.triton._variant import Variant
 
 if TYPE_CHECKING:
     from flash_attn._problem import Problem

@@ -69,7 +69,8 @@ from flash_attn.backends.triton._splits import (
     pieces_of,
     store_piece,
 )
-from flash_attn.backends.triton._tiles import SMALLEST_TILE, choose_variant
+from flash_attn.backends.triton._tiles import choose_variant
+from flash_attn.backends.triton._variant import SMALLEST_TILE
 
 if TYPE_CHECKING:
     from flash_attn._problem import Problem

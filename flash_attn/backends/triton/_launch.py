@@ -16,7 +16,7 @@ import triton.language as tl
 from triton.compiler import ASTSource, CompiledKernel
 
 from flash_attn.backends.triton._device import INTERPRETED, Gpu, describe
-from flash_attn.backends.triton._tiles import SMALLEST_TILE, Variant
+from flash_attn.backends.triton._variant import SMALLEST_TILE, Variant
 
 
 class Declared(NamedTuple):

@@ -19,7 +19,8 @@ from flash_attn.backends.triton._launch import (
     Stride,
     launch,
 )
-from flash_attn.backends.triton._tiles import Variant, rows_are_aligned
+from flash_attn.backends.triton._tiles import rows_are_aligned
+from flash_attn.backends.triton._variant import Variant
 
 # Their addresses and strides are the kernel's arguments, which may take 4 KB.
 _MOST_STACKS = 32

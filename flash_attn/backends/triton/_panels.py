@@ -16,13 +16,8 @@ from flash_attn._problem import FP8, is_latent
 from flash_attn.backends.triton._fp8 import Descale, as_bytes, conversion, make_descale
 from flash_attn.backends.triton._heads import Heads, in_sixteens, readable, readable_cache
 from flash_attn.backends.triton._launch import Int, Int32s, Stride
-from flash_attn.backends.triton._tiles import (
-    SMALLEST_TILE,
-    WIDTHS,
-    Variant,
-    choose_variant,
-    for_hopper_caches,
-)
+from flash_attn.backends.triton._tiles import WIDTHS, choose_variant, for_hopper_caches
+from flash_attn.backends.triton._variant import SMALLEST_TILE, Variant
 
 if TYPE_CHECKING:
     from flash_attn._problem import Problem

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from flash_attn.backends.triton._launch import Int, Int32s, launch
-from flash_attn.backends.triton._tiles import Variant
+from flash_attn.backends.triton._variant import Variant
 
 if TYPE_CHECKING:
     from flash_attn._problem import Problem

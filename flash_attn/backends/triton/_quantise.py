@@ -17,7 +17,7 @@ from flash_attn.backends.triton._device import describe
 from flash_attn.backends.triton._fp8 import conversion, narrow
 from flash_attn.backends.triton._heads import Heads, offset_of, readable, writable, write_back
 from flash_attn.backends.triton._launch import Float, Floats, Int, launch
-from flash_attn.backends.triton._tiles import Variant
+from flash_attn.backends.triton._variant import Variant
 
 _RUN = tl.constexpr(512)
 

@@ -20,7 +20,8 @@ from flash_attn.backends.triton._launch import (
     Stride,
     launch,
 )
-from flash_attn.backends.triton._tiles import Variant, rows_are_aligned
+from flash_attn.backends.triton._tiles import rows_are_aligned
+from flash_attn.backends.triton._variant import Variant
 
 _TILE_PAIRS = 2048
 _TILE_TOKENS = 256

@@ -25,7 +25,7 @@ from flash_attn.backends.triton._schedule import (
     locate,
     statistic_index,
 )
-from flash_attn.backends.triton._tiles import Variant
+from flash_attn.backends.triton._variant import Variant
 
 if TYPE_CHECKING:
     from flash_attn._problem import Problem
