@@ -1,6 +1,8 @@
 """Markers, and the `backend` and `device` arguments that run a test on every backend here."""
 
 import fcntl
+import gc
+import os
 import sys
 
 import pytest
@@ -10,6 +12,10 @@ from conformance.machine import COMPACT_BYTES, gpu_backends, has_roomy_sm80
 # The other folders test front ends, for which one backend on the CPU is enough.
 BACKEND_FOLDERS = ("conformance", "properties", "stress")
 
+# The workers already fill the cores. torch reads this when it is imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "fused: too big for aten and tiled, which are left out")
@@ -18,6 +24,17 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "compact: sm80 gets only 99 KB of shared memory")
     config.addinivalue_line("markers", "sm90: is deselected on any GPU but a Hopper")
     config.addinivalue_line("markers", "multi_gpu: needs two GPUs, and is deselected without them")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported here stays, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Processes that join one group on the loopback interface and run what a test hands them."""
 
 import functools
+import gc
 import multiprocessing.connection
 import os
 import tempfile
@@ -20,6 +21,7 @@ _LOOPBACK = {
     "NCCL_NET": "Socket",
     **dict.fromkeys(("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE"), "1"),
 }
+_DIFFUSERS_MODELS = ["diffusers.models.transformers.transformer_flux"]
 
 
 class Workers:
@@ -61,7 +63,9 @@ class Workers:
     def _start(self):
         # The ranks fork from one process, so the slow imports happen once.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "pytest"])
+        # diffusers may wake CUDA, which no forked process could then use.
+        models = [] if torch.cuda.is_available() else _DIFFUSERS_MODELS
+        context.set_forkserver_preload(["torch._dynamo", "pytest", *models])
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.count):
             ours, theirs = context.Pipe()
@@ -93,6 +97,7 @@ def mesh(ring, ulysses):
 
 
 def _serve(rank, count, transport, store, pipe):
+    gc.freeze()  # or collecting would copy every page that was inherited
     os.environ.update(_LOOPBACK, NCCL_HOSTID=f"rank-{rank}")
     os.environ.pop("FLASH_ATTN_CHECK", None)
     torch.set_num_threads(1)

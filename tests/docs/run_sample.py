@@ -1,6 +1,7 @@
 """Runs the sample on standard input: `python -m tests.docs.run_sample PAGE LINE`."""
 
 import contextlib
+import gc
 import math
 import sys
 
@@ -29,4 +30,6 @@ def main(page, line):
 
 
 if __name__ == "__main__":
+    gc.disable()  # a sample is mostly imports, which leave no garbage
     main(*sys.argv[1:])
+    gc.freeze()  # or the exit would collect
