@@ -1,8 +1,5 @@
-#undef _FORTIFY_SOURCE  // under which _longjmp may not change stacks
-
 #include "threads.h"
 
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -16,10 +13,17 @@ namespace {
 
 enum class State { kReady, kAtWarpMeeting, kAtBarrier, kWaiting, kEnded };
 
+// Fibers switch at every warp-wide instruction, and the compiler's jumps are far cheaper than
+// libc's.
+using Place = void* [5];
+
+// It may not share a function with __builtin_setjmp.
+[[noreturn, gnu::noinline]] void jump_to(Place& place) { __builtin_longjmp(place, 1); }
+
 struct Fiber {
   // Not a multiple of the page size, or the stacks' tops would evict each other from the cache.
   alignas(64) char stack[48 * 1024 + 512];
-  jmp_buf resume;
+  Place resume;
   bool exists;
   State state;
   int barriers;
@@ -28,7 +32,7 @@ struct Fiber {
 };
 
 Fiber fibers[kMaxThreads];
-jmp_buf scheduler;
+Place scheduler;
 const std::function<void()>* running_body;
 const char* failure;
 
@@ -41,9 +45,9 @@ void fiber_loop() {
 // Switches to the warp's first lane from `thread` on that is ready, or else to the scheduler.
 [[noreturn]] void switch_to(int thread, int warp_end) {
   while (thread < warp_end && fibers[thread].state != State::kReady) ++thread;
-  if (thread == warp_end) _longjmp(scheduler, 1);
+  if (thread == warp_end) jump_to(scheduler);
   Fiber& fiber = fibers[current_thread = thread];
-  if (fiber.exists) _longjmp(fiber.resume, 1);
+  if (fiber.exists) jump_to(fiber.resume);
   fiber.exists = true;
   static ucontext_t entry;
   getcontext(&entry);
@@ -54,10 +58,9 @@ void fiber_loop() {
   fail("the emulator could not start a fiber");
 }
 
-// _setjmp, unlike swapcontext, makes no system call.
 void pause(State state) {
   fibers[current_thread].state = state;
-  if (!_setjmp(fibers[current_thread].resume)) {
+  if (!__builtin_setjmp(fibers[current_thread].resume)) {
     switch_to(current_thread + 1, (current_thread | 31) + 1);
   }
 }
@@ -69,7 +72,7 @@ void pause(State state) {
 }
 
 [[gnu::noinline]] void advance_lanes(int first_thread) {
-  if (!_setjmp(scheduler)) switch_to(first_thread, first_thread + 32);
+  if (!__builtin_setjmp(scheduler)) switch_to(first_thread, first_thread + 32);
   if (failure) abandon_block(failure);
 }
 
@@ -143,7 +146,7 @@ void await_change(const int& word, int value) {
 
 void fail(const char* reason) {
   failure = reason;
-  _longjmp(scheduler, 1);
+  jump_to(scheduler);
 }
 
 }  // namespace emulator

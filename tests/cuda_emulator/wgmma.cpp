@@ -1,6 +1,4 @@
 // wgmma. Each warp computes its own 16 rows, once all four have started the group.
-#include <deque>
-
 #include "hopper.h"
 #include "vectors.h"
 
@@ -9,11 +7,10 @@ namespace {
 
 constexpr int kDepth = 16;  // in pairs of bytes
 
-using Group = std::vector<Gemm>;
-
+// The vectors keep their room, or allocating would take as long as multiplying.
 struct GemmQueue {
-  Group open;
-  std::deque<Group> committed;
+  std::vector<Gemm> gemms;
+  std::vector<size_t> group_ends;
   int commits = 0;
 };
 GemmQueue gemm_queues[kMaxThreads];
@@ -44,13 +41,20 @@ struct SharedOperand {
 
   // Eight indices at each depth.
   void read(int first_index, Words (&words)[kDepth]) const {
-    for (int i = 0; i < kDepth; ++i) {
-      const int index = is_transposed ? 0 : i / 2, depth = is_transposed ? i : i % 2 * 8;
-      const auto* elements =
-          reinterpret_cast<const uint16_t*>(in_shared(chunk(first_index + index, depth), 16));
-      for (int j = 0; j < 8; ++j)
-        (is_transposed ? words[depth][j] : words[depth + j][index]) = elements[j];
+    const auto elements = [&](int index, int depth) {
+      return *reinterpret_cast<const Shorts*>(in_shared(chunk(first_index + index, depth), 16));
+    };
+    if (is_transposed) {
+      for (int depth = 0; depth < kDepth; ++depth)
+        words[depth] = __builtin_convertvector(elements(0, depth), Words);
+      return;
     }
+    Words pairs[8];
+    for (int index = 0; index < 8; ++index)
+      pairs[index] = joined(elements(index, 0), elements(index, 8));
+    transpose(pairs);
+    for (int depth = 0; depth < kDepth; ++depth)
+      words[depth] = pairs[depth / 2] >> depth % 2 * 16 & 0xFFFF;
   }
 };
 
@@ -129,7 +133,9 @@ void execute(const Gemm* const (&lanes)[32]) {
     std::memcpy(&left[i / 2][i % 2 * 8], &values, sizeof(values));
   }
 
+  using Quad = float __attribute__((vector_size(16), aligned(4)));
   const SharedOperand operand(gemm.right, gemm.right_transposed);
+  const bool keeps_sum = gemm.keeps_sum;
   for (int column = 0; column < gemm.width; column += 8) {
     Words right_words[kDepth];
     operand.read(column, right_words);
@@ -138,12 +144,12 @@ void execute(const Gemm* const (&lanes)[32]) {
       const Floats right = values_of(right_words[depth], gemm.half);
       for (int row = 0; row < 16; ++row) products[row] += left[depth][row] * right;
     }
+#pragma GCC unroll 32
     for (int lane = 0; lane < 32; ++lane) {
-      float* const sum = lanes[lane]->sum + column / 2;
-      for (int i = 0; i < 4; ++i) {
-        sum[i] =
-            (gemm.keeps_sum ? sum[i] : 0) + products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
-      }
+      const Floats upper = products[lane / 4], lower = products[lane / 4 + 8];
+      const int i = lane % 4 * 2;
+      Quad& sum = *reinterpret_cast<Quad*>(lanes[lane]->sum + column / 2);
+      sum = (keeps_sum ? sum : Quad{}) + Quad{upper[i], upper[i + 1], lower[i], lower[i + 1]};
     }
   }
 }
@@ -152,28 +158,37 @@ void execute(const Gemm* const (&lanes)[32]) {
 
 void reset_gemms() {
   for (GemmQueue& queue : gemm_queues) {
-    if (queue.commits > 0) queue = {};
+    queue.gemms.clear();
+    queue.group_ends.clear();
+    queue.commits = 0;
   }
 }
 
-void start_gemm(const Gemm& gemm) { gemm_queues[current_thread].open.push_back(gemm); }
+void start_gemm(const Gemm& gemm) { gemm_queues[current_thread].gemms.push_back(gemm); }
 
 void wait_for_gemms(size_t running_groups) {
   GemmQueue& own = gemm_queues[current_thread];
   meet_warp();
-  for (; own.committed.size() > running_groups; own.committed.pop_front()) {
-    const int finished = own.commits - own.committed.size();
+  while (own.group_ends.size() > running_groups) {
+    const int finished = own.commits - own.group_ends.size();
     for (int warp = 0; warp < 4; ++warp) {
       const int& commits = gemm_queues[current_thread / 128 * 128 + 32 * warp].commits;
       while (commits <= finished) await_change(commits, commits);
     }
-    as_warp(&own.committed.front(), [](const Group* const* groups) {
-      for (size_t i = 0; i < groups[0]->size(); ++i) {
+    const size_t count = own.group_ends.front();
+    as_warp(&own, [count](const GemmQueue* const* queues) {
+      for (int lane = 0; lane < 32; ++lane) {
+        if (queues[lane]->group_ends.front() != count) fail("a wgmma lacks some of its lanes");
+      }
+      for (size_t i = 0; i < count; ++i) {
         const Gemm* lanes[32];
-        for (int lane = 0; lane < 32; ++lane) lanes[lane] = &groups[lane]->at(i);
+        for (int lane = 0; lane < 32; ++lane) lanes[lane] = &queues[lane]->gemms[i];
         execute(lanes);
       }
     });
+    own.gemms.erase(own.gemms.begin(), own.gemms.begin() + count);
+    own.group_ends.erase(own.group_ends.begin());
+    for (size_t& end : own.group_ends) end -= count;
   }
 }
 
@@ -181,6 +196,6 @@ void wait_for_gemms(size_t running_groups) {
 
 void flash::ptx::wgmma_commit() {
   auto& queue = emulator::gemm_queues[emulator::current_thread];
-  queue.committed.push_back(std::exchange(queue.open, {}));
+  queue.group_ends.push_back(queue.gemms.size());
   ++queue.commits;
 }
