@@ -8,6 +8,7 @@ import sys
 import pytest
 from conformance.lacking import lacks, lacks_latent, lacks_patterns
 from conformance.machine import COMPACT_BYTES, gpu_backends, has_roomy_sm80
+from sampling import unsampled
 
 # The other folders test front ends, for which one backend on the CPU is enough.
 BACKEND_FOLDERS = ("conformance", "properties", "stress")
@@ -122,5 +123,13 @@ def pytest_collection_modifyitems(config, items):
             return torch.cuda.device_count() > 1
         return not item.get_closest_marker("gpu") or bool(gpu_backends())
 
-    config.hook.pytest_deselected(items=[item for item in items if not runnable(item)])
-    items[:] = filter(runnable, items)
+    def keep(wanted):
+        config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+        items[:] = filter(wanted, items)
+
+    keep(runnable)
+    for item in unsampled(items, backend_of):
+        item.add_marker("slow")
+    # Whoever chooses tests gets all that were chosen.
+    if not (config.option.file_or_dir or config.option.markexpr or config.option.keyword):
+        keep(lambda item: not item.get_closest_marker("slow"))

@@ -8,6 +8,8 @@ from conformance.lacking import fitted
 from flash_attn._verify import cases
 from flash_attn.backends import selection
 
+pytestmark = pytest.mark.sampled(4)
+
 # Without its option, a case of such a name would only repeat another.
 ONLY_FOR = {"segments": "segment_ids", "dropout": "dropout", "softcap": "softcap"}
 ONLY_FOR |= {"mask": "mask", "chunk": "attention_chunk"}

@@ -68,6 +68,7 @@ PROFILES = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("profile", PROFILES)
 def test_maxima_that_move_along_a_row(backend, device, profile, head_dim):

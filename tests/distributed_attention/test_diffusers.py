@@ -46,6 +46,7 @@ def test_model_on_one_process(build):
     assert_same(found, expected)
 
 
+@pytest.mark.slow
 def test_model_compiles_to_one_graph():
     model, inputs = flux()
     expected = model(**inputs).sample
@@ -115,6 +116,7 @@ SPLITS = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("split", SPLITS)
 def test_model_across_ranks(workers, three_workers, split):
     build, sizes, degrees, *rest = SPLITS[split]
@@ -146,6 +148,7 @@ def test_refusals_across_ranks(workers):
     workers.run(refuse_what_cannot_be_split)
 
 
+@pytest.mark.slow
 def test_example_under_torchrun():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -78,11 +78,13 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_layouts(workers, name):
     workers.run(dense, *LAYOUTS[name])
 
 
+@pytest.mark.slow
 def test_compiled(workers):
     workers.run(dense, *LAYOUTS["both"], "aot_eager")
 

@@ -5,6 +5,7 @@ import pytest
 from distributed_attention.cases import ARRANGEMENTS, CASES, GPU_CASES, check_case
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 def test_matches_one_device(workers, arrangement, case):

@@ -70,6 +70,7 @@ def failure(block):
         return None if set(codes) == {0} else f"exit codes {codes}\n{log.read()}"
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("block", PROGRAMS, ids=str)
 def test_sample_runs(block):
     if output := failure(block):

@@ -23,6 +23,7 @@ def test_documents_that_an_indexer_would_mix_are_refused(use_cache):
         run(NAME, "packed")
 
 
+@pytest.mark.slow
 def test_a_compiled_step_appends_to_overlapping_pages(monkeypatch):
     model, attend = build("llama", NAME, auto=CAUSAL_LM), _transformers_batching.attend
     expected = generate_batch(model)

@@ -28,6 +28,7 @@ def test_outputs_and_gradients_match_eager(kind, layout, device):
     check_against_eager(kind, NAME, layout, device)
 
 
+@pytest.mark.slow
 def test_pretrained_model_gives_eager_logits_and_greedy_tokens():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
@@ -115,6 +116,7 @@ def test_any_other_mask_is_obeyed(source):
     torch.testing.assert_close(run(NAME), run("eager"), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("kind", "layout", "part", "written_out"),
     [

@@ -69,6 +69,7 @@ def test_an_encoder_separates_documents():
     assert_same(found, each_alone("eurobert"))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("kind", "cache"),
     [("llama", "dynamic"), ("llama", "static"), ("gpt_oss", "dynamic"), ("llama4_text", "dynamic")],
@@ -91,6 +92,7 @@ def test_a_document_may_start_at_any_position_and_have_gaps():
     assert_same(found[1:, 22:], model(IDS[1:, 22:], position_ids=positions[1:, 22:])[0])
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
 def test_a_used_cache_is_seen_whole(kind, compiled):

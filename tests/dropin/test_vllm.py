@@ -50,6 +50,7 @@ def site(tmp_path_factory):
     return install(tmp_path_factory.mktemp("vllm"), RELEASES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_backend_under_vllm(site, device, tmp_path):
     files = sorted((Path(__file__).parent / "under_vllm").glob("check_*.py"))

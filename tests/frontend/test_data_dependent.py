@@ -53,6 +53,7 @@ def test_each_input_is_unpadded_on_its_own(backend, device):
         assert_same_with_gradients(found, padded(*qkv, mask, backend), qkv)
 
 
+@pytest.mark.slow
 def test_inductor_unpads():
     qkv, mask = inputs(), mask_of((24, 9, 17))
     assert_same_with_gradients(one_graph(padded, "inductor")(*qkv, mask), padded(*qkv, mask), qkv)
@@ -90,6 +91,7 @@ def test_dense_inputs_are_selected_by_a_mask(dim):
     assert_same_with_gradients(one_graph(attend)(*qkv, ids, keep), attend(*qkv, ids, keep), qkv)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager", "inductor"])
 def test_sizes_that_turn_out_unequal_raise(compiler):
     def attend(x, k_mask, v_mask):
@@ -106,6 +108,7 @@ def test_known_sizes_keep_their_message():
         torch.compile(flash_attn_func, backend="eager")(q, k, v[:, 1:])
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("function", [flash_attn_func, flash_attn_with_kvcache])
 def test_numpy_numbers_are_read_at_every_call(function, compiler):

@@ -66,6 +66,7 @@ def test_one_graph_serves_every_length(backend, device, case, monkeypatch):
         oracle.verify(results, *inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [1.0, 0.0])
 def test_inductor_trains_with_dropout(backend, device, budget):
     q, k, v = cases.build(Case("inductor", 128), device)[:3]

@@ -22,6 +22,7 @@ def run(program):
     assert done.returncode == 0 and "could not register" not in done.stderr, done.stderr
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "modules", ["torch, flash_attn", "flash_attn, torch", "flash_attn.bert_padding, torch"]
 )
@@ -30,6 +31,7 @@ def test_operators_exist_and_no_tool_is_loaded(modules):
     run(f"import sys, {modules}{OPERATORS}assert not {tools} & set(sys.modules)")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("modules", ["flash_attn, {tools}", "{tools}, flash_attn"])
 def test_tools_know_the_operators(modules):
     tools = "torch._dynamo, torch.distributed.tensor, torch.utils.flop_counter"
@@ -40,10 +42,12 @@ assert "flash_attn._torch.dtensor" in sys.modules
 """)
 
 
+@pytest.mark.slow
 def test_a_saved_program_loads():
     run(f"import flash_attn, torch; torch.export.load({str(SAVED)!r}).module()")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["_problem", "backends.portable_append"])
 def test_a_lower_layer_may_be_what_imports_torch(module):
     run(f"import flash_attn.{module}, torch; flash_attn.flash_attn_func{OPERATORS}")

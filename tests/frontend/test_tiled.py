@@ -29,6 +29,7 @@ def small_tiles(request, monkeypatch):
     monkeypatch.setattr(layout, "is_readable", lambda _: request.param == "skipping")
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "case", catalog.SMALL + catalog.SMALL_PATTERNED, ids=lambda case: case.name
 )
@@ -207,6 +208,7 @@ print(before, peak())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["aten", "tiled"])
 def test_a_long_head_trains_in_linear_memory(name):
     """Its score matrix alone would take 4.3 GB."""

@@ -25,6 +25,7 @@ def by_name(kernel):
     return kernel.name
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("kernel", KERNELS, ids=by_name)
 def test_every_kernel_passes_the_audit_for_gfx942(compiler, build_folder, extension, kernel):
     (code,) = hip_audit.read_bundle(build_folder / f"csrc/hip/{kernel.name}.hipfb", compiler)
@@ -38,6 +39,7 @@ def test_every_kernel_passes_the_audit_for_gfx942(compiler, build_folder, extens
         assert not code.steady_tile["ds_bpermute_b32"]
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("kernel", ONE_OF_EACH_PASS, ids=by_name)
 def test_each_pass_passes_the_audit_for_other_targets(compiler, kernel, tmp_path):
     bundle = hip_kernels.compile_kernel(kernel, compiler, ["gfx90a", "gfx950"], tmp_path)
@@ -49,6 +51,7 @@ def test_each_pass_passes_the_audit_for_other_targets(compiler, kernel, tmp_path
     assert cdna4.steady_tile["ds_read_b64_tr_b16"]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "name",
     [
@@ -128,6 +131,7 @@ def test_audit_holds_the_forward_to_its_budget(others, fits):
     assert (code.faults() == []) == fits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["plain", "general"])
 def test_gfx90a_alone_keeps_units_in_lds_and_does_not_spill(compiler, tmp_path, variant):
     *_, kernel = hip_kernels.select(f"forward_fp16_d128_{variant}")  # the nearest to its limit

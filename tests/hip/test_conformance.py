@@ -5,6 +5,7 @@ from conformance import checks
 from conformance.for_emulators import CASES, FIELD_CASES, PATTERNED_CALLS
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(emulated, case):
     checks.check_case(case, "hip")

@@ -1,5 +1,6 @@
 """The orders of tiles and of pieces, and the blocks that a tile visits."""
 
+import pytest
 from cuda_emulator.build import build_program
 
 from .programs import HERE, build, output
@@ -9,6 +10,7 @@ def test_every_tile_is_taken_once(tmp_path):
     assert output(build("schedule_sweep", tmp_path)) == "2880 plans"
 
 
+@pytest.mark.slow
 def test_pieces_cover_their_tiles_and_balance_the_load():
     summary = output(build_program(HERE / "pieces_sweep.cpp"))
     assert "wrong" not in summary

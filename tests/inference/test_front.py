@@ -141,6 +141,7 @@ def test_a_head_too_wide_for_a_backward_still_trains(monkeypatch):
 # With a GPU, the same tests run on it instead.
 if not torch.cuda.is_available():
 
+    @pytest.mark.slow
     def test_triton_in_its_interpreter():
         command = [sys.executable, "-m", "pytest", "-q", "-k", "interpreted", Path(__file__).parent]
         environment = os.environ | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""}

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from flash_attn.bench import cells, jax_mode
 from flash_attn.bench.results import OURS, Settings
 
@@ -11,6 +13,7 @@ from .conftest import ROOT
 SHAPE = "seqlen=40,heads=4,kv_heads=2,head_dim=16"
 
 
+@pytest.mark.slow
 def test_command_times_both_passes_beside_the_peers():
     command = [sys.executable, "-m", "flash_attn", "bench", "--jax", "--device", "cpu"]
     command += ["--rounds", "1", "--shape", f"{SHAPE},causal"]

@@ -20,6 +20,8 @@ from flash_attn.masks import Mask
 
 from .support import normals, to_jax, to_torch, torch_rng_state, verify, with_gradients
 
+pytestmark = pytest.mark.sampled(5)
+
 # What SMALL leaves out of this front end's own paths.
 _EXTRA_NAMES = {
     "packed-no-sequences",

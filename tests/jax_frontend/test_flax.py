@@ -180,6 +180,7 @@ def test_module_refuses_by_name(settings, arguments, message):
         module.apply({}, *floats(Q, KV, KV), **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", ["small", pytest.param("flux", marks=pytest.mark.gpu)])
 def test_flux_block_learns(size):
     example = runpy.run_path(str(ROOT / "examples" / "flux_block.py"))

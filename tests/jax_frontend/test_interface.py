@@ -163,6 +163,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_amd_kernels_check_themselves_inside_a_trace(host_backend, fault):
     class OnTheHost(HipBackend):

@@ -31,6 +31,7 @@ def in_ring(function, ranks):
     return jax.shard_map(function, mesh=mesh, in_specs=SPLIT, out_specs=SPLIT)
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("backend", ["unfused", "host"])
 @pytest.mark.parametrize("name", CASES)
 def test_equals_one_device(name, backend, host_kernels):
@@ -70,6 +71,7 @@ def test_equals_one_device(name, backend, host_kernels):
     verify(results, q, k, v, dout, dlse, **fields)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "length"), [("unfused", 24), pytest.param("fused", 1000, marks=pytest.mark.gpu)]
 )

@@ -10,6 +10,8 @@ from flash_attn.jax import flash_attn_func, flash_attn_varlen_func
 
 from .support import assert_close, dtype_for, normals, with_gradients
 
+pytestmark = pytest.mark.sampled(4)
+
 TOKENS = P("data", None, "model", None)
 MOVES = ("all-gather", "all-to-all", "collective-permute")
 

@@ -136,6 +136,7 @@ def export(function, shapes, dtype=jnp.float32, **options):
     return jax.export.export(function, **options)(*specs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attention", "count"),
     [(with_probabilities, 4), (with_lengths, 4), (packed, 4), (in_flax, 4), (in_a_ring, 1)],
@@ -174,6 +175,7 @@ def test_export_of_forced_kernels_over_a_symbolic_vmap(host_kernels):
     assert_close(results, step(*arrays))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.filterwarnings("ignore:.*jax.export takes the kernels")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("mapped", [False, True])
@@ -229,6 +231,7 @@ def test_strict_promotion_changes_nothing(request, attention, has_kernels):
     assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in arrays]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_kernels", [False, True])
 def test_debug_nans_finds_none_step_by_step(request, has_kernels):
     if has_kernels:

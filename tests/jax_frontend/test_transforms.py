@@ -23,6 +23,7 @@ def loop(function, arguments, axes):
     return jax.tree.map(lambda *parts: jnp.stack(parts), *results)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("mapped", "dropout_p"),
     [("dout q k v bias", 0.0), ("q", 0.0), ("sink", 0.0), ("dout q bias", 0.3), ("key", 0.3)],

@@ -12,6 +12,8 @@ from flash_attn.jax._backends import tiles
 
 from .support import assert_close, normals, with_gradients
 
+pytestmark = pytest.mark.sampled(2)
+
 attend = partial(flash_attn_func, backend="unfused")
 
 

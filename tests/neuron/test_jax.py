@@ -32,6 +32,7 @@ def on_cpu(launches, monkeypatch):
     jax.clear_caches()  # a compiled call holds on to this test's launches
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("case", BOTH_FRONT_ENDS, ids=lambda case: case.name)
 def test_case(launches, on_cpu, case):
     *_, results = check(case, "neuron")
@@ -39,6 +40,7 @@ def test_case(launches, on_cpu, case):
     assert [direction for direction, _ in launches] == (["forward", "backward"] if has_work else [])
 
 
+@pytest.mark.slow
 def test_three_rank_ring(launches, on_cpu):
     length, key, split = 200, jax.random.key(3), PartitionSpec(None, "ring")
     q, dout = normals(*[(1, length, 4, 32)] * 2)

@@ -21,6 +21,7 @@ def causal(length):
     return estimates.dense(length, 32, 8, upper=0)
 
 
+@pytest.mark.slow
 def test_a_long_call_is_a_small_program():
     sizes = [each.instructions for each in causal(LONG)]
     assert sum(sizes) < 300_000
@@ -34,6 +35,7 @@ def test_a_batch_beyond_32_bits_of_elements_traces():
     assert each.tiles == 8 * 2**7 * 2**30 / estimates.TILE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [LONG, 8192])
 def test_ceilings(length):
     forward, backward = (each.ceiling(32 * causal_scores(length)) for each in causal(length))
@@ -44,6 +46,7 @@ def test_stages_overlap_in_psum():
     assert all(each.chip.cores[0].psum.peak >= 4 for each in causal(LONG))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (6, 2)])
 @pytest.mark.parametrize("generation", CORES)
 def test_packed_documents_visit_little_that_is_hidden(generation, heads, kv_heads):
@@ -86,6 +89,7 @@ def test_decoding_packs_a_group_and_reads_each_key_once():
     assert sum(core.work["products"] for core in chip.cores) == 2 * 16 * 128 * 4 * 5120
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("dtype", "head_dim", "rows", "heads", "options"),
     [

@@ -7,6 +7,8 @@ from flash_attn._verify import cases, oracle
 
 from .cases import BOTH_FRONT_ENDS, PACKED_ACROSS_TILES, TILE_EDGES
 
+pytestmark = pytest.mark.sampled(6)
+
 
 @pytest.mark.parametrize("case", BOTH_FRONT_ENDS + TILE_EDGES, ids=lambda case: case.name)
 def test_case(launches, case):

@@ -11,6 +11,8 @@ from distributed_attention.workers import Workers
 
 from .simulation import simulated
 
+pytestmark = pytest.mark.slow
+
 _SHARED = {case.name: case for case in CASES}
 RING_CASES = [
     dataclasses.replace(_SHARED["everything"], dtype=torch.float32),

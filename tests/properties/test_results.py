@@ -5,6 +5,8 @@ from hypothesis import given, note, reject
 from hypothesis import strategies as st
 from stress import draws, trials
 
+pytestmark = pytest.mark.sampled(6)
+
 MIXED = pytest.param(draws.mixed_cache, marks=pytest.mark.variant)
 
 

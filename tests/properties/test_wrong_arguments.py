@@ -84,6 +84,7 @@ def test_the_good_call_is_accepted(call):
     assert function(**arguments).isfinite().all()
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("call", good_calls())
 @given(data=st.data())
 def test_wrong_argument_is_refused_by_name(call, data):

@@ -83,6 +83,7 @@ assert sum("made_up=None" in schema for schema in record.schemas()) == 6
 """
 
 
+@pytest.mark.slow
 @releases
 def test_it_does_so_after_problem_gains_a_field(folder):
     subprocess.run([sys.executable, "-c", WITH_A_NEW_FIELD, folder], cwd=HERE.parent, check=True)

@@ -33,6 +33,7 @@ CACHES = {name: x for name, x in SCENARIOS.items() if name.startswith("kv8")} | 
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", CACHES)
 def test_cache(target, name, dtype):
@@ -43,6 +44,7 @@ def test_a_bad_page_spoils_its_sequence(target, unchecked):
     test_caches.test_a_bad_page_spoils_its_sequence(target, unchecked, "kv8-split")
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("queries", [1, 70])
 def test_every_code_is_read_exactly(target, queries, dtype):
@@ -110,6 +112,7 @@ def test_rotated_keys_have_the_bits_of_the_portable_append(target, tables, inter
     assert_same(call, other)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("queries", [1, 70])
 def test_the_legs_of_a_long_row_add_up(target, queries):
     keys = 2**15 + 300 if target.device == "cpu" else 2**18

@@ -21,6 +21,7 @@ def example():
     return module
 
 
+@pytest.mark.slow
 def test_real_model_matches_transformers(example, capsys):
     example.main(["--device", "cpu", "--tokens", "12", "--compare"])
     printed = capsys.readouterr().out

@@ -22,6 +22,7 @@ def runs():
             yield pytest.param(room, case, id=f"{case.name}-{room}")
 
 
+@pytest.mark.sampled(16)
 @pytest.mark.parametrize(("either_room", "case"), list(runs()), indirect=["either_room"])
 def test_case(either_room, case):
     checks.check_case(case, "sm80")
@@ -58,12 +59,14 @@ def test_the_legs_of_a_long_row_add_up(emulated, call, kernel):
     assert any(kernel in name for name in emulated.launched)
 
 
+@pytest.mark.sampled(2)
 def test_random_calls_stay_within_their_buffers(either_room):
     trials.check_random_calls("sm80", "cpu", 40, seed=either_room.shared_bytes)
     kinds = (*draws.ENGINES, draws.masked, draws.chunked)
     trials.check_random_calls("sm80", "cpu", 25, either_room.shared_bytes, kinds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sm80", "sm90"])
 def test_calls_on_fp8_caches_stay_within_their_buffers(name):
     with emulated_sm90() if name == "sm90" else emulated_sm80("compact"):
@@ -72,6 +75,7 @@ def test_calls_on_fp8_caches_stay_within_their_buffers(name):
         corruption.check_corrupt_mixes(name, "cpu", 5, fp8="kv")
 
 
+@pytest.mark.slow
 def test_corrupt_indices_stay_within_their_buffers(emulated):
     corruption.check_corrupt_offsets("sm80", "cpu", 15)
     corruption.check_corrupt_cache_indices("sm80", "cpu", 25)

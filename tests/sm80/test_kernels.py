@@ -17,6 +17,8 @@ from flash_attn._verify import cases, oracle
 from flash_attn._verify.cases import Case
 from flash_attn.backends import selection
 
+pytestmark = pytest.mark.sampled(6)
+
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 # Two tiles and several blocks at any size, all ragged.
 CASE = Case("ragged", 150, 277, batch=1, heads=2, kv_heads=1, causal=True)

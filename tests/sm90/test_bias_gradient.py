@@ -50,6 +50,7 @@ def device(request):
         yield "cpu"
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_patches(device, case):
     check_case(case, "sm90", device)

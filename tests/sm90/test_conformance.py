@@ -7,6 +7,7 @@ from masking import test_calls as masking
 from stress import corruption, draws, trials
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(emulated, case):
     checks.check_case(case, "sm90")
@@ -32,6 +33,7 @@ def test_large_scores(emulated, call):
     assert emulated.launched
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("is_reversed", [False, True])
 def test_random_calls_stay_within_their_buffers(emulated, is_reversed):
     emulated.reversed = is_reversed

@@ -65,6 +65,7 @@ CASES = [
 ]
 
 
+@pytest.mark.sampled(4)
 @each_format
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(device, case, fp8):

@@ -48,6 +48,7 @@ def run(inputs):
     return cases.run_backend(load("sm90"), inputs)
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize(("case", "rule"), CALLS, ids=[case.name for case, _ in CALLS])
 def test_pieces_add_up(case, rule):
     inputs = build(case, rule, "cpu")

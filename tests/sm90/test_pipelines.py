@@ -30,6 +30,7 @@ UNITS = dict.fromkeys(
 )
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("unit", UNITS)
 def test_every_kernel_is_right_whichever_warp_runs_first(emulated, unit):
     kernels = [kernel for kernel in sm90_kernels.KERNELS if kernel.unit == unit]
@@ -81,6 +82,7 @@ def draw_scenario(draw):
     )
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("seed", range(6))
 def test_pieces_on_a_gpu_of_any_size(emulated, seed):
     draw = random.Random(seed)
@@ -93,6 +95,7 @@ def test_pieces_on_a_gpu_of_any_size(emulated, seed):
     assert sum(name.startswith("split") for name in emulated.launched) >= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("multiprocessors", "num_splits"), [(1, 0), (3, 0), (3, 1), (3, 2)])
 def test_legs_are_joined(emulated, multiprocessors, num_splits):
     """The emulator's sums do not truncate, so this tests the joints and not the need for them."""
@@ -142,6 +145,7 @@ def test_a_list_from_wrong_indices_is_made_again(emulated, name, guess):
     assert emulated.launched == ["split_bf16_d64_plain"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("sequences", [505, 511, 520])
 def test_a_list_with_about_as_many_slots_as_threads(emulated, sequences):
     lengths = (2000, *[3] * (sequences - 2), 3000)

@@ -10,6 +10,8 @@ from flash_attn._verify import cases, oracle
 from flash_attn._verify.cases import Case
 from flash_attn.backends import selection
 
+pytestmark = pytest.mark.sampled(6)
+
 ON_GPU = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.sm90])
 LONG = Case("", 450, 1500, batch=1, heads=2, kv_heads=1)
 

@@ -15,6 +15,8 @@ from flash_attn._verify.cases import Case
 from flash_attn._verify.oracle import Results
 from flash_attn.backends import selection
 
+pytestmark = pytest.mark.sampled(6)
+
 ON_GPU = [pytest.mark.gpu, pytest.mark.sm90]
 FP16 = torch.float16
 WIDE = Case("", 150, 200, batch=1, heads=2, kv_heads=1, head_dim=512)

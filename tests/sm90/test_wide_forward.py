@@ -24,6 +24,8 @@ from flash_attn._verify.cases import Case
 from flash_attn.backends import selection
 from tools.backend_table import declaration
 
+pytestmark = pytest.mark.sampled(6)
+
 GPU = [pytest.mark.gpu, pytest.mark.sm90]
 on_gpu = pytest.mark.parametrize(
     "target", [pytest.param(Target("sm90", "cuda"), id="gpu", marks=GPU)], indirect=True

@@ -13,6 +13,7 @@ from flash_attn.integrations.transformers import register
 from .test_wide_forward import everywhere
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("layout", ["full", "left", "packed"])
 def test_gemma_4_trains_with_its_own_head_sizes(target, monkeypatch, layout):

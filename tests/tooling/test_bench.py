@@ -212,6 +212,7 @@ def test_a_peer_that_fails_costs_only_its_own_time(monkeypatch):
     assert list(result.times_us) == [OURS]
 
 
+@pytest.mark.slow
 def test_a_crash_costs_one_cell():
     others = set(multiprocessing.active_children())
     measurer = runner.Runner()
@@ -230,6 +231,7 @@ def in_this_process(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_the_command_writes_files_named_after_the_architecture(in_this_process, tmp_path, capsys):
     options = ["--device", "cpu", "--measure", "rested", "host", "--rounds", "1"]
     assert main(["bench", "--shape", SHAPE, "--pass", "bwd", *options, "--out", str(tmp_path)]) == 0

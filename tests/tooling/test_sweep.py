@@ -17,6 +17,7 @@ PATCH = """--- /dev/null
 """
 
 
+@pytest.mark.slow
 def test_each_variant_is_a_module_of_its_own(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.9")
     (tmp_path / "broken.patch").write_text(PATCH)

@@ -38,6 +38,7 @@ def compile_ahead(*arguments):
     return reports
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("gpu", MATRIX_INSTRUCTIONS)
 def test_every_kernel_compiles(gpu):
     kernels = [*TRAINING, "dbias", "decode", *WITHOUT_PRODUCTS]
@@ -47,11 +48,13 @@ def test_every_kernel_compiles(gpu):
         assert report["scratch"] == 0, report
 
 
+@pytest.mark.slow
 def test_an_unaligned_cache_is_read_without_spills():
     hopper, cdna = compile_ahead("sm90", "gfx942", "--kernels", "odd")
     assert hopper["scratch"] == 0 and cdna["spills"] == 0
 
 
+@pytest.mark.slow
 def test_laps_and_trees_add_no_spill_to_the_steady_loop():
     plain, *others = compile_ahead("sm90", "--width", "64", "--kernels", "forward", "laps", "tree")
     for report in others:
@@ -59,6 +62,7 @@ def test_laps_and_trees_add_no_spill_to_the_steady_loop():
         assert report["steady_spills"] <= plain["steady_spills"], report
 
 
+@pytest.mark.slow
 def test_patterns_keep_the_pipelines_buffers_and_do_not_spill():
     arguments = "sm90", "--width", "64", "--kernels", "forward", "dkdv"
     plain = compile_ahead(*arguments)
@@ -69,12 +73,14 @@ def test_patterns_keep_the_pipelines_buffers_and_do_not_spill():
             assert report["steady_spills"] == 0, report
 
 
+@pytest.mark.slow
 def test_latent_and_fp8_caches_compile_without_fp8_instructions():
     for report in compile_ahead("sm80", "gfx942", "--kernels", "mla16", "kv8", "round"):
         assert report["matrix"] == ["mma" if report["gpu"] == "sm80" else "v_mfma"], report
         assert report.get("steady_spills", report.get("spills")) == 0, report
 
 
+@pytest.mark.slow
 def test_the_fp8_append_compiles():
     reports = compile_ahead("sm80", "gfx942", "--kernels", "append")
     assert [report["scratch"] for report in reports] == [0, 0]
@@ -86,6 +92,7 @@ def test_a_latent_cache_takes_one_buffer_for_keys_and_values():
     assert report["matrix"] == ["wgmma"] and report["shared"] < 1.1 * queries_and_two_steps
 
 
+@pytest.mark.slow
 def test_lifting_kernels_compile():
     reports = compile_ahead("gfx90a", "--dtype", "float16", "--width", "64", "--kernels", *TRAINING)
     for report in reports:
@@ -104,6 +111,7 @@ def test_only_fp16_on_gfx90a_lifts():
     assert lifting == [("gfx90a", torch.float16)]
 
 
+@pytest.mark.slow
 def test_the_widest_general_kernels_fit_an_mi300():
     reports = compile_ahead("gfx942", "--options", "all", "--width", "512", "--kernels", *TRAINING)
     for report in reports:
@@ -111,6 +119,7 @@ def test_the_widest_general_kernels_fit_an_mi300():
         assert report["spills"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -131,6 +140,7 @@ def test_cdna_runs_two_waves_without_spills_and_buffers_all_but_large_tensors(ar
             assert report["steady_loads"] == ["buffer"], report
 
 
+@pytest.mark.slow
 def test_rdna3_does_not_spill_at_head_size_128():
     for report in compile_ahead("gfx1100", "--kernels", *TRAINING):
         assert report["scratch"] == 0, report
@@ -164,6 +174,7 @@ def test_blackwell_fits_and_has_no_spill_in_a_steady_loop(arguments):
             assert report["matrix"], report
 
 
+@pytest.mark.slow
 def test_the_disk_cache_key_does_not_depend_on_the_order_of_compiling():
     first, second = (
         compile_ahead("gfx942", "--width", "64", "--kernels", *order)
@@ -190,6 +201,7 @@ def test_leaner_variants_keep_the_grid():
     assert loops == [(128, 64, 1), (128, 32, 1), (128, 16, 1)]
 
 
+@pytest.mark.slow
 def test_rotary_compiles():
     reports = compile_ahead("sm90", "gfx942", "--kernels", "rotary", "positions")
     assert [report["scratch"] for report in reports] == [0] * 4

@@ -26,10 +26,11 @@ FILES = [
 # With a GPU, the same tests run on it instead.
 if not torch.cuda.is_available():
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("name", FILES)
     def test_in_the_interpreter(name):
         command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parent / name)]
-        environment = os.environ | {"TRITON_INTERPRET": "1"}
+        environment = os.environ | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""}
         run = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-2000:]
         assert "skipped" not in run.stdout.splitlines()[-1]
