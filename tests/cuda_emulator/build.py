@@ -50,7 +50,7 @@ def link(name, list_units, *options):
         command += ["-fno-strict-aliasing", "-ffp-contract=off", *(f"-I{x}" for x in folders)]
         # g++ would call an initialiser for `extern __shared__`, which has none.
         command += ["-fno-extern-tls-init", "-Wno-psabi", f"-I{cuda_include(host)}"]
-        # g++ otherwise collects its garbage from 128 MB on, for a quarter of its time.
+        # g++ otherwise collects its garbage from 128 MB on, and faults the pages in again.
         command += ["--param=ggc-min-heapsize=500000"]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             objects = list(pool.map(compile_once, ([*command, *unit] for unit in list_units())))
