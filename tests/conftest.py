@@ -1,14 +1,21 @@
 """Markers, and the `backend` and `device` arguments that run a test on every backend here."""
 
 import fcntl
+import gc
+import os
 import sys
 
 import pytest
 from conformance.lacking import lacks, lacks_latent, lacks_patterns
 from conformance.machine import COMPACT_BYTES, gpu_backends, has_roomy_sm80
+from sampling import unsampled
 
 # The other folders test front ends, for which one backend on the CPU is enough.
 BACKEND_FOLDERS = ("conformance", "properties", "stress")
+
+# The workers already fill the cores. torch reads this when it is imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_configure(config):
@@ -18,6 +25,17 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "compact: sm80 gets only 99 KB of shared memory")
     config.addinivalue_line("markers", "sm90: is deselected on any GPU but a Hopper")
     config.addinivalue_line("markers", "multi_gpu: needs two GPUs, and is deselected without them")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported here stays, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
@@ -105,5 +123,13 @@ def pytest_collection_modifyitems(config, items):
             return torch.cuda.device_count() > 1
         return not item.get_closest_marker("gpu") or bool(gpu_backends())
 
-    config.hook.pytest_deselected(items=[item for item in items if not runnable(item)])
-    items[:] = filter(runnable, items)
+    def keep(wanted):
+        config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+        items[:] = filter(wanted, items)
+
+    keep(runnable)
+    for item in unsampled(items, backend_of):
+        item.add_marker("slow")
+    # Whoever chooses tests gets all that were chosen.
+    if not (config.option.file_or_dir or config.option.markexpr or config.option.keyword):
+        keep(lambda item: not item.get_closest_marker("slow"))
