@@ -77,6 +77,7 @@ def test_small_step(target, scenario):
         but(STEP, "only-spare-rows", queries=(0, 0, 0, 0), spare_rows=(1, 2)),
         but(STEP, "no-tokens", queries=(0, 0, 0, 0), positions=True),
         but(STEP, "no-sequences", lengths=(), queries=(), spare_rows=(0, 2)),
+        Scenario("no-sequences-no-table", (), (), heads=1, spare_rows=(0, 58)),
     ],
     for_triton=2,
 )

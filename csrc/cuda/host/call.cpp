@@ -7,7 +7,11 @@ Problem as_tiles_see_it(const Problem& problem, const CacheLayout& cache) {
     throw std::invalid_argument("the mask lacks the bitmaps of its empty and its full cells");
   }
   Problem seen = problem;
-  if (cache.has_table()) seen.keys.rows = cache.capacity();
+  if (cache.has_table()) {
+    seen.keys.rows = cache.capacity();
+  } else if (problem.batch == 0 && !problem.keys.starts) {
+    seen.keys.rows = 0;  // packed queries may still have rows that no sequence owns
+  }
   if (seen.queries.rows == 0 || seen.keys.rows == 0) {
     seen.bias = {};
     seen.mask = {};
