@@ -5,13 +5,12 @@ They have no guards, which would hide a stray access from it.
 
 import pytest
 import torch
-from conformance.checks import check_case
 from conformance.short_cases import PACKED, crowded
 
 from flash_attn._verify.cases import Case
 
 from . import draws
-from .trials import check_random_calls
+from .trials import check, check_random_calls
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sm90]
 
@@ -44,4 +43,4 @@ def test_drawn(backend, kind):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_listed(case):
-    check_case(case, "sm90", "cuda")
+    check(draws.Training(case, {}), "sm90", "cuda", guards=False)

@@ -60,7 +60,8 @@ def engine(model, folder, device, backend="CUSTOM", **options):
         options["compilation_config"] = {"custom_ops": ["none"]}
     else:
         options |= {"dtype": "float16", "gpu_memory_utilization": 0.1}
-        options["compilation_config"] = {"mode": "NONE", "cudagraph_mode": "FULL"}
+        graphs = "FULL" if backend == "CUSTOM" else "NONE"
+        options["compilation_config"] = {"mode": "NONE", "cudagraph_mode": graphs}
     with selection.record() as runs:
         llm = LLM(
             str(folder),
