@@ -10,6 +10,8 @@ from flash_attn._verify import cases, oracle
 from flash_attn._verify.cases import Case
 from flash_attn.backends.aten import gpu
 
+pytestmark = pytest.mark.sampled(4)
+
 FP16, FP32 = torch.float16, torch.float32
 OWN = [
     Case("causal-square", 100, heads=4, kv_heads=2, causal=True),

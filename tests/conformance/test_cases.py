@@ -8,7 +8,7 @@ from conformance.lacking import fitted
 from flash_attn._verify import cases
 from flash_attn.backends import selection
 
-pytestmark = pytest.mark.sampled(4)
+pytestmark = pytest.mark.sampled(8)
 
 # Without its option, a case of such a name would only repeat another.
 ONLY_FOR = {"segments": "segment_ids", "dropout": "dropout", "softcap": "softcap"}

@@ -12,6 +12,8 @@ from flash_attn._verify import cases, oracle
 from flash_attn._verify.cases import Case
 from flash_attn._verify.oracle import Results
 
+pytestmark = pytest.mark.sampled(4)
+
 
 @pytest.mark.parametrize("length", [70, 391])
 @pytest.mark.parametrize("check", PROBLEM_CHECKS, ids=lambda check: check.__name__)

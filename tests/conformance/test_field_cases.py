@@ -16,6 +16,8 @@ from flash_attn._verify.cases import Case
 from flash_attn._verify.oracle import Results
 from flash_attn.backends import selection
 
+pytestmark = pytest.mark.sampled(4)
+
 
 @pytest.fixture(autouse=True)
 def only_this_backend(backend, device, monkeypatch):

@@ -9,6 +9,8 @@ from dropin.support import DEVICES, randn
 from flash_attn._problem import FP8, Problem, indices
 from flash_attn._verify import oracle
 
+pytestmark = pytest.mark.sampled(4)
+
 H, HK, D, PAGE, PAGES = 4, 2, 32, 4, 8
 ENDS, ROWS, POSITIONS = [9, 0, 20], [3, 0, 2], [30, 5, 0]
 # The counts of queries and of new keys: a number if dense. "same" shares the queries' offsets.

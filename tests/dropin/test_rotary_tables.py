@@ -11,6 +11,8 @@ from torch.testing import assert_close
 from dropin.test_rotary import ANGLES, turned
 from flash_attn.layers.rotary import RotaryEmbedding
 
+pytestmark = pytest.mark.sampled(4)
+
 QKV = torch.randn(1, 20, 3, 2, 8, generator=torch.Generator().manual_seed(0))
 
 

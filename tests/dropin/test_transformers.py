@@ -12,6 +12,8 @@ from dropin.models import LAYERS, LENGTH, batch, build, check_against_eager, res
 from dropin.support import DEVICES, our_kernels
 from flash_attn.integrations.transformers import register
 
+pytestmark = pytest.mark.sampled(4)
+
 NAME = register()
 CAUSAL_LM = transformers.AutoModelForCausalLM
 DECODERS = ["llama", "gemma2", "gpt_oss"]

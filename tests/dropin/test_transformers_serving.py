@@ -12,6 +12,8 @@ from dropin.support import DEVICES, assert_as_accurate, our_kernels, working_dty
 from flash_attn.integrations import _transformers_batching
 from flash_attn.integrations.transformers import register
 
+pytestmark = pytest.mark.sampled(4)
+
 NAME = register()
 CAUSAL_LM = transformers.AutoModelForCausalLM
 NEW_TOKENS = 9

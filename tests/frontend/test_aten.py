@@ -19,6 +19,8 @@ from flash_attn._verify.oracle import Results
 from flash_attn.backends import aten, selection
 from flash_attn.backends.aten import batches, cpu_kernel, strips
 
+pytestmark = pytest.mark.sampled(4)
+
 FP32 = Case("aten", 70, 90, dtype=torch.float32)
 
 

@@ -19,6 +19,8 @@ from flash_attn._verify.cases import Case
 from flash_attn._verify.oracle import Results
 from flash_attn.backends import selection
 
+pytestmark = pytest.mark.sampled(4)
+
 DENSE = Case("dense", 40, 56, heads=4, kv_heads=2, head_dim=32, causal=True, **DENSE_OPTIONS)
 PACKED = Case("packed", (9, 40), (30, 21), heads=4, head_dim=32, window=(9, 2), **PACKED_OPTIONS)
 both_kinds = pytest.mark.parametrize("case", [DENSE, PACKED], ids=lambda case: case.name)

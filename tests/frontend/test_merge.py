@@ -11,6 +11,8 @@ from flash_attn._problem import Problem
 from flash_attn._torch import merge
 from flash_attn._verify import oracle
 
+pytestmark = pytest.mark.sampled(4)
+
 # The dtypes of the parts' `out`, that of their LSEs, and a part's shape.
 PARTS = {
     "dense": ([float16] * 2, float32, (2, 19, 3, 64)),

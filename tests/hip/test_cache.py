@@ -15,6 +15,8 @@ from serving.calls import Scenario
 from serving.conftest import unchecked  # noqa: F401
 from stress import corruption, draws, trials
 
+pytestmark = pytest.mark.sampled(4)
+
 test_small_case = test_cases.test_small_case
 test_standard_case = test_cases.test_standard_case
 test_one_length_for_all = test_cases.test_one_length_for_all

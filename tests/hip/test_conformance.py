@@ -4,8 +4,10 @@ import pytest
 from conformance import checks
 from conformance.for_emulators import CASES, FIELD_CASES, PATTERNED_CALLS
 
+pytestmark = pytest.mark.sampled(4)
 
-@pytest.mark.sampled(12)
+
+@pytest.mark.sampled(24)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(emulated, case):
     checks.check_case(case, "hip")

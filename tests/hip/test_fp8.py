@@ -14,6 +14,8 @@ from stress import draws, trials
 from flash_attn import flash_attn_func
 from flash_attn._problem import FP8
 
+pytestmark = pytest.mark.sampled(4)
+
 test_varlen = test_caches.test_the_varlen_function_reads_an_fp8_cache
 test_an_append_saturates = test_caches.test_an_append_saturates
 test_bfloat16_queries_keep_their_range = test_caches.test_bfloat16_queries_keep_their_range

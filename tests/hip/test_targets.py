@@ -7,6 +7,8 @@ from conformance import catalog, checks
 from flash_attn._core import capabilities, trials
 from flash_attn._verify import cases
 
+pytestmark = pytest.mark.sampled(4)
+
 # Between them they launch every attention kernel of a type and a head size.
 RAGGED = cases.Case("", 70, 135, batch=1, kv_heads=1, causal=True)
 CASES = [

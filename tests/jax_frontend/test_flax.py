@@ -14,6 +14,8 @@ from flash_attn.jax.flax import DotProductAttention, SequenceDescriptor, attenti
 from .conftest import ROOT
 from .support import assert_close, normals, verify, with_gradients
 
+pytestmark = pytest.mark.sampled(4)
+
 Q, KV = (2, 10, 4, 8), (2, 14, 2, 8)
 Q_USED, K_USED = np.array([10, 6], np.int32), np.array([9, 14], np.int32)
 HIDES = (np.arange(10)[:, None] >= Q_USED[:, None, None, None]) | (

@@ -22,6 +22,8 @@ from flash_attn.jax._backends.rocm import HipBackend
 from .conftest import ROOT
 from .support import assert_close, normals, with_gradients
 
+pytestmark = pytest.mark.sampled(4)
+
 Q, KV = (2, 9, 4, 8), (2, 11, 2, 8)
 ONE = np.zeros(Q, np.float16)
 

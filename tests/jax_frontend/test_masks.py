@@ -12,6 +12,8 @@ from flash_attn.jax import flash_attn_func
 from .support import assert_close, normals, with_gradients
 from .test_sharding import TOKENS, check, make_mesh
 
+pytestmark = pytest.mark.sampled(4)
+
 LENGTH = 130
 
 

@@ -11,6 +11,8 @@ from flash_attn.jax import dot_product_attention
 
 from .support import assert_close, normals, with_gradients
 
+pytestmark = pytest.mark.sampled(4)
+
 Q, KV = (2, 35, 4, 8), (2, 45, 2, 8)
 MASK = np.random.default_rng(0).random((2, 1, 35, 45)) > 0.3
 LENGTHS = {

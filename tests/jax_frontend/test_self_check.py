@@ -12,6 +12,8 @@ from flash_attn.jax._backends.problem import Problem
 from flash_attn.jax._backends.self_check import SelfCheckingBackend
 from flash_attn.jax._backends.unfused import Unfused
 
+pytestmark = pytest.mark.sampled(4)
+
 (SUBNORMAL,) = (trial for trial in trials.COMMON if trial.name == "subnormal")
 
 

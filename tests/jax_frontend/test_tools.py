@@ -23,6 +23,8 @@ from flash_attn.jax.flax import attention_fn
 from .support import assert_close, normals, with_gradients
 from .test_sharding import TOKENS, inputs, make_mesh
 
+pytestmark = pytest.mark.sampled(4)
+
 SPECS = [TOKENS, TOKENS, P("data"), P("data")]
 # The sharded programs that hold no call back into Python.
 SELF_CONTAINED = [

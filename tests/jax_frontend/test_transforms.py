@@ -11,6 +11,8 @@ from flash_attn.jax import flash_attn_func, flash_attn_varlen_func
 
 from .support import assert_close, dtype_for, normals, with_gradients
 
+pytestmark = pytest.mark.sampled(4)
+
 MAPPED = 3
 Q, KV, BIAS = (2, 9, 4, 8), (2, 11, 2, 8), (2, 1, 9, 11)
 

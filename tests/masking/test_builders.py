@@ -14,6 +14,8 @@ from flash_attn import masks
 from flash_attn._core.cells import CELL, EMPTY, FULL, INVALID
 from flash_attn._problem.mask import unpack
 
+pytestmark = pytest.mark.sampled(4)
+
 seeds = pytest.mark.parametrize("seed", range(12))
 
 

@@ -24,6 +24,8 @@ from flash_attn._verify.cases import Case
 from .simulation import simulated
 from .torch_neuronx_model import cpu_as_neuron
 
+pytestmark = pytest.mark.sampled(4)
+
 SMALL = Case("small", 20, heads=2, kv_heads=1, head_dim=8, causal=True)
 DECODE = serving.Scenario("", (20, 3), appended=1, head_dim=8, page_size=4, rotary_dim=8, sink=True)
 

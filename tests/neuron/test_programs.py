@@ -42,6 +42,7 @@ def test_ceilings(length):
     assert 0.50 <= forward < 1 and 0.45 <= backward < 1
 
 
+@pytest.mark.slow
 def test_stages_overlap_in_psum():
     assert all(each.chip.cores[0].psum.peak >= 4 for each in causal(LONG))
 

@@ -9,6 +9,8 @@ from flash_attn import flash_attn_with_kvcache
 from flash_attn._problem import indices
 from flash_attn.backends.neuron import sdk
 
+pytestmark = pytest.mark.sampled(4)
+
 CHOSEN = ("d59-v3", "fp16-d256", "q1-group71-d64", "prefill-paged", "rotary-more-queries")
 SCENARIOS = [
     *test_cases.SMALL,

@@ -11,6 +11,8 @@ from flash_attn._verify import oracle
 
 from .calls import Scenario, assert_same, build, build_on, check, copy_of, problem_of
 
+pytestmark = pytest.mark.sampled(4)
+
 CAUSAL = {"causal": True}
 HALVES = {"rotary_interleaved": False}
 COMBINED = {

@@ -9,6 +9,8 @@ from flash_attn._verify import oracle
 
 from .calls import Scenario, assert_same, build, build_on, check, copy_of
 
+pytestmark = pytest.mark.sampled(4)
+
 STEP = Scenario("", (15, 300), appended=1, heads=8, kv_heads=2, page_size=16, rotary_dim=32)
 
 

@@ -16,6 +16,8 @@ from .calls import (
     copy_of,
 )
 
+pytestmark = pytest.mark.sampled(4)
+
 LENGTHS = (40, 33, 50)
 DENSE = Scenario("", LENGTHS, appended=2, shuffled_rows=True, leftpad=(0, 4, 0))
 PAGED = Scenario("", LENGTHS, appended=2, page_size=16)

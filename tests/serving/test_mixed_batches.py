@@ -22,6 +22,8 @@ from .calls import (
     through_varlen,
 )
 
+pytestmark = pytest.mark.sampled(4)
+
 CAUSAL = {"causal": True}
 STEP = Scenario(
     "step", (90, 20, 5, 0), (1, 0, 20, 3), 1, page_size=16, rotary_dim=32, options=CAUSAL

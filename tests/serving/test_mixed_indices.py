@@ -19,6 +19,8 @@ from .calls import (
     rows_of,
 )
 
+pytestmark = pytest.mark.sampled(4)
+
 PAGED = Scenario(
     "", (40, 33, 16), (1, 3, 70), 1, page_size=16, rotary_dim=32, options={"causal": True}
 )

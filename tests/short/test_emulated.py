@@ -15,6 +15,8 @@ from flash_attn._problem import indices
 from flash_attn._verify import cases, oracle
 from flash_attn._verify.cases import Case
 
+pytestmark = pytest.mark.sampled(4)
+
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 

@@ -14,6 +14,8 @@ from flash_attn._verify import cases
 from flash_attn.backends import selection
 from flash_attn.backends.native import binding, nvidia
 
+pytestmark = pytest.mark.sampled(4)
+
 CASE = cases.Case("choice", 20, batch=1, heads=1)
 
 

@@ -10,6 +10,8 @@ from conformance.for_emulators import CASES, FIELD_CASES, LARGE_SCORES, PATTERNE
 from cuda_emulator import SHARED_BYTES, emulated_sm80, emulated_sm90
 from stress import corruption, draws, trials
 
+pytestmark = pytest.mark.sampled(4)
+
 ROOMS = tuple(SHARED_BYTES)
 EVERY_CASE_IN_BOTH = os.environ.get("FLASH_TEST_BOTH_ROOMS") == "1"
 
@@ -22,7 +24,7 @@ def runs():
             yield pytest.param(room, case, id=f"{case.name}-{room}")
 
 
-@pytest.mark.sampled(16)
+@pytest.mark.sampled(32)
 @pytest.mark.parametrize(("either_room", "case"), list(runs()), indirect=["either_room"])
 def test_case(either_room, case):
     checks.check_case(case, "sm80")

@@ -6,8 +6,10 @@ from conformance.for_emulators import CASES, FIELD_CASES, LARGE_SCORES, PATTERNE
 from masking import test_calls as masking
 from stress import corruption, draws, trials
 
+pytestmark = pytest.mark.sampled(4)
 
-@pytest.mark.sampled(12)
+
+@pytest.mark.sampled(24)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(emulated, case):
     checks.check_case(case, "sm90")

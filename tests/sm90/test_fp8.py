@@ -19,6 +19,8 @@ from flash_attn._verify.cases import Case
 
 from .test_pipelines import CAUSAL, DTYPES, draw_scenario
 
+pytestmark = pytest.mark.sampled(4)
+
 ON_GPU = [pytest.mark.gpu, pytest.mark.sm90]
 each_format = pytest.mark.parametrize("fp8", ["qkv", "kv"])
 

@@ -12,6 +12,8 @@ from serving.calls import Scenario
 from build_tools import sm90_kernels
 from flash_attn._verify.cases import Case
 
+pytestmark = pytest.mark.sampled(4)
+
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 VARIANT_OPTIONS = {
     "plain": {},

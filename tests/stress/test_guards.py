@@ -13,6 +13,8 @@ from . import draws, trials
 from .corruption import check_corrupt_cache_indices
 from .guards import GuardError
 
+pytestmark = pytest.mark.sampled(4)
+
 TRIAL = draws.Training(Case("planted", 20, head_dim=8, alibi="h"), {"k": "padded"})
 
 

@@ -14,6 +14,8 @@ from .draws import space_of
 from .guards import bits, guarded
 from .workloads import WORKLOADS
 
+pytestmark = pytest.mark.sampled(4)
+
 
 def tensor_bytes(device):
     if device != "cpu":

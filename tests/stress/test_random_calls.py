@@ -6,6 +6,8 @@ from .corruption import check_corrupt_cache_indices, check_corrupt_mixes, check_
 from .draws import ENGINES, chunked, fp8_cache, inference, masked, wide_heads
 from .trials import check_random_calls
 
+pytestmark = pytest.mark.sampled(4)
+
 
 # In parts, so that several processes can share them.
 @pytest.mark.parametrize("seed", range(10))

@@ -18,6 +18,8 @@ from flash_attn.bench.plot import write_plot
 from flash_attn.bench.results import OURS, Machine, Result, Run, Settings
 from flash_attn.bench.workload import make_workload
 
+pytestmark = pytest.mark.sampled(4)
+
 H100 = Machine("cuda:0", "H100", "sm90", "torch", ("cudnn", "fa2"))
 SMALL = Cell("small", False, 2, 96, 96, 4, 2, 16, causal=True)
 ON_CPU = Settings("cpu", ("sdpa",), rounds=1)

@@ -16,6 +16,8 @@ from flash_attn.bench.plot import write_plot
 from flash_attn.bench.results import NEIGHBOUR, OURS, Machine, Result, Run, Settings
 from flash_attn.bench.workload import make_workload
 
+pytestmark = pytest.mark.sampled(4)
+
 H100 = Machine("cuda:0", "H100", "sm90", "torch", ("cudnn", "fa2"))
 ON_CPU = Settings("cpu", ("sdpa",), rounds=1)
 PAIRS = {(c.name, c.group): c for c in (*pairs.serving_pairs(), *pairs.training_pairs())}

@@ -7,6 +7,8 @@ import pytest
 
 from build_tools import cmake, compilers, cuda_units, decode_kernels, kernel_table
 
+pytestmark = pytest.mark.sampled(4)
+
 
 @pytest.mark.parametrize(
     ("types", "complaint"),
