@@ -38,6 +38,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report its objects as leaks
+
+
 @pytest.fixture(autouse=True)
 def fresh_plans():
     """Tests change what backends answer, and the order in which they are asked."""
