@@ -18,12 +18,13 @@ FLASH_INLINE bool starts_seem_valid(const Problem& problem, const Side& rows, in
   return valid;
 }
 
-// Whether one of `threads` threads finds a sequence in the share. Any may.
+// Whether one of `threads` threads finds a packed sequence in the share, or rows that none owns.
+// Any may.
 FLASH_INLINE bool finds_any_in(Share share, const Problem& problem, int thread, int threads) {
-  bool found = false;
+  const Side& queries = problem.queries;
+  bool found = queries.starts[0] > 0 || queries.starts[problem.batch] < queries.rows;
   for (int sequence = thread; sequence < problem.batch; sequence += threads) {
-    found |= share.has(span_of(problem.queries, sequence).capacity,
-                       span_of(problem.keys, sequence).length);
+    found |= share.has(span_of(queries, sequence).capacity, span_of(problem.keys, sequence).length);
   }
   return found;
 }

@@ -14,6 +14,7 @@ from build_tools import short_kernels
 from flash_attn._problem import indices
 from flash_attn._verify import cases, oracle
 from flash_attn._verify.cases import Case
+from flash_attn.backends import selection
 
 pytestmark = pytest.mark.sampled(4)
 
@@ -117,6 +118,19 @@ def test_a_row_that_needs_legs_is_left_to_the_split_forward(emulator, longest):
     case = Case("legs", (1,) * len(keys), keys, heads=1, head_dim=8, dtype=torch.float16)
     check_case(case.but(k_used=(longest, *keys[1:])), "sm90", backward=False)
     assert short_passes(emulator) and any("split" in name for name in emulator.launched)
+
+
+@pytest.mark.parametrize("is_valid", [True, False])
+def test_the_split_forward_writes_the_rows_of_no_sequence(emulator, is_valid):
+    """Even if the short kernels have left it no sequence."""
+    case = Case("spare", (1,) * 40, (30,) * 40, heads=1, head_dim=8, spare_tokens=int(is_valid))
+    inputs = cases.build(case)
+    if not is_valid:
+        inputs.problem.cu_seqlens_q[2] = -1
+    with mock.patch.object(indices, "checks_enabled", lambda q: False):
+        out, _ = cases.run_forward(selection.load("sm90"), *inputs[:4])
+    assert short_passes(emulator) and any("split" in name for name in emulator.launched)
+    assert not out[-1].any() if is_valid else out.isnan().all()
 
 
 @pytest.mark.parametrize("field", ["cu_seqlens_q", "cu_seqlens_k"])

@@ -70,7 +70,7 @@ class Lister {
         __syncthreads_and(starts_seem_valid(problem_, problem_.queries, threadIdx.x, kListThreads));
     // Very many short sequences may have left nothing, and then their slots are not worth a search.
     const bool has_tiles =
-        !schedule.share.is_remainder() ||
+        !schedule.share.is_remainder() || !starts_are_valid ||
         __syncthreads_or(finds_any_in(schedule.share, problem_, threadIdx.x, kListThreads));
     slots_ = has_tiles ? schedule.list_capacity : 0;
     find_tiles(starts_are_valid);
