@@ -72,6 +72,7 @@ ROUTES = {
     "sm90 batch=162 queries=6 keys=810 heads=80 kv_heads=4": "split_d128_plain",
     "sm90 batch=184 queries=43 keys=2410 heads=24 kv_heads=24 head_dim=48": "forward_d64_plain",
     "sm90 backward=1 batch=16 head_dim=64 causal=1": "dq_d64_plain dkv_d64_plain",
+    "sm90 backward=1 queries=2100 keys=2100 head_dim=96 causal=1": "dq_d96_plain dkv_d96_plain",
     "sm90 backward=1 queries=2048 keys=2048 heads=8 causal=1": "dqkv_d128_plain",
     "sm90 backward=1 queries=651 keys=651 head_dim=80": "dqkv_d96_plain",
     "sm90 batch=89 queries=270 keys=270 heads=16 kv_heads=1": "forward_d128_plain",

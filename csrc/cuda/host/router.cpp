@@ -187,7 +187,7 @@ bool few_keys_per_query(const Problem& problem, const Kernel& single) {
   constexpr int64_t kSumsInL2 = 6 << 20;
   if (problem.upper <= 0 && !has_window(problem) &&
       problem.statistic_count() * single.head_dim > kSumsInL2) {
-    most = 12 * single.head_dim;
+    most = 12 * (single.head_dim > 64 ? 128 : single.head_dim);  // at 96 they are as costly
   }
   const int64_t rows = round_up(problem.queries.rows, single.tile_rows);
   int64_t keys = round_up(problem.keys.rows, single.tile_rows);
