@@ -72,7 +72,7 @@ FLASH_DEVICE void widen_blocks(Buffer (&buffers)[kStages], Landing<kStages>& lan
 #pragma unroll 1
   for (PipelineState<kStages> at;; at.advance()) {
     landing.pipeline.await_full(at);
-    const bool stops = uniform(landing.last_stage) == at.stage;
+    const bool stops = uniform(landing.is_last[at.stage]);
     if (!stops) widen_tile<kTogether>(buffers[at.stage], member);
     ptx::publish_to_async_proxy();
     arrive_as_warp(widened.full(at));

@@ -103,7 +103,7 @@ class BlockCopier {
     if constexpr (kKeys || Config::kWidens) {
       pipeline().await_empty(at_);
       if (kKeys && lane() == 0) shared_.steps[at_.stage] = {Step::kStop};
-      if constexpr (Config::kWidens) shared_.landings[!kKeys].last_stage = at_.stage;
+      if constexpr (Config::kWidens) shared_.landings[!kKeys].is_last[at_.stage] = true;
       arrive_as_warp(landing().full(at_));
     }
   }

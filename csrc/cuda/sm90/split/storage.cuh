@@ -38,11 +38,11 @@ struct PlannedLeg : Leg {
 template <int kStages>
 struct Landing {
   Pipeline<kStages> pipeline;  // released as the widened block is
-  int last_stage;              // which holds no block, once the copier has stopped
+  bool is_last[kStages];       // and so holds no block
 
   FLASH_DEVICE void init() {
     pipeline.init(1, 1);
-    last_stage = -1;
+    for (bool& flag : is_last) flag = false;
   }
 };
 
