@@ -11,6 +11,7 @@ set(FLASH_PYBIND11_INCLUDE "" CACHE PATH "The folder that holds pybind11/")
 set(FLASH_DLPACK_HEADER "" CACHE FILEPATH "dlpack.h, 1.2 or later")
 set(FLASH_XLA_INCLUDE "" CACHE PATH "The folder that holds xla/ffi/, or empty to leave JAX out")
 option(FLASH_TRAP_ON_DEADLOCK "Make a CUDA barrier wait that never ends trap" OFF)
+option(FLASH_FOR_RACECHECK "Let every lane of a warp arrive at CUDA barriers" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

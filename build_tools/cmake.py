@@ -33,6 +33,7 @@ def build(plan: Plan, parent: Path, sources: Path = SOURCE / "csrc") -> Path:
         "FLASH_SOURCES": sources,
         "FLASH_KERNELS": plan.kernel_filter,
         "FLASH_TRAP_ON_DEADLOCK": os.environ.get("FLASH_ATTN_TRAP_ON_DEADLOCK") == "1",
+        "FLASH_FOR_RACECHECK": os.environ.get("FLASH_ATTN_FOR_RACECHECK") == "1",
         "FLASH_PYBIND11_INCLUDE": headers.pybind11_include(),
         "FLASH_DLPACK_HEADER": headers.dlpack_header(),
         "FLASH_XLA_INCLUDE": headers.xla_include() or "",

@@ -36,9 +36,11 @@ target_compile_options(flash_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-rela
                                           $<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>)
 target_include_directories(flash_cuda PUBLIC "${csrc}" "${generated}")
 target_include_directories(flash_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-if(FLASH_TRAP_ON_DEADLOCK)
-  target_compile_definitions(flash_cuda PRIVATE FLASH_TRAP_ON_DEADLOCK)
-endif()
+foreach(aid FLASH_TRAP_ON_DEADLOCK FLASH_FOR_RACECHECK)
+  if(${aid})
+    target_compile_definitions(flash_cuda PRIVATE ${aid})
+  endif()
+endforeach()
 
 # What build_tools/audit.py reads.
 set_property(

@@ -19,7 +19,7 @@ T& in_member(T& own, int rank) {
 inline void arrive_in(int rank, Barrier& barrier) { in_member(barrier, rank).arrive(); }
 
 inline void arrive_expecting_in(int rank, Barrier& barrier, uint32_t bytes) {
-  in_member(barrier, rank).arrive_expecting(bytes);
+  in_member(barrier, rank).bring_share_expecting(bytes);
 }
 
 void send_word(int rank, const uint32_t& word, Barrier& landed);

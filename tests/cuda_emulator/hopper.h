@@ -51,11 +51,14 @@ Layout& swizzled_shared() {
   return dynamic_shared<Layout>();
 }
 
+inline constexpr int kShares = 1;
+
 class Barrier {
  public:
   void init(int arrivals);
-  void arrive() { arrive_expecting(0); }
-  void arrive_expecting(uint32_t bytes);
+  void arrive() { bring_share(); }
+  void bring_share() { bring_share_expecting(0); }
+  void bring_share_expecting(uint32_t bytes);
   void expect_copies();
   void wait(uint32_t parity);
   bool is_complete(uint32_t parity);
@@ -66,6 +69,7 @@ class Barrier {
 
 void numbered_barrier_wait(int number, int threads);
 void numbered_barrier_arrive(int number, int threads);
+bool numbered_barrier_all(int number, int threads, bool vote);
 
 struct Corner {
   int x0, x1, x2, x3;

@@ -36,6 +36,7 @@ struct NumberedBarrier {
   int arrived, generation;
 };
 NumberedBarrier numbered_barriers[2 * 16];
+bool numbered_barrier_dissents[2 * 16];
 
 NumberedBarrier& numbered_barrier(int number) {
   return numbered_barriers[16 * cluster_rank() + number];
@@ -141,7 +142,7 @@ using namespace emulator;
 
 void Barrier::init(int arrivals) { barriers[this] = {arrivals, arrivals}; }
 
-void Barrier::arrive_expecting(uint32_t bytes) { phases_of(this).change(1, bytes); }
+void Barrier::bring_share_expecting(uint32_t bytes) { phases_of(this).change(1, bytes); }
 
 void Barrier::expect_copies() {
   ++phases_of(this).missing;
@@ -164,6 +165,17 @@ void numbered_barrier_wait(int number, int threads) {
   const int before = generation;
   numbered_barrier_arrive(number, threads);
   await_change(generation, before);
+}
+
+bool numbered_barrier_all(int number, int threads, bool vote) {
+  bool& has_dissent = numbered_barrier_dissents[16 * cluster_rank() + number];
+  has_dissent = false;
+  numbered_barrier_wait(number, threads);
+  has_dissent |= !vote;
+  numbered_barrier_wait(number, threads);
+  const bool all = !has_dissent;
+  numbered_barrier_wait(number, threads);
+  return all;
 }
 
 void load_box(uint32_t to, const CUtensorMap& map, Corner at, Barrier& landed, uint64_t) {

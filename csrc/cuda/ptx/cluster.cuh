@@ -30,9 +30,11 @@ FLASH_DEVICE uint32_t in_member(const void* own, int rank) {
   return address;
 }
 
-FLASH_DEVICE void arrive_in(int rank, Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_member(&barrier, rank))
-               : "memory");
+FLASH_DEVICE void arrive_in(int rank, Barrier& barrier, int shares = kShares) {
+  for (; shares > 0; --shares) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_member(&barrier, rank))
+                 : "memory");
+  }
 }
 
 FLASH_DEVICE void arrive_expecting_in(int rank, Barrier& barrier, uint32_t bytes) {
@@ -40,6 +42,7 @@ FLASH_DEVICE void arrive_expecting_in(int rank, Barrier& barrier, uint32_t bytes
       "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(in_member(&barrier, rank)),
       "r"(bytes)
       : "memory");
+  arrive_in(rank, barrier, kShares - 1);
 }
 
 // Copies a word to the same place in another member, where it counts on `landed`.

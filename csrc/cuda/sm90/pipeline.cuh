@@ -30,7 +30,7 @@ struct PipelineState {
 
 FLASH_DEVICE void arrive_as_warp(ptx::Barrier& barrier) {
   __syncwarp();
-  if (ptx::elect_one()) barrier.arrive();
+  if (ptx::kShares > 1 || ptx::elect_one()) barrier.bring_share();
 }
 
 // The barriers of a circle of buffers, its stages: one says full, and one empty. Whole warps call
@@ -54,8 +54,10 @@ class Pipeline {
   FLASH_DEVICE void fill(PipelineState<kStages> at, uint32_t bytes, StartCopies start_copies) {
     __syncwarp();
     if (ptx::elect_one()) {
-      full(at).arrive_expecting(bytes);
+      full(at).bring_share_expecting(bytes);
       start_copies(full(at));
+    } else if (ptx::kShares > 1) {
+      full(at).bring_share();
     }
   }
 

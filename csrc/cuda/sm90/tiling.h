@@ -29,6 +29,7 @@ struct Tiling {
   bool stages_under_sums = false;  // whether a single pass stages dQ under dK, rather than under S
   int lent_registers = 0;       // by each of two consumers, to a producer that copies rows itself
   int value_slice = 0;          // with FP8 weights, the channels of one GEMM of P and V
+  bool weaves_values = false;   // whether those GEMMs may run between the exponentials
   int converter_registers = 0;  // of a fourth warpgroup, if one widens or transposes e4m3
 
   constexpr int tile_rows() const { return (paired ? 1 : consumers) * kWarpgroupRows; }
@@ -94,6 +95,7 @@ constexpr Tiling fp8_tiling(Pass pass, int head_dim) {
           .speculates = !(splits && wide),
           .lent_registers = splits ? 8 : 0,
           .value_slice = 64,
+          .weaves_values = head_dim == 128 && !splits,
           .converter_registers = splits || wide ? 24 : 40};
 }
 

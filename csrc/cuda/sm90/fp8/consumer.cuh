@@ -61,10 +61,7 @@ class Fp8Consumer {
 
     while (true) {
       await_values(at_.previous());
-      if constexpr (Config::kFastLoop) {
-#pragma unroll 1
-        for (int left = step.fast_steps_after; left > 0; --left) take_fast_step(scores);
-      }
+      if constexpr (Config::kFastLoop) take_fast_steps(step.fast_steps_after, scores);
       const bool new_tile = step.has(Step::kEndsTile);
       if (new_tile && !open_tile()) break;
       multiply(scores, [&] {
@@ -85,7 +82,69 @@ class Fp8Consumer {
   FLASH_DEVICE int consumer() const { return warp_ / 4; }
   FLASH_DEVICE int warp_row() const { return 16 * warp_; }
 
-  // It has no mask, and neither begins nor ends a tile.
+  // They have no mask, and neither begin nor end a tile. A warpgroup's GEMMs are the same
+  // instructions in all its warps, so those choose a kind of step together, now and then.
+  FLASH_DEVICE void take_fast_steps(int count, Scores& scores) {
+    constexpr int kWovenSteps = 16;
+#pragma unroll 1
+    for (int done = 0; done < count;) {
+      int end = count;
+      if constexpr (Config::kTiling.weaves_values) {
+        const bool all_bet = ptx::numbered_barrier_all(1 + consumer(), 128, softmax_.bets());
+        end = lesser(done + (all_bet ? kWovenSteps : 1 + done / 2), count);
+        if (all_bet) {
+#pragma unroll 1
+          for (; done < end; ++done) take_woven_step(scores);
+        }
+      }
+#pragma unroll 1
+      for (; done < end; ++done) take_fast_step(scores);
+    }
+  }
+
+  // A warp's own chain of instructions sets the pace. Here it waits for S alone, and the last
+  // step's P V runs and is added between the exponentials. That pays only if the bet is won.
+  FLASH_DEVICE void take_woven_step(Scores& scores) {
+    static_assert(kSlices == 2);
+    constexpr int kFirstWord = 3, kSecondWord = 11;  // after which the slices are added
+    const auto at = at_.previous();
+    auto next = at_;
+    next.advance();
+    const float corrections[2] = {softmax_.correction(0), softmax_.correction(1)};
+    // A zero that ptxas cannot see, or it would copy under a GEMM and serialise them all.
+    auto last = weights_;
+    for (uint32_t& word : last.words) word |= params_.problem.heads >> 31;
+    ptx::pin(last.words);
+
+    Slice sums = {};
+    start_scores(scores);
+    start_slice(sums, last, 0, /*reuses_registers=*/false);
+    const bool has_keys = shared_.key_pipeline.is_full(next),
+               has_values = storage_.transposed_pipeline.is_full(at_);
+    softmax_.open_block();
+    finish_gemms<1>(scores);
+    // The branches keep ptxas from waiting for a slice any sooner.
+    const bool won = softmax_.speculate(scores, weights_, [&](int word, auto pin) {
+      if (word == kFirstWord) {
+        pin();
+        if (!has_keys) shared_.key_pipeline.await_full(next);
+        finish_gemms<0>(sums);
+        add_slice(sums, 0, corrections);
+        start_slice(sums, last, 1, /*reuses_registers=*/true);
+      } else if (word == kSecondWord) {
+        pin();
+        if (!has_values) await_values(at_);
+        finish_gemms<0>(sums);
+        add_slice(sums, 1, corrections);
+        ptx::pin(last.words);
+        shared_.value_pipeline.release(at);
+      }
+    });
+    shared_.key_pipeline.release(at_);
+    advance();
+    if (!won) softmax_.follow(scores, weights_, [] {});
+  }
+
   FLASH_DEVICE void take_fast_step(Scores& scores) {
     auto next = at_;
     next.advance();
@@ -144,12 +203,7 @@ class Fp8Consumer {
     const auto at = at_.previous();
     Slice slices[2] = {};
     const auto start = [&](int slice) {
-      // The panels' rows follow each other, as the channels do.
-      const auto values = values_.from(slice * kSliceColumns);
-      // Always true. If ptxas knew that, it would put off the additions from this slice's
-      // registers, take others, and spill.
-      const bool fresh = slice < 2 || params_.problem.heads > 0;
-      start_fp8_gemm<Config::kColumns>(slices[slice % 2], weights_, values, fresh);
+      start_slice(slices[slice % 2], weights_, slice, /*reuses_registers=*/slice >= 2);
     };
     start(0);
 #pragma unroll
@@ -163,12 +217,26 @@ class Fp8Consumer {
         finish_gemms<kGroupsAfter>(sums);
         shared_.value_pipeline.release(at);
       }
-      sums.each([&](float sum, Slot slot) {
-        float& total = out_.values[slice * Slice::kSize + slot.index];
-        total = fmaf(total, softmax_.correction(slot.half), sum);
-      });
-      ptx::pin(out_.values);
+      add_slice(sums, slice, {softmax_.correction(0), softmax_.correction(1)});
     }
+  }
+
+  FLASH_DEVICE void start_slice(Slice& sums, const typename Softmax::Weights& weights, int slice,
+                                bool reuses_registers) {
+    // The panels' rows follow each other, as the channels do.
+    const auto values = values_.from(slice * kSliceColumns);
+    // Always true. If ptxas knew that, it would put off the additions from this slice's registers,
+    // take others, and spill.
+    const bool fresh = !reuses_registers || params_.problem.heads > 0;
+    start_fp8_gemm<Config::kColumns>(sums, weights, values, fresh);
+  }
+
+  FLASH_DEVICE void add_slice(Slice& sums, int slice, const float (&corrections)[2]) {
+    sums.each([&](float sum, Slot slot) {
+      float& total = out_.values[slice * Slice::kSize + slot.index];
+      total = fmaf(total, corrections[slot.half], sum);
+    });
+    ptx::pin(out_.values);
   }
 
   FLASH_DEVICE void advance() {

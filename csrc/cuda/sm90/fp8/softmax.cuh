@@ -36,14 +36,21 @@ class Fp8Softmax {
     if (kBets && (blocks_ <= first_bet_ || (blocks_ & (blocks_ - 1)) == 0)) renew_gains();
   }
 
+  FLASH_DEVICE bool bets() const { return blocks_ >= first_bet_; }
+
   // Weighs a block without a mask by the pivots at hand. If it returns false, in all lanes, the
   // block needs follow() instead.
   FLASH_DEVICE bool speculate(const Scores& scores, Weights& weights) {
-    if (blocks_ < first_bet_) return false;
+    return bets() && speculate(scores, weights, [](int, auto) {});
+  }
+
+  // The same, but it always takes the exponentials, for the sake of what comes between them.
+  template <class Between>
+  FLASH_DEVICE bool speculate(const Scores& scores, Weights& weights, Between between) {
     const float offsets[2] = {offset_of(0), offset_of(1)};
-    const auto [sums] = weigh(scores, offsets, weights);
+    const auto [sums] = weigh(scores, offsets, weights, between);
     const float largest = fmaxf(fmaxf(sums[0][0], sums[0][1]), fmaxf(sums[1][0], sums[1][1]));
-    if (__any_sync(kAllLanes, largest > kLargestSum)) return false;
+    if (__any_sync(kAllLanes, largest > kLargestSum) || !bets()) return false;
     count(sums);
     return true;
   }
@@ -78,7 +85,7 @@ class Fp8Softmax {
       offsets[1] = gain_[1];
       first_bet_ = greater(first_bet_, blocks_ + 2);
     }
-    count(weigh(scores, offsets, weights).values);
+    count(weigh(scores, offsets, weights, [](int, auto) {}).values);
     // A row's records come ever more seldom.
     first_bet_ = greater(first_bet_, blocks_ + (__any_sync(kAllLanes, outgrows) ? blocks_ / 2 : 0));
   }
@@ -99,7 +106,7 @@ class Fp8Softmax {
   static constexpr float kMostGain = 8.f, kLeastGain = 4.f, kLeastMass = 2.f;
   // Of a part of a lane's row, and so also of one weight. A part of equal scores stays below it.
   static constexpr float kLargestSum = 272.f;
-  static constexpr int kPartColumns = 64;
+  static constexpr int kPartColumns = 64, kWords = kColumns / 8;
   static_assert(kColumns == 2 * kPartColumns);
   static constexpr int kFirstBet = 2;  // before which the sums are too small for a bet to be won
 
@@ -122,21 +129,43 @@ class Fp8Softmax {
 
   // Of each 16 keys a lane holds 2t, 2t + 1, 2t + 8 and 2t + 9, where wgmma expects 4t to 4t + 3.
   // They stay where they are, since transpose.cuh puts V's keys in the same order.
-  FLASH_DEVICE PartSums weigh(const Scores& scores, const float (&offsets)[2],
-                              Weights& weights) const {
+  //
+  // A word of weights is scaled, raised and rounded in three turns. between(word, pin) follows its
+  // raising, and calls pin() if what it does must stay there.
+  template <class Between>
+  FLASH_DEVICE PartSums weigh(const Scores& scores, const float (&offsets)[2], Weights& weights,
+                              Between between) const {
     PartSums sums{{{-0.f, -0.f}, {-0.f, -0.f}}};  // so that the first additions fold away
-#pragma unroll
-    for (int word = 0; word < kColumns / 8; ++word) {
-      const int half = word % 2, column = word / 2 * 16;
-      float four[4];
+    float fours[kWords][4];
+    const auto scale_word = [&](int word) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float score = scores.values[column / 2 + 2 * half + i / 2 * 4 + i % 2];
-        four[i] = ptx::exp2(fmaf(score, scale(), offsets[half]));
-        sums.values[half][column / kPartColumns] += four[i];
+        const float score = scores.values[word / 2 * 8 + word % 2 * 2 + i / 2 * 4 + i % 2];
+        fours[word][i] = fmaf(score, scale(), offsets[word % 2]);
       }
+    };
+    const auto round_word = [&](int word) {
+      const auto& four = fours[word];
+#pragma unroll
+      for (const float weight : four) sums.values[word % 2][word * 8 / kPartColumns] += weight;
       weights.words[word] = narrow_pair(four[0], four[1]) | narrow_pair(four[2], four[3]) << 16;
+    };
+    scale_word(0);
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+#pragma unroll
+      for (float& value : fours[word]) value = ptx::exp2(value);
+      if (word + 1 < kWords) scale_word(word + 1);
+      if (word > 0) round_word(word - 1);
+      between(word, [&] {
+        ptx::pin(fours[word]);
+        ptx::pin(fours[word + 1]);
+        ptx::pin(sums.values[0]);
+        ptx::pin(sums.values[1]);
+        ptx::pin(reinterpret_cast<uint32_t (&)[1]>(weights.words[word - 1]));
+      });
     }
+    round_word(kWords - 1);
     ptx::pin(weights.words);  // so that the rounding interleaves with the exponentials
     return sums;
   }
