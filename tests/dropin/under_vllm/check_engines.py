@@ -60,6 +60,7 @@ def engine(model, folder, device, backend="CUSTOM", **options):
         options["compilation_config"] = {"custom_ops": ["none"]}
     else:
         options |= {"dtype": "float16", "gpu_memory_utilization": 0.1}
+        # In full graphs, vLLM's default backend strays from transformers.
         graphs = "FULL" if backend == "CUSTOM" else "NONE"
         options["compilation_config"] = {"mode": "NONE", "cudagraph_mode": graphs}
     with selection.record() as runs:
