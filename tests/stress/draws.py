@@ -321,6 +321,11 @@ def longer(rng, space):
     return kind(rng, dataclasses.replace(space, longest=1300))
 
 
+_ON_NVIDIA = (*KINDS, *ENGINES, masked, chunked, fp8_cache)
+EVERY_KIND = {"sm80": _ON_NVIDIA, "sm90": (*_ON_NVIDIA, all_fp8, wide_cache, wide_heads)}
+COSTLY = (crowd, longer)  # the oracle takes about a second for each
+
+
 def _case(rng, space):
     """The heads, the dtype and the options that every function has."""
     kv_heads = rng.randint(1, 3)

@@ -5,19 +5,19 @@ They have no guards, which would hide a stray access from it.
 
 import pytest
 import torch
+from conformance.checks import load
 from conformance.short_cases import PACKED, crowded
+from sm90 import test_long_tiles as long_tiles
 
+from flash_attn._verify import cases
 from flash_attn._verify.cases import Case
 
 from . import draws
-from .trials import check, check_random_calls
+from .trials import check, check_random_calls, judge
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sm90]
 
-COMMON = (draws.dense, draws.used_varlen, draws.masked, draws.chunked, draws.fp8_cache)
-COMMON += (draws.paged_varlen, draws.mixed_cache, draws.drafts)
-DRAWN = [("sm90", kind) for kind in (*COMMON, draws.all_fp8, draws.wide_cache, draws.wide_heads)]
-DRAWN += [("sm80", kind) for kind in COMMON]
+DRAWN = [(backend, kind) for backend, kinds in draws.EVERY_KIND.items() for kind in kinds]
 # What small random calls seldom reach.
 CASES = [
     crowded(Case("short", 13, 30, heads=4, kv_heads=2, causal=True), 140),
@@ -33,6 +33,11 @@ CASES = [
     Case("staged-bias", 200, 392, bias="1hqk", deterministic=True),
     Case("bool-bias", 200, 391, bias="b1qk", bias_dtype=torch.bool, bias_holes=True),
     Case("key-mask", 200, 391, bias="b11k", bias_dtype=torch.bool),
+    Case("fp8-transposed-first", 140, 300, batch=1, heads=32, kv_heads=1, head_dim=128, fp8="qkv"),
+    Case("fp8-woven", 140, 1100, batch=9, heads=8, head_dim=128, fp8="qkv"),
+    Case("beside-helpers", 130, 1100, batch=8, heads=4, head_dim=128),
+    Case("bias-gradient-d256", 70, 200, head_dim=256, bias="11qk"),
+    Case("segments", 500, segments="sorted"),
 ]
 
 
@@ -44,3 +49,8 @@ def test_drawn(backend, kind):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_listed(case):
     check(draws.Training(case, {}), "sm90", "cuda", guards=False)
+
+
+def test_long_tiles():
+    inputs = long_tiles.build(*long_tiles.CALLS[0], "cuda")
+    judge(cases.run_backend(load("sm90"), inputs), *inputs)
