@@ -11,6 +11,7 @@
 // key pipeline has just as many stages, and each keeps its contents for the length of a strip.
 #include "cuda/bias/terms.cuh"
 #include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/sm90/pipeline.cuh"
 

@@ -3,6 +3,7 @@
 
 #include "core/element.h"
 #include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/memory.cuh"
 
 namespace flash::cuda {
 

@@ -12,6 +12,7 @@
 #include "cuda/common/start.cuh"
 #include "cuda/decode/warp_attention.cuh"
 #include "cuda/host/kernel.h"
+#include "cuda/ptx/memory.cuh"
 
 namespace flash::cuda::decode {
 

@@ -2,8 +2,8 @@
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/softmax.cuh"
 #include "cuda/helpers/gradient_helpers.h"
-#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/memory.cuh"
 
 namespace flash::cuda {
 namespace {

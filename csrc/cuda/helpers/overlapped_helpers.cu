@@ -2,8 +2,8 @@
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/softmax.cuh"
 #include "cuda/helpers/overlapped_helpers.h"
-#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/progress.cuh"
 
 namespace flash::cuda {

@@ -13,6 +13,7 @@
 #include "cuda/common/softmax.cuh"
 #include "cuda/common/store_rows.cuh"
 #include "cuda/medium/config.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/short/copies.cuh"
 #include "cuda/short/warp_rows.cuh"
 

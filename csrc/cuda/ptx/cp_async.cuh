@@ -56,36 +56,6 @@ FLASH_DEVICE void copy_or_zero(uint32_t destination, const void* source, bool wa
                : "memory");
 }
 
-FLASH_DEVICE void store_chunk(uint32_t destination, const uint32_t (&words)[4]) {
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(destination), "r"(words[0]),
-               "r"(words[1]), "r"(words[2]), "r"(words[3])
-               : "memory");
-}
-
-FLASH_DEVICE uint4 load_chunk(uint32_t source) {
-  uint4 chunk;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
-               : "r"(source)
-               : "memory");
-  return chunk;
-}
-
-// For a pointer that came from memory, which the compiler would take for a generic one.
-FLASH_DEVICE void store_global_chunk(void* destination, uint4 chunk) {
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "r"(chunk.x),
-               "r"(chunk.y), "r"(chunk.z), "r"(chunk.w));
-}
-
-// Brings a line into L2.
-FLASH_DEVICE void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-FLASH_DEVICE void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 FLASH_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the latest `kPending` of this thread's committed groups.

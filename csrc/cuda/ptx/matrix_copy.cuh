@@ -20,16 +20,6 @@ FLASH_DEVICE void load_matrices_transposed(uint32_t* words, uint32_t address) {
                : "memory");
 }
 
-// Before sm_90, each lane stores its own words.
-FLASH_DEVICE void store_word(uint32_t address, uint32_t word) {
-  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
-}
-
-FLASH_DEVICE void store_floats(uint32_t address, float first, float second) {
-  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second)
-               : "memory");
-}
-
 // From sm_90 on.
 FLASH_DEVICE void store_matrices(uint32_t address, const uint32_t* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"

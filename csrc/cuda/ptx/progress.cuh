@@ -37,9 +37,4 @@ FLASH_DEVICE int read_count(const int* counter) {
 // Between two looks.
 FLASH_DEVICE void yield_to_earlier_kernel() { __nanosleep(200); }
 
-// Lets L2 forget these 128 bytes rather than write them back.
-FLASH_DEVICE void discard_line(const void* line) {
-  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
-}
-
 }  // namespace flash::ptx

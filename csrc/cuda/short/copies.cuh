@@ -1,6 +1,7 @@
 // How a task's rows come from global memory and go back, always in whole chunks of 16 bytes.
 #pragma once
 
+#include "cuda/ptx/memory.cuh"
 #include "cuda/short/tasks.cuh"
 
 namespace flash::short_keys {

@@ -4,7 +4,7 @@
 #include "cuda/common/float8.cuh"
 #include "cuda/common/fragment.cuh"
 #include "cuda/ptx/cp_async.cuh"
-#include "cuda/ptx/matrix_copy.cuh"
+#include "cuda/ptx/memory.cuh"
 
 namespace flash::sm80 {
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cuda/common/gradient_outputs.h"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/progress.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/gemm.cuh"

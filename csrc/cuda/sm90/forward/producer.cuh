@@ -2,7 +2,7 @@
 // two other warps.
 #pragma once
 
-#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/sm90/forward/storage.cuh"
 
 namespace flash::sm90 {

@@ -3,6 +3,7 @@
 #include "core/piece_planning.h"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/sm90/fp8/transpose.cuh"
 
 namespace flash::sm90 {

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "cuda/common/float8.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/sm90/split/kernel.cuh"
 
 namespace flash::sm90 {

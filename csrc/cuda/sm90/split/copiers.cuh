@@ -8,6 +8,7 @@
 // hundred dependent instructions take it a whole step. What these do for each block is kept short.
 #pragma once
 
+#include "cuda/ptx/memory.cuh"
 #include "cuda/sm90/split/gather.cuh"
 #include "cuda/sm90/split/storage.cuh"
 

@@ -3,7 +3,7 @@
 #include "cuda/common/device.h"
 #include "cuda/common/partial.cuh"
 #include "cuda/common/start.cuh"
-#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/sm90/split/launch.h"
 
 namespace flash::sm90 {

@@ -1,7 +1,7 @@
 // The scheduler warp, which finds this thread block's next piece while the last one is copied.
 #pragma once
 
-#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/sm90/split/sources.cuh"
 #include "cuda/sm90/split/storage.cuh"
 

@@ -5,6 +5,7 @@
 // found before its buffers are awaited, which hides the latency of that.
 #pragma once
 
+#include "cuda/ptx/memory.cuh"
 #include "cuda/sm90/split/copiers.cuh"
 #include "cuda/sm90/wide/rows.cuh"
 

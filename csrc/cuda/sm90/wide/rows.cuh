@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/sm90/split/gather.cuh"
 #include "cuda/sm90/wide/boxes.cuh"
 

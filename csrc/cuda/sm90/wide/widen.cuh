@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/common/float8.cuh"
-#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/sm90/shared_tile.cuh"
 
 namespace flash::sm90 {
