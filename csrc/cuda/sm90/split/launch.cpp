@@ -21,6 +21,29 @@ int box_rows_for(const ForwardArgs& args, int block_columns) {
   return rows >= kSmallestBox ? rows : 0;
 }
 
+SplitParams shared_params(const ForwardArgs& paged, const PieceSchedule& planned, int box_rows,
+                          const DeviceInfo& device) {
+  const Problem& problem = paged.problem;
+  const CacheLayout& cache = paged.cache;
+  SplitParams params{PieceParams::of(paged, planned)};
+  params.units_per_stream = Divisor(planned.schedule.units_per_stream);
+  params.page_size = Divisor(greater(cache.page_size, 1));
+  params.scale_log2 = remaining_scale(problem) * kLog2e;
+  params.outgrows_l2 = outgrows_l2(problem, device);
+  params.guesses =
+      planned.plan.teams && GuessedLengths::suffice_for(paged) && !problem.keys.segment_ids;
+  params.box_rows = box_rows;
+  if (box_rows) {
+    const auto map = [&](const HeadTensor& pages, int channels) {
+      return page_map(pages, problem.types.kv,
+                      {channels, cache.page_size, problem.kv_heads, cache.pages}, box_rows);
+    };
+    params.maps[0] = map(paged.k, problem.head_dim);
+    params.maps[1] = map(paged.v, problem.value_dim);
+  }
+  return params;
+}
+
 namespace {
 
 void count_in_chunks(SplitParams& params) {
@@ -59,12 +82,8 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
   if (!call.queue) return;
 
   const auto& [schedule, plan] = planned;
-  SplitParams params{PieceParams::of(paged, planned)};
-  params.units_per_stream = Divisor(schedule.units_per_stream);
-  params.page_size = Divisor(greater(params.cache.page_size, 1));
-  params.scale_log2 = remaining_scale(problem) * kLog2e;
-  params.outgrows_l2 = outgrows_l2(problem, call.device);
-  params.guesses = plan.teams && GuessedLengths::suffice_for(params) && !problem.keys.segment_ids;
+  SplitParams params =
+      shared_params(paged, planned, box_rows_for(paged, kernel.block_columns), call.device);
   params.has_key_bias = problem.bias.data && problem.bias.query_stride == 0 &&
                         (problem.bias.head_stride == 0 || schedule.heads_per_unit == 1);
   count_in_chunks(params);
@@ -72,26 +91,11 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
       params.is_compact &&
       has_whole_lines(args.k, problem.types.kv, problem.head_dim, kernel.head_dim) &&
       has_whole_lines(args.v, problem.types.kv, problem.value_dim, kernel.value_dim);
-  params.box_rows = box_rows_for(params, kernel.block_columns);
-  if (params.box_rows) {
-    const auto map = [&](const HeadTensor& pages, int channels) {
-      return page_map(pages, problem.types.kv,
-                      {channels, params.cache.page_size, problem.kv_heads, params.cache.pages},
-                      params.box_rows);
-    };
-    params.maps[0] = map(args.k, problem.head_dim);
-    params.maps[1] = map(args.v, problem.value_dim);
-  }
   const int heads = schedule.heads_per_unit;
   params.boxes_queries =
       params.is_compact && kWarpgroupRows % heads == 0 && plan.tile_rows >= kWarpgroupRows;
   if (params.boxes_queries) params.query_map = packed_query_map(problem, args.q, heads);
-
-  set_up_schedule(problem, schedule, *call.queue);
-  if (plan.list) list_pieces(params, *call.queue);
-  launch(reinterpret_cast<void (*)(SplitParams)>(kernel.function),
-         {dim3(plan.workers), kernel.threads, kernel.shared_bytes}, params, *call.queue);
-  if (plan.may_split) merge_pieces(params, call.device.multiprocessors, *call.queue);
+  launch_pieces(kernel, params, /*is_paired=*/false, call);
 }
 
 }  // namespace flash::sm90

@@ -1,10 +1,7 @@
 #include "cuda/sm90/wide/launch.h"
 
 #include "core/piece_planning.h"
-#include "cuda/common/guessed_lengths.h"
 #include "cuda/sm90/split/launch.h"
-#include "cuda/sm90/tensor_maps.h"
-#include "cuda/sm90/tiling.h"
 #include "cuda/sm90/wide/params.h"
 
 namespace flash::sm90 {
@@ -70,7 +67,6 @@ bool prefetch_pays(HeadPart part, const Kernel& kernel, const WideParams& params
 
 void find_sources(WideParams& params) {
   const Problem& problem = params.problem;
-  const CacheLayout& cache = params.cache;
   const WideSource q{params.q, problem.head_dim}, qv{params.qv, problem.value_dim};
   const WideSource k{params.k, problem.head_dim, 0}, v{params.v, problem.value_dim, 1};
   params.sources[kOfQueries] = problem.has_qv ? qv : q;
@@ -78,12 +74,6 @@ void find_sources(WideParams& params) {
   params.sources[kOfValues] = v;
   params.rotary_sources[kOfQueries] = q;
   params.rotary_sources[kOfKeys] = k;
-  if (!params.box_rows) return;
-  for (const auto& [tensor, channels, map] : {k, v}) {
-    params.maps[map] =
-        page_map(tensor, problem.types.kv,
-                 {channels, cache.page_size, problem.kv_heads, cache.pages}, params.box_rows);
-  }
 }
 
 }  // namespace
@@ -103,30 +93,18 @@ void enqueue_wide(const Kernel& kernel, const ForwardArgs& args, Share share, co
       plan_pieces(problem, args.num_splits, share, shape, machine, call.workspace);
   if (!call.queue) return;
 
-  auto& [schedule, plan] = planned;
+  PiecePlan& plan = planned.plan;
   // A step takes as long with fewer rows, and a latent one reads its keys but once.
   plan.block_wait *= float(shape.rows) / (members * kernel.tile_rows);
   if (kernel.is_latent()) plan.block_wait *= 0.5f;
-  WideParams params{{PieceParams::of(paged, planned)}};
-  params.units_per_stream = Divisor(schedule.units_per_stream);
-  params.page_size = Divisor(greater(params.cache.page_size, 1));
-  params.scale_log2 = problem.scale * kLog2e;
-  params.outgrows_l2 = outgrows_l2(problem, call.device);
-  params.guesses = plan.teams && GuessedLengths::suffice_for(params) && !problem.keys.segment_ids;
-  params.box_rows = box_rows;
+  WideParams params{shared_params(paged, planned, box_rows, call.device)};
   params.is_paired = is_paired;
   params.appended_ends = problem.has_indices ? args.problem.keys.used : nullptr;
   const int64_t readers = members * readers_of(problem, shape.rows);
   for (const HeadPart part : {kFront, kMiddle, kBack})
     params.prefetches[part] = prefetch_pays(part, kernel, params, readers);
   find_sources(params);
-
-  set_up_schedule(problem, schedule, *call.queue);
-  if (plan.list) list_pieces(params, *call.queue);
-  launch(reinterpret_cast<void (*)(WideParams)>(kernel.function),
-         {dim3(plan.workers, members), kernel.threads, kernel.shared_bytes, is_paired}, params,
-         *call.queue);
-  if (plan.may_split) merge_pieces(params, call.device.multiprocessors, *call.queue);
+  launch_pieces(kernel, params, is_paired, call);
 }
 
 }  // namespace flash::sm90
