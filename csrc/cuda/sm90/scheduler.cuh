@@ -22,6 +22,8 @@ class Board {
 
 using WorkBoard = Board<Work, 8>;
 
+inline constexpr int kNoUnit = -1;  // marks the end of the tiles
+
 // Of a long tile. A whole tile has no number and no blocks.
 struct PieceOfTile {
   int number = -1;

@@ -34,6 +34,8 @@ struct Tiling {
 
   constexpr int tile_rows() const { return (paired ? 1 : consumers) * kWarpgroupRows; }
   constexpr int threads() const { return (consumers + 1 + (converter_registers > 0)) * 128; }
+  // Of 16 bytes, that a lane of the fourth warpgroup has registers to keep in flight.
+  constexpr int converter_loads() const { return converter_registers >= 40 ? 4 : 2; }
   // In a single-pass backward, the width of each consumer's 64 rows of a block's dQ. A piece cannot
   // straddle two panels, so the last may be padded.
   constexpr int dq_piece_channels(int head_dim) const {

@@ -51,8 +51,6 @@ struct ForwardStorage {
   }
 };
 
-inline constexpr int kNoUnit = -1;  // marks the end of the tiles
-
 // What a warp's rows of a tile stand for.
 struct RowPlace {
   int token, head;  // the former counted within the tile

@@ -6,30 +6,12 @@
 // leaves only the softmax for the time between a consumer's GEMMs.
 #pragma once
 
-#include "cuda/sm90/fp8/descales.cuh"
 #include "cuda/sm90/fp8/softmax.cuh"
+#include "cuda/sm90/fp8/storage.cuh"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/sm90/scheduler.cuh"
 
 namespace flash::sm90 {
-
-inline constexpr int kTransposingWarps = 4;
-
-// A forward's shared memory, and one more barrier for each stage:
-//
-//   transposed  V(j), transposed  filled by the transposing warps, after `values` was full
-template <class Config, class Forward>
-struct Fp8Storage {
-  Forward forward;
-  Pipeline<Config::kStages> transposed_pipeline;  // released as `values`
-  bool has_ended;
-
-  FLASH_DEVICE void init_barriers() {
-    forward.init_barriers();
-    transposed_pipeline.init(kTransposingWarps, 1);
-    has_ended = false;
-  }
-};
 
 // `Tiles` is as for ForwardConsumer. It also has descales().
 template <class Config, class Tiles>

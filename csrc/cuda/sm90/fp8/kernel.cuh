@@ -1,13 +1,20 @@
 // The forward and the split forward for q, k and v in e4m3. They have the 16-bit kernels'
 // producers and epilogues, and a fourth warpgroup that transposes V. docs/fp8.md has the design.
 //
+//   storage.cuh    one more barrier for each stage
 //   consumer.cuh   the mainloop
 //   softmax.cuh    weights in e4m3
+//   descales.cuh   what a tile's codes are worth
 //   transpose.cuh  V, as wgmma needs it
 //   prepass.cu     the same by a kernel before this one
+//
+// widening.cuh is a kernel of its own, for 16-bit queries over a cache in e4m3.
 #pragma once
 
+#include "cuda/sm90/forward/producer.cuh"
+#include "cuda/sm90/forward/tiles.cuh"
 #include "cuda/sm90/fp8/consumer.cuh"
+#include "cuda/sm90/fp8/descales.cuh"
 #include "cuda/sm90/fp8/transpose.cuh"
 #include "cuda/sm90/split/kernel.cuh"
 
@@ -18,7 +25,7 @@ template <class Config, class Forward>
 FLASH_DEVICE void transpose_blocks(Fp8Storage<Config, Forward>& storage, int member, bool is_done) {
   constexpr int kClasses = Transposer::kClasses / kTransposingWarps;
   constexpr int kPanels = Forward::ValueTile::kPanels;
-  constexpr int kAhead = Config::kTiling.converter_registers >= 40 ? 4 : 2;
+  constexpr int kAhead = Config::kTiling.converter_loads();
   ptx::shrink_registers<Config::kTiling.converter_registers>();
 #pragma unroll 1
   for (PipelineState<Config::kStages> at;; at.advance()) {

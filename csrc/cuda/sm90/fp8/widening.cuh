@@ -205,7 +205,7 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
   } else {
     ptx::shrink_registers<Config::kTiling.converter_registers>();
     const bool of_keys = widener < kWideningWarps;
-    constexpr int kTogether = Config::kTiling.converter_registers >= 40 ? 4 : 2;
+    constexpr int kTogether = Config::kTiling.converter_loads();
     widen_blocks<kTogether>(of_keys ? shared.k : shared.v, shared.landings[!of_keys],
                             of_keys ? shared.key_pipeline : shared.value_pipeline,
                             widener % kWideningWarps);

@@ -14,20 +14,6 @@
 
 namespace flash::sm90 {
 
-// Calls visit(leg, ask_for_next) for each leg. That must call ask_for_next() once.
-template <class Storage, class Visit>
-FLASH_DEVICE void follow_legs(Storage& shared, Visit visit) {
-  PipelineState<1> at;
-  for (unsigned serial = 0;; ++serial, at.advance()) {
-    shared.leg_pipeline.await_full(at);
-    auto& leg = shared.work[serial];
-    if (uniform(leg.unit) == kNoUnit) break;
-    visit(leg, [&] { shared.leg_pipeline.release(at); });
-  }
-  ptx::commit_copies();
-  ptx::wait_for_copies<0>();
-}
-
 inline constexpr uint32_t kNoStep = ~0u;
 
 // The flags of a block's step. A hidden block has none, unless it is the last.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/unaligned.cuh"
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/shared_tile.cuh"
 

@@ -2,17 +2,21 @@
 // fill the GPU, and for every cache. It splits keys as Flash-Decoding does (Dao et al., 2023), and
 // runs prompts beside decoding as POD-Attention does (Kamath et al., 2025).
 //
-//   cutting.cuh    how many pieces each tile gets
-//   list.cu        the order of the pieces, by a kernel before this one
+//   cutting.cuh          how many pieces each tile gets
+//   list.cu              the order of the pieces, by a kernel before this one
 //   guessed_indices.cuh  what that plans from, before its own predecessor has ended
-//   sources.cuh    a thread block's next piece, from that list or as one of a team
-//   scheduler.cuh  its steps
-//   copiers.cuh    the loads, and the pages
-//   tiles.cuh      packed heads, and the epilogue
-//   merge.cu       the kernel after this one
+//   sources.cuh          a thread block's next piece, from that list or as one of a team
+//   scheduler.cuh        turns it into legs
+//   legs.cuh             what those tell the other warps
+//   storage.cuh          buffers and barriers
+//   copiers.cuh          the loads, and the pages
+//   gather.cuh           those by cp.async
+//   tiles.cuh            packed heads, and the epilogue
+//   merge.cu             the kernel after this one
 #pragma once
 
 #include "cuda/common/start.cuh"
+#include "cuda/sm90/forward/mainloop.cuh"
 #include "cuda/sm90/split/copiers.cuh"
 #include "cuda/sm90/split/scheduler.cuh"
 #include "cuda/sm90/split/tiles.cuh"
@@ -41,7 +45,7 @@ template <class Config>
 FLASH_DEVICE void produce_legs(const SplitParams& params, SplitStorage<Config>& shared, int warp) {
   ptx::shrink_registers<Config::kTiling.producer_registers()>();
   if (warp == 0) {
-    LegScheduler<Config>(params, shared).run();
+    LegScheduler<Config, SplitStorage<Config>>(params, shared).run();
   } else if (warp == 1) {
     BlockCopier<Config, true>(params, shared).run();
   } else if (warp == 2) {

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "cuda/ptx/memory.cuh"
+#include "cuda/sm90/split/legs.cuh"
 #include "cuda/sm90/split/sources.cuh"
-#include "cuda/sm90/split/storage.cuh"
 
 namespace flash::sm90 {
 
-template <class Config, class Storage = SplitStorage<Config>>
+template <class Config, class Storage>
 class LegScheduler {
   static constexpr int kColumns = Config::kColumns;
   static constexpr int kLegBlocks = longest_leg(Config::kRow.types.out) / kColumns;

@@ -11,28 +11,11 @@
 #pragma once
 
 #include "cuda/common/guessed_lengths.h"
-#include "cuda/sm90/forward/kernel.cuh"
+#include "cuda/sm90/forward/storage.cuh"
+#include "cuda/sm90/split/legs.cuh"
 #include "cuda/sm90/split/params.h"
 
 namespace flash::sm90 {
-
-// What the consumers take for a tile: a piece, or up to longest_leg() keys of one.
-struct Leg : Piece {
-  bool resumes;  // an earlier leg has left its sums
-  bool pauses;   // a later one follows
-};
-
-// With all that its copiers would otherwise have to work out.
-template <class Config>
-struct PlannedLeg : Leg {
-  bool read_once;  // its keys will not be wanted again while they could still be in L2
-  int kv_head;
-  uint32_t idle_warps;  // as flags of a Step
-  Interval seen;        // keys that may be read
-  Interval boxed;       // blocks that can come by TMA
-  Interval fast;        // blocks that the fast loop takes
-  TileBlocks<0, Config::kColumns, Config::kSegments, Config::kCells> classifier;
-};
 
 // Between a copier and the warps that widen what it brings. See fp8/widening.cuh.
 template <int kStages>
@@ -63,7 +46,6 @@ struct SplitStorage {
   // The query copier asks for a leg only once it has a buffer for the one before the last. That
   // bounds how far the scheduler runs ahead of the epilogue.
   Board<PlannedLeg<Config>, 8> work;
-  FLASH_DEVICE void post(const Leg&) { arrive_as_warp(leg_pipeline.full({})); }
   GuessedLengths lengths;
   int discarded[Config::kTiling.threads() / 32];
 
@@ -83,6 +65,8 @@ struct SplitStorage {
       for (auto& landing : landings) landing.init();
     }
   }
+
+  FLASH_DEVICE void post(const Leg&) { arrive_as_warp(leg_pipeline.full({})); }
 };
 
 }  // namespace flash::sm90

@@ -1,6 +1,8 @@
 // The split forward's rows and epilogue, for ForwardConsumer.
 #pragma once
 
+#include "cuda/common/softmax.cuh"
+#include "cuda/common/store_rows.cuh"
 #include "cuda/sm90/split/storage.cuh"
 
 namespace flash::sm90 {

@@ -5,11 +5,6 @@
 
 namespace flash::sm90 {
 
-// A row of a tensor: its batch entry or page, its row in that, and its head.
-struct Place {
-  int entry, row, head;
-};
-
 // Of a key that the tile sees. The page is unchecked.
 FLASH_DEVICE Place place_in_table(const WideParams& params, const Tile& tile, int kv_head,
                                   int key) {

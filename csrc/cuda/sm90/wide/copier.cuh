@@ -5,8 +5,9 @@
 // found before its buffers are awaited, which hides the latency of that.
 #pragma once
 
+#include "cuda/common/score_block.cuh"
 #include "cuda/ptx/memory.cuh"
-#include "cuda/sm90/split/copiers.cuh"
+#include "cuda/sm90/wide/boxes.cuh"
 #include "cuda/sm90/wide/rows.cuh"
 
 namespace flash::sm90 {

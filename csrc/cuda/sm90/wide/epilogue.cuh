@@ -1,6 +1,9 @@
 // The end of a leg. The scorer has the rows' sums, and tells the summers how to scale their output.
 #pragma once
 
+#include "cuda/common/score_block.cuh"
+#include "cuda/common/softmax.cuh"
+#include "cuda/common/store_rows.cuh"
 #include "cuda/sm90/wide/storage.cuh"
 
 namespace flash::sm90 {

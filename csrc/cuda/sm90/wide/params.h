@@ -14,6 +14,11 @@ inline constexpr int kFirstChannelOf = kPartBounds[kPart];
 template <HeadPart kPart>
 inline constexpr int kChannelsOf = kPartBounds[kPart + 1] - kPartBounds[kPart];
 
+// A row of a tensor: its batch entry or page, its row in that, and its head.
+struct Place {
+  int entry, row, head;
+};
+
 // The channels that it lacks are read as zeros.
 struct WideSource {
   HeadTensor tensor;

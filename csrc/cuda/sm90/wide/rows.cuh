@@ -9,7 +9,7 @@
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/sm90/split/gather.cuh"
-#include "cuda/sm90/wide/boxes.cuh"
+#include "cuda/sm90/wide/storage.cuh"
 
 namespace flash::sm90 {
 

@@ -16,7 +16,8 @@
 // after P(j) V(j), and the scorer waits for `widened` instead.
 #pragma once
 
-#include "cuda/sm90/split/storage.cuh"
+#include "cuda/common/guessed_lengths.h"
+#include "cuda/sm90/split/legs.cuh"
 #include "cuda/sm90/wide/pair.cuh"
 #include "cuda/sm90/wide/params.h"
 
