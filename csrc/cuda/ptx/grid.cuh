@@ -13,8 +13,8 @@ FLASH_DEVICE void admit_next_kernel() {
 #endif
 }
 
-// Every kernel calls this before it writes global memory or relies on what it reads there. It waits
-// for the stream's earlier kernels.
+// Waits for the stream's earlier kernels. A kernel calls this before it writes global memory or
+// relies on what it reads there, unless it follows their progress (progress.cuh).
 FLASH_DEVICE void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -14,6 +14,7 @@ struct KernelConfig : RowConfig<Row> {
   static constexpr int kRows = kTiling.tile_rows(), kColumns = kTiling.block_columns;
   static constexpr int kStages = kTiling.stages, kResidentStages = kTiling.resident_stages;
   static constexpr int kValueStages = kTiling.value_stages ? kTiling.value_stages : kStages;
+  static constexpr bool kSinglePass = Row::kRow.pass == Pass::kAllGradients;
   // Whether runs of full blocks get a loop of their own.
   static constexpr bool kFastLoop = kTiling.speculates && !Row::kRow.is_general();
   // A softcap comes between the GEMM and the LSE.

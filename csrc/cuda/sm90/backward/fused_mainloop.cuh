@@ -21,7 +21,7 @@ namespace flash::sm90 {
 
 template <class Config>
 class FusedConsumer {
-  static_assert(Config::kPass == Pass::kAllGradients);
+  static_assert(Config::kSinglePass);
   using Element = typename Config::Operand;
   using Scores = Fragment<Config::kColumns>;
   using QuerySum = typename QueryGradient<Config, BackwardStorage<Config>>::Sum;

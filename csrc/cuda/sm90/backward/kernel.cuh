@@ -12,11 +12,14 @@
 //
 //   storage            buffers and barriers
 //   producer           the loader and the statistics warp
+//   statistics         the LSE and delta of a block's columns
 //   inputs             a consumer's place in the pipelines, and the GEMMs that read them
 //   differentiation    from S and dP to P and dS
 //   separate_mainloop  dQ alone, or dK and dV
 //   fused_mainloop     all three gradients in a single pass
+//   query_gradient     its dQ, and the warps that write it
 //   paired_mainloop    dK and dV of large heads
+//   relay              how two consumers of the same rows pass fragments
 //   quarters           storage, loads and GEMMs for heads above 256
 //   wide_mainloop      dQ, dK or dV of those
 //   epilogue           storing the resident gradients
@@ -38,7 +41,7 @@ FLASH_DEVICE void help_loader(const BackwardParams& params, BackwardStorage<Conf
     if constexpr (BackwardStorage<Config>::kHasStatisticsWarp) {
       complete_steps<Config>(params, shared);
     }
-  } else if constexpr (Computes<Config>::kStreamedGradient) {
+  } else if constexpr (Config::kSinglePass) {
     write_query_gradients<Config>(params, shared, helper);
   } else if constexpr (Config::kTiling.quartered) {
     constexpr int kSummed = BackwardStorage<Config>::kSummedTensor;
@@ -75,7 +78,7 @@ __global__ void __launch_bounds__(Config::kTiling.threads(), 1)
       WideConsumer<Config>(params, shared, consumer_warp).run();
     } else if constexpr (Config::kTiling.paired) {
       PairedConsumer<Config>(params, shared, consumer_warp).run();
-    } else if constexpr (Config::kPass == Pass::kAllGradients) {
+    } else if constexpr (Config::kSinglePass) {
       FusedConsumer<Config>(params, shared, consumer_warp).run();
     } else {
       SeparateConsumer<Config>(params, shared, consumer_warp).run();

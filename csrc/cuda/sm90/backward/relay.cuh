@@ -8,42 +8,42 @@ namespace flash::sm90 {
 template <int kColumns>
 class alignas(16) Relay {
  public:
-  FLASH_DEVICE void init() { ring_.init(1, 1); }
+  FLASH_DEVICE void init() { pipeline_.init(1, 1); }
 
   FLASH_DEVICE void send(const Fragment<kColumns>& fragment, PipelineState<1>& at) {
-    ring_.await_empty(at);
+    pipeline_.await_empty(at);
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       const float* const quad = fragment.values + 4 * i;
       quads_[i][lane()] = {quad[0], quad[1], quad[2], quad[3]};
     }
-    arrive_as_warp(ring_.full(at));
+    arrive_as_warp(pipeline_.full(at));
     at.advance();
   }
 
   FLASH_DEVICE Fragment<kColumns> receive(PipelineState<1>& at) {
     Fragment<kColumns> fragment;
-    ring_.await_full(at);
+    pipeline_.await_full(at);
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       const float4 quad = quads_[i][lane()];
       float* const to = fragment.values + 4 * i;
       to[0] = quad.x, to[1] = quad.y, to[2] = quad.z, to[3] = quad.w;
     }
-    ring_.release(at);
+    pipeline_.release(at);
     at.advance();
     return fragment;
   }
 
   // The sender's side of an exchange: send() or ask(), and then await_answer().
   FLASH_DEVICE void ask(PipelineState<1>& at) {
-    arrive_as_warp(ring_.full(at));
+    arrive_as_warp(pipeline_.full(at));
     at.advance();
   }
 
   FLASH_DEVICE PackedFragment<kColumns> await_answer(PipelineState<1> at) {
     PackedFragment<kColumns> packed;
-    ring_.await_empty(at);
+    pipeline_.await_empty(at);
 #pragma unroll
     for (int i = 0; i < kQuads / 2; ++i) {
       const float4 quad = quads_[i][lane()];
@@ -55,7 +55,7 @@ class alignas(16) Relay {
   }
 
   // The other side: await_question(), multiply() if it came with a fragment, and answer().
-  FLASH_DEVICE void await_question(PipelineState<1> at) { ring_.await_full(at); }
+  FLASH_DEVICE void await_question(PipelineState<1> at) { pipeline_.await_full(at); }
 
   FLASH_DEVICE void multiply(Fragment<kColumns>& product) const {
 #pragma unroll
@@ -74,14 +74,14 @@ class alignas(16) Relay {
       quads_[i][lane()] = {__uint_as_float(quad[0]), __uint_as_float(quad[1]),
                            __uint_as_float(quad[2]), __uint_as_float(quad[3])};
     }
-    ring_.release(at);
+    pipeline_.release(at);
     at.advance();
   }
 
  private:
   static constexpr int kQuads = Fragment<kColumns>::kSize / 4;
   float4 quads_[kQuads][32];
-  Pipeline<1> ring_;
+  Pipeline<1> pipeline_;
 };
 
 }  // namespace flash::sm90

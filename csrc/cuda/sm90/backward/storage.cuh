@@ -17,14 +17,8 @@
 namespace flash::sm90 {
 
 template <class Config>
-struct Computes {
-  static constexpr bool kStreamedGradient = Config::kPass == Pass::kAllGradients;
-};
-
-template <class Config>
 struct BackwardStorage {
   using Element = typename Config::Operand;
-  using Does = Computes<Config>;
   using ResidentScore = SharedTile<Element, Config::kRows, Config::kHeadDim>;
   using ResidentValue = SharedTile<Element, Config::kRows, Config::kValueDim>;
   using StreamedScore = SharedTile<Element, Config::kColumns, Config::kHeadDim>;
@@ -38,7 +32,7 @@ struct BackwardStorage {
   StreamedScore streamed_score[Config::kStages];
   StreamedValue streamed_value[Config::kValueStages];
   ResidentValue resident_value[Config::kResidentStages];
-  Optional<Does::kStreamedGradient, QueryGradientBuffers<Config>> dq;
+  Optional<Config::kSinglePass, QueryGradientBuffers<Config>> dq;
   Optional<Config::kTiling.staged_output, WarpPanel<Element>[Config::kConsumerWarps][kOutputPanels]>
       output;
   OptionalBias<Config> bias;
@@ -56,7 +50,7 @@ struct BackwardStorage {
   Pipeline<1> staged[Config::kConsumers];  // see query_gradient.cuh
 
   FLASH_DEVICE void init_barriers() {
-    constexpr int kWriters = Does::kStreamedGradient ? Config::kConsumers : 0;
+    constexpr int kWriters = Config::kSinglePass ? Config::kConsumers : 0;
     resident_pipeline.init(1, Config::kConsumerWarps);
     score_pipeline.init(1 + kHasStatisticsWarp, Config::kConsumerWarps + kWriters);
     value_pipeline.init(1, Config::kConsumerWarps);

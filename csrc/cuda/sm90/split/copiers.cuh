@@ -36,6 +36,7 @@ FLASH_DEVICE int block_below(const Schedule& schedule, const PlannedLeg<Config>&
 template <class Config, bool kKeys>
 class BlockCopier {
   using Storage = SplitStorage<Config>;
+  // Of the cache's own type, which a WideningConfig's KeyValue is not.
   using Buffer = SharedTile<ElementOf<Config::kRow.types.kv>, Config::kColumns,
                             kKeys ? Config::kHeadDim : Config::kValueDim>;
   static constexpr int kColumns = Config::kColumns, kRounds = ceil_div(kColumns, 32);
