@@ -14,9 +14,7 @@ struct TileShape {
 inline int packed_heads(const Problem& problem, int tile_rows, bool batch_invariant) {
   // The columns' dropout keys differ from head to head, and a Mask's cells are one head's.
   if (problem.rng_state || problem.mask.cells) return 1;
-  const int64_t mean =
-      problem.packed() ? problem.queries.rows / greater(problem.batch, 1) : problem.queries.rows;
-  const int tokens = batch_invariant ? 1 : greater<int64_t>(mean, 1);
+  const int tokens = batch_invariant ? 1 : greater<int64_t>(mean_rows(problem, problem.queries), 1);
   const auto tiles = [&](int heads) {
     return int64_t{ceil_div(tokens, tile_rows / heads)} * (problem.group() / heads);
   };
@@ -50,7 +48,7 @@ inline int teams_for(const Problem& problem, const Schedule& schedule, int block
 
   // Early tiles of a causal sequence have less to do, and so do all if they wait for memory.
   const double hidden =
-      problem.upper < kMaxRows || problem.lower > -kMaxRows
+      has_band(problem)
           ? lesser(0.5 * problem.queries.rows / (greater(blocks, 1) * schedule.block_columns), 0.5)
           : 0;
   const double slack = schedule.tiles_per_sequence == 1 ? 1.4 : 1.05;
@@ -63,8 +61,7 @@ inline int teams_for(const Problem& problem, const Schedule& schedule, int block
 
 // Whether the sizes alone say that all tiles take about as long.
 inline bool has_like_tiles(const Problem& problem, const Schedule& schedule) {
-  const bool banded =
-      problem.upper < kMaxRows || problem.lower > -kMaxRows || problem.attention_chunk;
+  const bool banded = has_band(problem) || problem.attention_chunk;
   return !is_ragged(problem) && !problem.mask.cells &&
          (!banded || problem.queries.rows <= 2 * schedule.block_columns);
 }

@@ -29,9 +29,24 @@ inline bool is_ragged(const Problem& problem) {
   return problem.packed() || problem.queries.used || problem.keys.used;
 }
 
-// Whether the band is bounded on both sides.
+// Of a sequence, with its padding. It is rounded down.
+inline int64_t mean_rows(const Problem& problem, const Side& side) {
+  return side.starts ? side.rows / greater(problem.batch, 1) : side.rows;
+}
+
+// Whether the visible diagonals are bounded on either side.
+inline bool has_band(const Problem& problem) {
+  return problem.lower > -kMaxRows || problem.upper < kMaxRows;
+}
+
+// On both sides.
 inline bool has_window(const Problem& problem) {
   return problem.lower > -kMaxRows && problem.upper < kMaxRows;
+}
+
+// On just one, as under a causal mask, so that tiles grow from one end of a sequence to the other.
+inline bool is_triangular(const Problem& problem) {
+  return has_band(problem) && !has_window(problem);
 }
 
 // An upper bound on the tiles of one unit. Packed rows before the first sequence and after the
@@ -118,8 +133,7 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
       .long_tiles = shape.long_tiles};
 
   schedule.section_slices = schedule.units_per_stream;
-  const bool banded = problem.lower > -kMaxRows || problem.upper < kMaxRows;
-  const bool even = !banded && !problem.attention_chunk && !rows.segment_ids;
+  const bool even = !has_band(problem) && !problem.attention_chunk && !rows.segment_ids;
   if (is_ragged(problem) || problem.mask.cells) {
     schedule.list_capacity =
         problem.packed() ? tiles : batches.size() * schedule.tiles_per_sequence;

@@ -52,12 +52,12 @@ int parts_for(int64_t patches, int terms, int multiprocessors) {
 // does. Under a band strips differ in cost, so they are kept short enough to even out.
 int strip_runs_for(const Problem& problem, int64_t columns, int runs, int multiprocessors) {
   constexpr int kLongest = 32, kLongestUnderBand = 4;
-  const bool has_band = problem.lower > -kMaxRows || problem.upper < kMaxRows;
   const auto time = [&](int length) {
     return ceil_div<int64_t>(columns * ceil_div(runs, length), multiprocessors) * (length + 1);
   };
+  const int longest = lesser(runs, has_band(problem) ? kLongestUnderBand : kLongest);
   int best = 1;
-  for (int length = 2; length <= lesser(runs, has_band ? kLongestUnderBand : kLongest); ++length) {
+  for (int length = 2; length <= longest; ++length) {
     if (time(length) < time(best)) best = length;
   }
   return best;

@@ -39,7 +39,7 @@ bool may_overlap(const Route& route, const BackwardLauncher& launcher, const Pro
 int blocks_for_rounding(const Problem& problem, int64_t tiles, int blocks) {
   constexpr int kKeysPerRounding = 32;  // whose GEMMs take as long as rounding their query's sums
   const int wanted = blocks * kKeysPerRounding / mean_keys_seen(problem) + 0.5;
-  if ((problem.upper < kMaxRows) != (problem.lower > -kMaxRows)) return wanted;
+  if (is_triangular(problem)) return wanted;
   // Tiles of equal length must not need another wave.
   return lesser<int64_t>(wanted, blocks - ceil_div(tiles, ceil_div<int64_t>(tiles, blocks)));
 }

@@ -24,9 +24,8 @@ constexpr int tokens_in_tile(int tile_rows, int heads) {
 
 inline int heads_in_tile(const Problem& problem, const Kernel& kernel) {
   if (!packs_heads(kernel) || problem.group() == 1 || problem.keys.segment_ids) return 1;
-  const int sequences = problem.packed() ? greater(problem.batch, 1) : 1;
-  const int queries = greater(problem.queries.rows / sequences, 1);
-  const int keys = problem.keys.rows / (problem.keys.starts ? sequences : 1);
+  const int queries = greater<int>(mean_rows(problem, problem.queries), 1);
+  const int keys = mean_rows(problem, problem.keys);
   const int columns = kernel.block_columns;
 
   // For one query head of a sequence of the mean length.

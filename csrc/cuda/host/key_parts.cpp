@@ -62,9 +62,9 @@ double time_of(const Problem& problem, const Kernel& kernel, Machine machine, Ti
 int most_heads_per_unit(const Problem& problem, const Kernel& kernel) {
   constexpr int kFewestQueries = 1024;  // from which partial sums cost less than the misses
   const bool is_wide = kernel.pass == Pass::kKeyGradient || kernel.pass == Pass::kValueGradient;
-  const bool is_causal = (problem.upper < kMaxRows) != (problem.lower > -kMaxRows);
-  const int queries = problem.queries.rows / (problem.packed() ? greater(problem.batch, 1) : 1);
-  if (!is_wide || !is_causal || queries < kFewestQueries) return group_of(problem, kernel);
+  if (!is_wide || !is_triangular(problem) || mean_rows(problem, problem.queries) < kFewestQueries) {
+    return group_of(problem, kernel);
+  }
   return std::gcd(problem.group(), 2);
 }
 

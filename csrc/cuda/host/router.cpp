@@ -38,10 +38,6 @@ struct Forwards {
   const Kernel* with_legs;  // for rows beyond longest_leg(), if the family has one
 };
 
-int64_t mean_rows(const Problem& problem, const Side& side) {
-  return side.starts ? side.rows / greater(problem.batch, 1) : side.rows;
-}
-
 // Whether one of the decode kernel's tiles holds any sequence's queries, and has enough to do.
 bool has_few_queries(const Problem& problem, const Kernel& decode) {
   // Short self-attention is better off where tiles overlap.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/planning.h"
+
 namespace flash::cuda {
 namespace {
 
@@ -36,9 +38,8 @@ bool keeps_gpu_busy(const Family& family, const Problem& problem, const Kernel& 
 // skips no keys that a band hides.
 bool is_outrun(const Problem& problem, const Kernel& kernel) {
   if (!kernel.is_medium() || !is_backward(kernel.pass)) return false;
-  const bool has_band = problem.lower > -kMaxRows || problem.upper < kMaxRows;
   return greater(problem.head_dim, problem.value_dim) <= 32 ||
-         (has_band && kernel.block_columns > 128);
+         (has_band(problem) && kernel.block_columns > 128);
 }
 
 // The kernels hold offsets within a slice in 32 bits. A packed sequence may be the whole tensor.
