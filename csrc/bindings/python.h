@@ -40,9 +40,6 @@ HeadTensor head_tensor(const TensorView& view, DType dtype, const char* name);
 // The same for a tensor of any alignment, to which it lowers `alignment`.
 HeadTensor head_tensor(const TensorView& view, DType dtype, const char* name, int& alignment);
 
-// Throws LayoutError unless `alignment` is that of a chunk.
-void require_chunks(int alignment);
-
 // Whether `v` is a view of the first channels of `k`, or both are empty.
 bool is_latent(const TensorView& k, const TensorView& v);
 

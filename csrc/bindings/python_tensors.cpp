@@ -120,10 +120,6 @@ HeadTensor head_tensor(const TensorView& view, DType dtype, const char* name) {
   return tensor;
 }
 
-void require_chunks(int alignment) {
-  if (alignment < kChunkBytes) throw LayoutError("heads must lie on multiples of 16 bytes");
-}
-
 bool is_latent(const TensorView& k, const TensorView& v) {
   const int channels = k.rank - 1;
   if (v.shape[channels] > k.shape[channels]) return false;

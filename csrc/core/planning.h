@@ -163,16 +163,4 @@ inline Schedule plan_pass(const Problem& problem, const PassShape& shape, Interv
   return schedule;
 }
 
-// How many of a KV head's query heads one block sums on chip: all of them, unless that leaves too
-// few tiles to keep the machine busy.
-inline int heads_summed_on_chip(const Problem& problem, int tile_rows, Machine machine) {
-  if (problem.mask.heads > 1) return 1;  // each head has its own blocks
-  const int64_t tiles = tile_bound(problem, problem.keys, tile_rows);
-  for (int heads = problem.group(); heads > 1; --heads) {
-    const bool fills = tiles * (problem.heads / heads) >= 3 * machine.resident_blocks;
-    if (problem.group() % heads == 0 && fills) return heads;
-  }
-  return 1;
-}
-
 }  // namespace flash

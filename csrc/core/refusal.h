@@ -14,6 +14,11 @@ struct LayoutError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
+// `alignment` is in bytes, as ForwardArgs has it.
+inline void require_chunks(int alignment) {
+  if (alignment < kChunkBytes) throw LayoutError("heads must lie on multiples of 16 bytes");
+}
+
 inline std::invalid_argument no_kernel(std::string_view family, const Problem& problem,
                                        Features needed) {
   const auto [q, kv, out] = problem.types;

@@ -19,6 +19,18 @@ int64_t count_tiles(const Problem& problem, const Kernel& kernel) {
   return tile_bound(problem, rows, kernel.tile_rows);
 }
 
+// How many of a KV head's query heads one thread block sums on chip: all of them, unless that
+// leaves too few tiles to keep the machine busy.
+int heads_summed_on_chip(const Problem& problem, int tile_rows, Machine machine) {
+  if (problem.mask.heads > 1) return 1;  // each head has its own blocks
+  const int64_t tiles = tile_bound(problem, problem.keys, tile_rows);
+  for (int heads = problem.group(); heads > 1; --heads) {
+    const bool fills = tiles * (problem.heads / heads) >= 3 * machine.resident_blocks;
+    if (problem.group() % heads == 0 && fills) return heads;
+  }
+  return 1;
+}
+
 // In steps, for one query head.
 struct TileLengths {
   int shortest, longest;

@@ -219,9 +219,7 @@ Route route(const Family& family, const ForwardArgs& args) {
     general.add(Feature::kSoftcap);
     can.with_legs = find(family, Pass::kForward, problem, general, unaligned);
   }
-  if (unaligned && !reads_unaligned(problem, needed, can)) {
-    throw LayoutError("heads must lie on multiples of 16 bytes");
-  }
+  if (unaligned && !reads_unaligned(problem, needed, can)) require_chunks(args.alignment);
   if (!can.whole && !can.split && !can.decode) {
     if (const Kernel* wide = first(Pass::kWideForward)) return Route().add(*wide);
   }
