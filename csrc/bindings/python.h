@@ -5,8 +5,6 @@
 #include <dlpack.h>
 #include <pybind11/pybind11.h>
 
-#include <stdexcept>
-
 #include "core/api.h"
 #include "core/refusal.h"
 

@@ -23,9 +23,7 @@ const DeviceInfo& device_info(int device) {
     check(cudaDeviceGetAttribute(&value, attribute, device), "query the device");
     return value;
   };
-  const DeviceInfo info{.architecture = 10 * read(cudaDevAttrComputeCapabilityMajor) +
-                                        read(cudaDevAttrComputeCapabilityMinor),
-                        .multiprocessors = read(cudaDevAttrMultiProcessorCount),
+  const DeviceInfo info{.multiprocessors = read(cudaDevAttrMultiProcessorCount),
                         .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
                         .l2_bytes = read(cudaDevAttrL2CacheSize)};
   return known[device] = info;

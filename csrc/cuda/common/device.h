@@ -4,8 +4,6 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include <cstddef>
-
 #include "core/api.h"
 
 namespace flash::cuda {
@@ -19,7 +17,6 @@ void* driver_function(const char* name);
   reinterpret_cast<decltype(&name)>(::flash::cuda::driver_function(#name))
 
 struct DeviceInfo {
-  int architecture;  // 90 for compute capability 9.0
   int multiprocessors;
   int shared_bytes;  // the most that a block may ask for
   int l2_bytes;

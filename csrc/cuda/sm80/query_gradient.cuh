@@ -4,7 +4,7 @@
 // register of a warp, which QuerySums::Layout::kOctets makes one cache line.
 #pragma once
 
-#include "cuda/common/step.cuh"
+#include "cuda/common/gradient_outputs.h"
 #include "cuda/sm80/config.cuh"
 #include "cuda/sm80/gemm.cuh"
 

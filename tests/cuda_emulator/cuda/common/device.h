@@ -15,12 +15,12 @@ namespace flash::cuda {
 #define FLASH_DRIVER_FUNCTION(name) emulator::emulated_##name
 
 struct DeviceInfo {
-  int architecture, multiprocessors, shared_bytes, l2_bytes;
+  int multiprocessors, shared_bytes, l2_bytes;
 };
 
 // L2 is small, so that small calls outgrow it.
 inline DeviceInfo device_info(int) {
-  return {80, emulator::gpu.multiprocessors, emulator::gpu.shared_bytes, 1 << 19};
+  return {emulator::gpu.multiprocessors, emulator::gpu.shared_bytes, 1 << 19};
 }
 
 struct DeviceScope {
