@@ -41,8 +41,10 @@ HeadTensor head_tensor(const TensorView& view, DType dtype, const char* name, in
 // Whether `v` is a view of the first channels of `k`, or both are empty.
 bool is_latent(const TensorView& k, const TensorView& v);
 
+// One contiguous fp32 for each query, or null from an empty view.
+float* statistic(const TensorView& view);
+
 // From (batch, head, query, key), or from an empty view.
-float* statistic(const TensorView& view);  // one fp32 for each query, or null
 ScoreTensor score_tensor(const TensorView& view);
 
 // `problem` is a flash_attn._problem.Problem. A field that this does not know is an error.

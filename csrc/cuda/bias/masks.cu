@@ -153,9 +153,8 @@ __global__ void __launch_bounds__(kMaskThreads, 4) pack_cells(const __grid_const
   if (code < CellMask::kPartial) return;
 
   CellBitmap& bitmap = job.bitmaps[code];
-  uint2 *const along = in_chunks ? bitmap.by_query : bitmap.by_key, *const crosswise =
-                                                                        in_chunks ? bitmap.by_key
-                                                                                  : bitmap.by_query;
+  uint2* const along = in_chunks ? bitmap.by_query : bitmap.by_key;
+  uint2* const crosswise = in_chunks ? bitmap.by_key : bitmap.by_query;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     along[32 * half + lane()] = {read.words[half][0], read.words[half][1]};

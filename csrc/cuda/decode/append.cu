@@ -33,7 +33,6 @@ struct AppendJob {
   int32_t* ends;
 };
 
-// A token's heads are numbered keys first, then values, then queries.
 FLASH_INLINE int chunks_per_head(const Problem& problem) {
   return greater(problem.head_dim, problem.value_dim) / kChunk;
 }
@@ -165,6 +164,7 @@ __global__ void __launch_bounds__(kAppendThreads)
   const AppendArgs& args = job.args;
   const ForwardArgs& forward = args.forward;
   const Problem& problem = forward.problem;
+  // A token's heads are numbered keys first, then values, then queries.
   const int index = blockIdx.y * kAppendThreads + threadIdx.x;
   const int chunk = index % chunks_per_head(problem), head = index / chunks_per_head(problem);
   const int block = blockIdx.x;

@@ -243,8 +243,8 @@ Route route(const Family& family, const BackwardArgs& args) {
   const Kernel* single = find(family, Pass::kAllGradients, problem, needed);
   const Kernel* over_keys = find(family, Pass::kKeyValueGradients, problem, needed);
 
-  // A single pass sums dQ in no fixed order. It would also
-  // round its sums over the short sequences' dQ.
+  // A single pass sums dQ in no fixed order. It would also round its sums over the short
+  // sequences' dQ.
   if (single && !problem.deterministic && problem.queries.rows > 0 && shorter.size() == 0) {
     // Two passes would also apply the score options twice.
     if (!over_keys || over_keys->is_general() || !few_keys_per_query(problem, *single)) {
