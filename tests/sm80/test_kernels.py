@@ -75,6 +75,13 @@ def test_every_kernel_for_an_fp8_cache_is_right(kernel):
     assert set(gpu.launched) == {kernel.name} and gpu.bank_conflicts == 0
 
 
+def test_a_decode_that_sees_no_key_reads_no_bias(emulated):
+    """Its band ends so far before the keys that a read there would fault."""
+    case = Case("", 1, 1024, bias="1hqk", segments="sorted", bounds=(None, -(2**28)))
+    check_case(case, "sm80", backward=False)
+    assert all(name.startswith("decode") for name in emulated.launched)
+
+
 @pytest.mark.parametrize(("head_dim", "barriers"), [(64, 5), (256, 7)], ids=["two-stage", "one"])
 def test_emulator_notices_any_missing_barrier(emulated, head_dim, barriers):
     """The assignment's and those of two steps. It shows that the tests above can fail."""

@@ -106,7 +106,9 @@ FLASH_DEVICE void attend(const Params& params, const Piece& piece, int kv_head, 
   const int first_step =
       uniform(first_row < piece.tile.rows ? (warp() & (ways - 1)) * kStepKeys : kMaxRows);
   WarpAttention<Config> attention(params, piece, kv_head, first_row);
-  if (first_step < Config::kBlockKeys) attention.expect(piece.keys.begin + first_step);
+  // An empty interval may begin anywhere.
+  if (first_step < Config::kBlockKeys && !piece.keys.empty())
+    attention.expect(piece.keys.begin + first_step);
 #pragma unroll
   for (int stage = 1; stage < kStages - 1; ++stage) loader.load_next(stages + stage * kStageBytes);
   while_waiting();

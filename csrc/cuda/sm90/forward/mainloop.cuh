@@ -3,7 +3,8 @@
 // tile's first scores overlap the old tile's last values, and the epilogue takes the place of
 // rescaling O.
 //
-// `Tiles` says what a tile's rows are, and has the epilogue: WholeTiles or SplitTiles.
+// `Tiles` says what a tile's rows are, and has the epilogue: WholeTiles, SplitTiles or
+// WidenedTiles.
 #pragma once
 
 #include "cuda/common/softmax.cuh"

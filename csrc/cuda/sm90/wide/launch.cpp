@@ -19,7 +19,7 @@ ForwardArgs with_chosen_keys(ForwardArgs args) {
 // Of a sequence of the mean length, the tiles that read each KV head.
 int64_t readers_of(const Problem& problem, int tile_rows) {
   const int heads = packed_heads(problem, tile_rows, false);
-  const int tokens = problem.queries.rows / (problem.packed() ? greater(problem.batch, 1) : 1);
+  const int tokens = mean_rows(problem, problem.queries);
   return int64_t{ceil_div(greater(tokens, 1), tile_rows / heads)} * (problem.group() / heads);
 }
 
