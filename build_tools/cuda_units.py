@@ -47,13 +47,16 @@ def targets_of(kernel: Kernel, targets: Sequence[str], sm80_targets: Sequence[st
 def generate(
     folder: Path, targets: Sequence[str], sm80_targets: Sequence[str], only: str
 ) -> dict[Path, list[str]]:
-    """Each source with its targets. `only` filters all but the decode kernels, by `family/name`."""
-    families = (*sm90_kernels.KERNELS, *sm80_kernels.KERNELS, *short_kernels.KERNELS)
-    matching = [kernel for kernel in families if re.search(only, f"{kernel.family}/{kernel.name}")]
+    """Each source with its targets. `only` filters the kernels by `family/name`."""
+    if "decode/" not in only:  # they serve every family
+        only += "|^decode/"
+    families = (decode_kernels, sm90_kernels, sm80_kernels, short_kernels)
     kernels = [
         kernel
-        for kernel in (*decode_kernels.KERNELS, *matching)
-        if targets_of(kernel, targets, sm80_targets)
+        for family in families
+        for kernel in family.KERNELS
+        if re.search(only, f"{kernel.family}/{kernel.name}")
+        and targets_of(kernel, targets, sm80_targets)
     ]
     units: dict[str, list[Kernel]] = {}
     for kernel in kernels:

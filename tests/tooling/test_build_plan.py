@@ -104,6 +104,15 @@ def test_each_unit_is_compiled_where_it_can_run(
     assert found.get("sm90_bf16_d128_plain") == ("sm_90a" if "9.0" in asked else None)
 
 
+@pytest.mark.parametrize(
+    ("only", "has_others"), [("sm80/.*bf16_d64", True), ("decode/.*bf16_d64", False)]
+)
+def test_a_filter_drops_decode_kernels_only_if_it_names_them(tmp_path, only, has_others):
+    units = {source.stem for source in cuda_units.generate(tmp_path, ["sm_80"], ["sm_80"], only)}
+    assert "decode_bf16_d64" in units and "sm80_fp16_d64_plain_compact" not in units
+    assert ("decode_fp16_d256" in units) == has_others
+
+
 def test_an_entry_without_kernels_is_skipped_with_a_notice(monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5")
     monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx1030")

@@ -64,7 +64,7 @@ def build(folder: Path, backend: str, kernels: str, variants: Sequence[Variant])
     plan = make_plan()
     if "cuda" not in plan.modules:
         raise BuildError(" ".join(plan.notices))
-    pattern = f"^{backend}/.*(?:{kernels})"
+    pattern = f"^(?:{backend}/|decode/).*(?:{kernels})"
     plan = replace(plan, modules={"cuda": plan.modules["cuda"]}, kernel_filter=pattern)
     folder.mkdir(parents=True, exist_ok=True)
     entries: list[dict[str, str]] = []
