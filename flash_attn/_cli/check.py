@@ -45,11 +45,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _make_cases() -> list[Case]:
-    """Ragged and several tiles long. Between them they have every score option."""
+    """Ragged and several tiles long. Between them they have every score option and mask."""
     import torch
 
     from flash_attn._verify.cases import Case
 
+    decode = Case("paged decode", 3, 704, heads=4, kv_heads=2, causal=True, k_used=(700, 77))
     return [
         Case("plain", 333, head_dim=64),
         Case("causal, GQA", 261, 389, heads=4, kv_heads=2, head_dim=128, causal=True),
@@ -57,8 +58,13 @@ def _make_cases() -> list[Case]:
         Case("packed", (150, 0, 1, 277), head_dim=128, causal=True, deterministic=True),
         Case("softcap, ALiBi, dropout", 197, softcap=2.0, alibi="h", dropout_p=0.2),
         Case("bias, segments, sink", 197, bias="1hqk", segments="sorted", sink=True),
-        Case("paged decode", 3, 704, heads=4, kv_heads=2, causal=True, k_used=(700, 77)),
-        Case("FP8 cache", 3, 704, heads=4, kv_heads=2, causal=True, k_used=(700, 77), fp8="kv"),
+        Case("mask of bitmaps", 197, 261, mask="bh"),
+        Case("mask of intervals", 197, 261, mask="bh", mask_kind="intervals"),
+        Case("chunks", 197, 261, causal=True, chunk=100),
+        decode,
+        decode.but(name="decode in chunks", chunk=300),
+        decode.but(name="tree of drafts", q_length=13, tree=True),
+        decode.but(name="FP8 cache", fp8="kv"),
         Case("FP8", 261, 389, heads=4, kv_heads=2, head_dim=128, causal=True, fp8="qkv"),
         Case(
             "MLA",
@@ -103,6 +109,8 @@ def _decode(case: Case, inputs: Inputs, backend: str) -> Results:
         block_table=inputs.problem.block_table,
         causal=case.causal,
         return_softmax_lse=True,
+        tree_mask=inputs.problem.tree_mask,
+        attention_chunk=case.chunk,
         k_descale=inputs.problem.k_descale,
         v_descale=inputs.problem.v_descale,
         backend=backend,

@@ -59,6 +59,7 @@ class Case:
     qv: bool = False
     latent: bool = False  # V is a view of K
     fp8: str = ""  # the tensors in e4m3, each with a descale: "kv" or "qkv"
+    tree: bool = False  # a `tree_mask` for each sequence, which only the cache function takes
 
     # What only a `Problem` can say, but for the used lengths of a packed call in PyTorch.
     bounds: tuple[int | None, int | None] | None = None
@@ -81,7 +82,7 @@ class Case:
     def public_in_torch(self) -> bool:
         if not self.packed and (self.q_used or self.k_used or self.num_splits):
             return False
-        return self.bottom_right and not (self.bounds or any(self.offsets))
+        return self.bottom_right and not (self.bounds or any(self.offsets) or self.tree)
 
     def but(self, **changes: Any) -> Case:
         return dataclasses.replace(self, **changes)
@@ -148,6 +149,8 @@ def build(case: Case, device: torch.device | str = "cpu") -> Inputs:
         tensors.update(
             mask_cells=mask.cells, mask_bitmaps=mask.bitmaps, mask_intervals=mask.intervals
         )
+    if case.tree:
+        tensors["tree_mask"] = _trees(batch, sizes["q"], generator)
 
     if case.qv:
         qv = tokens(q_side, heads, value_dim)
@@ -353,6 +356,15 @@ def _mask(case: Case, shape: list[int], generator: torch.Generator) -> masks.Mas
     scattered = draw(0, 2, queries, keys).bool()
     scattered[:, :, 3::17] = scattered[..., 5::23] = False
     return masks.from_dense((odds == 2) | (odds == 1) & scattered)
+
+
+def _trees(batch: int, drafts: int, generator: torch.Generator) -> Tensor:
+    """Each draft sees itself, and what a random earlier one sees."""
+    keeps = torch.eye(drafts, dtype=torch.bool).repeat(batch, 1, 1)
+    for draft in range(1, drafts):
+        parents = torch.randint(draft, (batch,), generator=generator)
+        keeps[:, draft] |= keeps[torch.arange(batch), parents]
+    return keeps
 
 
 def _segment_ids(case: Case, length: int, generator: torch.Generator) -> Tensor:

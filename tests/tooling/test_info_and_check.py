@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -55,6 +56,22 @@ def test_check_fails_on_a_slightly_wrong_gradient(capsys):
     with selection.substitute("tiled", wrong):
         assert main(["check", "--device", "cpu"]) == 1
     assert "FAILED: dk is off by" in capsys.readouterr().out
+
+
+def test_check_fails_on_a_backend_that_ignores_masks_chunks_and_trees(capsys):
+    def forward(q, k, v, problem, out, lse):
+        ignored = dict.fromkeys(("mask_cells", "mask_bitmaps", "mask_intervals", "tree_mask"))
+        tiled.forward(q, k, v, problem._replace(attention_chunk=0, **ignored), out, lse)
+
+    with selection.substitute("tiled", SimpleNamespace(**vars(tiled) | {"forward": forward})):
+        assert main(["check", "--device", "cpu", "--backend", "tiled"]) == 1
+    assert re.findall(r"  (\w.*?) +FAILED: \w+ is off by", capsys.readouterr().out) == [
+        "mask of bitmaps",
+        "mask of intervals",
+        "chunks",
+        "decode in chunks",
+        "tree of drafts",
+    ]
 
 
 @pytest.mark.parametrize(("backend", "message"), [("sm90", "takes no call"), ("x", "one of")])
