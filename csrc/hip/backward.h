@@ -105,7 +105,7 @@ struct QueryGradients {
 };
 
 // What the pass over keys has beyond dK and dV: nothing, or dQ.
-template <class C, bool kSinglePass = C::kPass == Pass::kAllGradients>
+template <class C, bool = C::kSinglePass>
 struct QueryPart {
   using Stage = QueryTiles<C>;
 
@@ -127,7 +127,6 @@ struct KeyGradients {
   using Stage = typename QueryPart<C>::Stage;
   using Shared = Stages<C, Stage>;
   static constexpr int kWavesPerSimd = C::kWavesPerSimd;
-  static constexpr bool kSinglePass = C::kPass == Pass::kAllGradients;
 
   static FLASH_DEVICE void run(const Params& params, Shared& stages) {
     const Assignment<C> work(params.args.problem, params.scratch, params.grid);
@@ -159,7 +158,7 @@ struct KeyGradients {
       const auto consume = [&](Stage& tiles, int first) {
         const uint32_t flags = derivative.mask.classify(first);
         // The single pass needs a hidden wave's zeros.
-        if (!kSinglePass && flags & kHidden) return;
+        if (!C::kSinglePass && flags & kHidden) return;
         Scores<C> weights = dot_rows(tiles.scored, k);
         Scores<C> gradients = kKeys ? dot_rows(tiles.other, v) : Scores<C>{};
         const auto of_query = [&](int, int slot) {
@@ -168,11 +167,11 @@ struct KeyGradients {
         derivative.apply(first, flags, of_query, weights, gradients);
         if constexpr (kValues) dv.add(tiles.other, weights);
         if constexpr (kKeys) dk.add(tiles.scored, gradients);
-        if constexpr (kSinglePass) dq.share(gradients, tiles.gradients);
+        if constexpr (C::kSinglePass) dq.share(gradients, tiles.gradients);
       };
       stream_tiles(queries, derivative.mask, loader, stages, consume,
                    [&](const Stage& tiles, int first) {
-                     if constexpr (kSinglePass) {
+                     if constexpr (C::kSinglePass) {
                        const int64_t row = work.statistic_index(problem, head, first);
                        dq.add(tiles.gradients, params.scratch.query_sums + row * C::kDim,
                               queries.end - first);

@@ -12,7 +12,7 @@ namespace flash::hip {
 // the bits that the passes after it will find.
 template <DType kType>
 struct WidestHeads : Config<Pass::kQueryGradient, kType, kWidestSinglePass, true> {
-  static constexpr int kDim = kIsRdna ? 128 : 256;
+  static constexpr int kDim = kIsRdna ? 128 : kWidestHead;
   static constexpr int kWavesPerSimd = 2;
 };
 

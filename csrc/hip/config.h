@@ -29,6 +29,9 @@ inline constexpr int64_t kMaxBufferStride = 1 << 23;
 // No backward streams more rows at a time.
 inline constexpr int kBackwardRows = 32;
 
+// No kernel has wider heads.
+inline constexpr int kWidestHead = 256;
+
 // The single-pass backward has head sizes up to this.
 inline constexpr int kWidestSinglePass = 128;
 
@@ -60,7 +63,7 @@ constexpr Tiling tiling(Generation generation, Pass pass, int dim, bool general)
     const int widest_long_tile = generation == Generation::kCdna4 ? 128 : 64;
     // With their units, two of gfx90a's widest tiles outgrow LDS.
     return {.streamed_rows = !general && dim <= widest_long_tile ? 64 : 32,
-            .waves_per_simd = generation == Generation::kCdna2 && dim == 256 ? 1 : 2};
+            .waves_per_simd = generation == Generation::kCdna2 && dim == kWidestHead ? 1 : 2};
   }
   const int widest_shared =
       pass == Pass::kQueryGradient && generation != Generation::kCdna2 ? 128 : 64;

@@ -1,4 +1,4 @@
-// The forward pass over a KV cache, for few queries.
+// The forward pass for few queries, and for any number over a KV cache.
 //
 // A row is one query head of one token, so a tile reads its KV head once for the whole group. The
 // keys are cut into pieces for several workgroups, as in Flash-Decoding (Dao et al., 2023).

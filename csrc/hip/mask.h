@@ -71,7 +71,7 @@ class Mask {
   static constexpr bool kHasTree = C::kPass == Pass::kDecode;
   static constexpr uint32_t kHoldsDrafts = kFirstFreeFlag;
   // Their recomputed weights may overflow, and this pass sums over resident rows too.
-  static constexpr bool kMasksAbsentRows = C::kPass == Pass::kAllGradients;
+  static constexpr bool kMasksAbsentRows = C::kSinglePass;
 
   FLASH_DEVICE Segments<C> segments() const { return {problem_, scratch_, work_}; }
 

@@ -10,7 +10,7 @@ namespace flash::hip {
 // the teams share out the pieces.
 template <DType kType>
 struct MergePieces {
-  static constexpr int kTeamThreads = 256 / 8, kTeams = kThreads / kTeamThreads;
+  static constexpr int kTeamThreads = kWidestHead / 8, kTeams = kThreads / kTeamThreads;
 
   struct Partial {
     RowTotal total = {-kInfinity, 0.f};

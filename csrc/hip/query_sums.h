@@ -76,8 +76,9 @@ class QuerySums {
 };
 
 // The kernels before and after the single pass. Lanes walk a query's sums as dot_rows() does a row.
-template <class C, bool kBefore>
+template <DType kType, bool kBefore>
 struct AroundSinglePass {
+  using C = Config<Pass::kQueryGradient, kType, kWidestSinglePass, false>;
   using Params = Launch<BackwardArgs>;
   struct Shared {};
   static constexpr int kWavesPerSimd = 1;
@@ -107,10 +108,8 @@ struct AroundSinglePass {
 };
 
 template <DType kType>
-using BeginBackward =
-    AroundSinglePass<Config<Pass::kQueryGradient, kType, kWidestSinglePass, false>, true>;
+using BeginBackward = AroundSinglePass<kType, /*kBefore=*/true>;
 template <DType kType>
-using FinishBackward =
-    AroundSinglePass<Config<Pass::kQueryGradient, kType, kWidestSinglePass, false>, false>;
+using FinishBackward = AroundSinglePass<kType, /*kBefore=*/false>;
 
 }  // namespace flash::hip

@@ -53,6 +53,7 @@ struct Config : Shape<kType, kDim, ceil_div(resident_rows(kItsPass, kDim), kWave
   static constexpr bool kGeneral = kIsGeneral;
   // The decode kernel is general, but for bias, dropout, segments and Masks. It alone has trees.
   static constexpr bool kHasEveryOption = kGeneral && kPass != Pass::kDecode;
+  static constexpr bool kSinglePass = kPass == Pass::kAllGradients;
   static constexpr bool kKeysResident = keeps_keys_resident(kPass);
   static constexpr bool kShortOfRegisters =
       is_short_of_registers(kGeneration, kPass, kDim, kGeneral);
