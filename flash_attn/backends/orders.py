@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from flash_attn._core import features
 from flash_attn._core.cudnn import DECODING_ROWS
 from flash_attn.backends import triton
-from flash_attn.backends.aten import gpu
+from flash_attn.backends.aten.gpu import nvidia_major, runs_on_cudnn
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,7 +37,7 @@ def of_device(device: torch.device) -> Order:
 
 def of_call(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Order | None:
     """None if the device and the dtype alone say that the device's order holds."""
-    major = _nvidia_major(q.device)
+    major = nvidia_major(q.device)
     if major >= 8 and q.dtype is torch.float32:
         if _decodes(q, problem) or torch.backends.cuda.matmul.fp32_precision == "tf32":
             return ("triton", "aten", "tiled")
@@ -50,7 +49,7 @@ def of_call(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Order | None:
     if _decodes(q, problem):
         return ("sm80", "triton", "tiled")
     ours = ("triton", "sm80") if triton.is_at_hand(q.device) else ("sm80", "triton")
-    return ("aten", *ours, "tiled") if gpu.runs_on_cudnn(q, k, v, problem) else (*ours, "tiled")
+    return ("aten", *ours, "tiled") if runs_on_cudnn(q, k, v, problem) else (*ours, "tiled")
 
 
 def _decodes(q: Tensor, problem: Problem) -> bool:
@@ -67,9 +66,3 @@ def _repeats_much(q: Tensor, k: Tensor, v: Tensor) -> bool:
         return False
     cached = k.numel() + v.numel()
     return cached * heads > 2 * (cached + 2 * q.numel()) * kv_heads  # `out` counts like q
-
-
-@functools.cache
-def _nvidia_major(device: torch.device) -> int:
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    return torch.cuda.get_device_capability(device)[0] if is_nvidia else 0

@@ -16,7 +16,7 @@ ON_NVIDIA = [] if torch.version.hip else [pytest.param("cuda", marks=pytest.mark
 @pytest.fixture
 def operators(monkeypatch):
     """Makes the CPU a Blackwell, which has Triton if that is interpreted. Lists the calls."""
-    monkeypatch.setattr(gpu, "_major", lambda device: 10)
+    monkeypatch.setattr(gpu, "nvidia_major", lambda device: 10)
     monkeypatch.setattr(cudnn_kernel, "_version", lambda: 91900)
     monkeypatch.setattr(triton, "is_at_hand", lambda device: INTERPRETED)
     with stand_ins.installed() as calls, selection.substitute("aten", gpu):

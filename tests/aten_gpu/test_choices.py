@@ -56,8 +56,8 @@ def pretend(operators, monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         monkeypatch.setattr(torch.version, "hip", None)
         monkeypatch.setitem(selection._orders, X.device, orders.of_device(torch.device("cuda")))
-        monkeypatch.setattr(orders, "_nvidia_major", lambda _: capability[0])
-        monkeypatch.setattr(gpu, "_major", lambda _: capability[0])
+        monkeypatch.setattr(orders, "nvidia_major", lambda _: capability[0])
+        monkeypatch.setattr(gpu, "nvidia_major", lambda _: capability[0])
         monkeypatch.setattr(triton, "is_at_hand", lambda _: has_triton)
         return backends
 

@@ -44,7 +44,7 @@ class Cut(NamedTuple):
         whole = Band.of(problem, q.shape[1], k.shape[1])
         rows = whole.rows_with_keys()
         keys = whole.seen_by(rows)
-        band, major = whole.part(rows, keys), _major(q.device)
+        band, major = whole.part(rows, keys), nvidia_major(q.device)
         on_cudnn = cudnn_kernel.takes(q, v, band, problem.deterministic, major)
         dtype = torch.float32 if q.dtype is torch.bfloat16 and major < 8 else q.dtype
         return Cut(rows, keys, band, cudnn_kernel if on_cudnn else efficient_kernel, dtype)
@@ -160,8 +160,10 @@ def backward(
 
 
 @functools.cache
-def _major(device: torch.device) -> int:
-    return torch.cuda.get_device_capability(device)[0]
+def nvidia_major(device: torch.device) -> int:
+    """The major compute capability, or 0 for a device that is no NVIDIA GPU."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return torch.cuda.get_device_capability(device)[0] if is_nvidia else 0
 
 
 def _triton_takes(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> bool:
