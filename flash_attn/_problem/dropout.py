@@ -8,9 +8,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from flash_attn._core.checks import dropout_threshold
-
-QUERY_AXIS = 0x243F6A88
-KEY_AXIS = 0x13198A2E
+from flash_attn._core.dropout import FIRST_MIXER, POSITION_STEP, SECOND_MIXER
 
 
 def signed(word: int) -> int:
@@ -26,7 +24,7 @@ def axis_keys(
     state = _mix_bits(seed.int() ^ axis)
     for word in (seed >> 32, offset, offset >> 32, batch, head):
         state = _mix_bits(state ^ word.int())
-    return _mix_bits(state + position.int() * signed(0x9E3779B9)) | 1
+    return _mix_bits(state + position.int() * signed(POSITION_STEP)) | 1
 
 
 def dropped(row_keys: Tensor, column_keys: Tensor, rate: float) -> Tensor:
@@ -38,8 +36,8 @@ def dropped(row_keys: Tensor, column_keys: Tensor, rate: float) -> Tensor:
 
 
 def _mix_bits(x: Tensor) -> Tensor:
-    x = _fold(x, 16) * signed(0x85EBCA6B)
-    x = _fold(x, 13) * signed(0xC2B2AE35)
+    x = _fold(x, 16) * signed(FIRST_MIXER)
+    x = _fold(x, 13) * signed(SECOND_MIXER)
     return _fold(x, 16)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from flash_attn._core.cells import CELL, WORD_BITS
+from flash_attn._core.dropout import KEY_AXIS, QUERY_AXIS
 from flash_attn._problem import FP8, Problem, dropout, lse_dtype, result_dtype
 
 
@@ -334,6 +335,6 @@ def dropout_mask(problem: Problem, batch: slice, heads: int, i: Tensor, j: Tenso
     assert state is not None
     b = torch.arange(batch.start, batch.stop, device=i.device)[:, None, None] + problem.batch_offset
     h = torch.arange(heads, device=i.device)[:, None] + problem.head_offset
-    row_keys = dropout.axis_keys(dropout.QUERY_AXIS, state, b, h, i + problem.row_offset)
-    column_keys = dropout.axis_keys(dropout.KEY_AXIS, state, b, h, j + problem.col_offset)
+    row_keys = dropout.axis_keys(QUERY_AXIS, state, b, h, i + problem.row_offset)
+    column_keys = dropout.axis_keys(KEY_AXIS, state, b, h, j + problem.col_offset)
     return dropout.dropped(row_keys, column_keys, problem.dropout_p)

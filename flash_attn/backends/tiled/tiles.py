@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flash_attn._core.dropout import KEY_AXIS, QUERY_AXIS
 from flash_attn._problem import Problem, dropout, lse_dtype
 from flash_attn.backends.tiled import layout as geometry
 from flash_attn.backends.tiled.cells import Cells
@@ -58,8 +59,8 @@ class Tiling:
         self._dropout_keys = None
         if problem.rng_state is not None:
             self._dropout_keys = (
-                self._axis_keys(dropout.QUERY_AXIS, layout.rows, problem.row_offset),
-                self._axis_keys(dropout.KEY_AXIS, layout.columns, problem.col_offset),
+                self._axis_keys(QUERY_AXIS, layout.rows, problem.row_offset),
+                self._axis_keys(KEY_AXIS, layout.columns, problem.col_offset),
             )
 
     def row_blocks(self) -> Iterator[slice]:

@@ -8,10 +8,15 @@ import triton
 import triton.language as tl
 
 from flash_attn._core.checks import dropout_threshold
+from flash_attn._core.dropout import FIRST_MIXER, KEY_AXIS, POSITION_STEP, QUERY_AXIS, SECOND_MIXER
 from flash_attn.backends.triton._launch import Float, Int, Int64s
 
 if TYPE_CHECKING:
     from flash_attn._problem import Problem
+
+_QUERY_AXIS, _KEY_AXIS = tl.constexpr(QUERY_AXIS), tl.constexpr(KEY_AXIS)
+_POSITION_STEP = tl.constexpr(POSITION_STEP)
+_FIRST_MIXER, _SECOND_MIXER = tl.constexpr(FIRST_MIXER), tl.constexpr(SECOND_MIXER)
 
 
 class Dropout(NamedTuple):
@@ -36,8 +41,8 @@ def make_dropout(problem: Problem) -> Dropout:
 
 @triton.jit
 def _mix_bits(x: tl.tensor) -> tl.tensor:
-    x = (x ^ (x >> 16)) * 0x85EBCA6B
-    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    x = (x ^ (x >> 16)) * _FIRST_MIXER
+    x = (x ^ (x >> 13)) * _SECOND_MIXER
     return x ^ (x >> 16)
 
 
@@ -46,8 +51,8 @@ def streams_of(
     dropout: Dropout, sequence: tl.tensor, head: tl.tensor, variant: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The states from which one head's queries and keys draw."""
-    queries = tl.full([], 0x243F6A88, tl.uint32)
-    keys = tl.full([], 0x13198A2E, tl.uint32)
+    queries = tl.full([], _QUERY_AXIS, tl.uint32)
+    keys = tl.full([], _KEY_AXIS, tl.uint32)
     if variant.dropout:
         seed = tl.load(dropout.rng_state)
         offset = tl.load(dropout.rng_state + 1)
@@ -62,6 +67,6 @@ def streams_of(
 @triton.jit
 def keeps(dropout: Dropout, streams: tl.tuple, query: tl.tensor, key: tl.tensor) -> tl.tensor:
     """Which weights survive. `query` and `key` are positions that broadcast to the tile."""
-    row = _mix_bits(streams[0] + (query + dropout.row_offset).to(tl.uint32) * 0x9E3779B9) | 1
-    column = _mix_bits(streams[1] + (key + dropout.col_offset).to(tl.uint32) * 0x9E3779B9) | 1
+    row = _mix_bits(streams[0] + (query + dropout.row_offset).to(tl.uint32) * _POSITION_STEP) | 1
+    column = _mix_bits(streams[1] + (key + dropout.col_offset).to(tl.uint32) * _POSITION_STEP) | 1
     return row * column >= dropout.threshold.to(tl.uint32) << 16

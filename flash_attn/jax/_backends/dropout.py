@@ -7,15 +7,13 @@ import numpy as np
 from jax import Array
 
 from flash_attn._core.checks import dropout_threshold
+from flash_attn._core.dropout import FIRST_MIXER, KEY_AXIS, POSITION_STEP, QUERY_AXIS, SECOND_MIXER
 from flash_attn.jax._backends.problem import Problem
-
-_QUERY_AXIS = np.uint32(0x243F6A88)
-_KEY_AXIS = np.uint32(0x13198A2E)
 
 
 def _mix_bits(x: Array) -> Array:
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    x = (x ^ (x >> 16)) * np.uint32(FIRST_MIXER)
+    x = (x ^ (x >> 13)) * np.uint32(SECOND_MIXER)
     return x ^ (x >> 16)
 
 
@@ -30,11 +28,11 @@ def dropout_keys(
         for axis, coordinate in enumerate((sequences, jnp.arange(heads), rows, columns))
     )
     # Both axes' streams at once: (2, sequences, heads). Partitioning takes no constant array.
-    state = jnp.where(jnp.arange(2) == 0, _QUERY_AXIS, _KEY_AXIS)[:, None, None]
+    state = jnp.where(jnp.arange(2) == 0, np.uint32(QUERY_AXIS), np.uint32(KEY_AXIS))[:, None, None]
     for word in (*words, batch[:, None], head):
         state = _mix_bits(state ^ word)
     row_keys, column_keys = (
-        _mix_bits(state[axis, :, :, None] + positions * np.uint32(0x9E3779B9)) | 1
+        _mix_bits(state[axis, :, :, None] + positions * np.uint32(POSITION_STEP)) | 1
         for axis, positions in enumerate((rows, columns))
     )
     return row_keys, column_keys

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import nki.isa as nisa
 import nki.language as nl
 
+from flash_attn._core.dropout import FIRST_MIXER, KEY_AXIS, POSITION_STEP, QUERY_AXIS, SECOND_MIXER
 from flash_attn.backends.neuron.kernels import tiles
 from flash_attn.backends.neuron.kernels.options import Call
 from flash_attn.backends.neuron.kernels.plan import Step
@@ -19,7 +20,6 @@ from flash_attn.backends.neuron.kernels.tiles import Tensor
 from flash_attn.backends.neuron.kernels.values import Values, in_every_partition
 from flash_attn.backends.neuron.tiling import PARTITIONS, ceil_div
 
-QUERY_AXIS, KEY_AXIS, POSITION_STEP = 0x243F6A88, 0x13198A2E, 0x9E3779B9
 HALF = 0xFFFF
 # Eight hexadecimal digits of one key meet two bytes of the other.
 DIGIT_PAIRS = 16
@@ -94,9 +94,9 @@ class Word(NamedTuple):
 
     def mixed(self) -> Word:
         """MurmurHash3's finaliser."""
-        high, low = Word(self.high, self.low ^ self.high).times(0x85EBCA6B)
+        high, low = Word(self.high, self.low ^ self.high).times(FIRST_MIXER)
         shifted = (high << 3 | low >> 13) & HALF
-        high, low = Word(high ^ high >> 13, low ^ shifted).times(0xC2B2AE35)
+        high, low = Word(high ^ high >> 13, low ^ shifted).times(SECOND_MIXER)
         return Word(high, low ^ high)
 
 
