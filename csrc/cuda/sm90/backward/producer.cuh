@@ -125,7 +125,12 @@ FLASH_DEVICE void complete_steps(const BackwardParams& params, BackwardStorage<C
           shared.options[at.stage].prepare(params.problem, tile, step);
         if constexpr (Config::kKeysResident) {
           const bool extreme = shared.statistics[at.stage].load(params, tile, step);
-          if (extreme && lane() == 0) shared.steps[at.stage].flags = step.flags | Step::kExtreme;
+          if constexpr (Config::kTiling.quartered) {  // whose copiers may be reading the step
+            if (lane() == 0) shared.is_extreme[at.stage] = extreme;
+          } else if (extreme) {
+            __syncwarp();  // every lane has read it
+            if (lane() == 0) shared.steps[at.stage].flags = step.flags | Step::kExtreme;
+          }
         }
         arrive_as_warp(shared.score_pipeline.full(at));
       });

@@ -46,6 +46,7 @@ struct BackwardStorage<Config> {
   Optional<Config::kKeysResident, ColumnStatistics<Config>[Config::kStages]> statistics;
   Step steps[Config::kStages];
   WorkBoard work;
+  bool is_extreme[Config::kStages];  // in a pass over keys, in place of the steps' flags
 
   Pipeline<1> resident_pipeline;
   Pipeline<Config::kStages> score_pipeline;

@@ -66,11 +66,11 @@ class WideConsumer {
   }
 
   FLASH_DEVICE void lead(Sums& sums) {
-    uint32_t tile_flags = 0;
-    if constexpr (!Config::kKeysResident) tile_flags = rows_.any_extreme() ? Step::kExtreme : 0;
+    bool extreme = !Config::kKeysResident && rows_.any_extreme();
     for (bool fresh = true;; fresh = false) {
       Step step = inputs_.step();
-      step.flags |= tile_flags;
+      if constexpr (Config::kKeysResident) extreme = uniform(shared_.is_extreme[inputs_.stage()]);
+      if (extreme) step.flags |= Step::kExtreme;
       Scores weights;  // S, then P, and then dS
       gemms_.template multiply<0>(weights);
       if (step.has(Step::kEndsTile)) inputs_.release_resident();
