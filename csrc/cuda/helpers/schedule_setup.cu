@@ -6,6 +6,7 @@
 #include "cuda/helpers/long_tiles.h"
 #include "cuda/helpers/schedule_setup.h"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/progress.cuh"
 
 namespace flash::cuda {
 namespace {
@@ -19,6 +20,11 @@ struct Setup {
 
 constexpr int kListThreads = 1024;
 constexpr int kCostClasses = 32;
+
+struct ListJob {
+  Setup setup;
+  bool runs_ahead;
+};
 
 // In blocks.
 FLASH_DEVICE int cost_of(const Setup& setup, const Tile& tile) {
@@ -52,13 +58,18 @@ FLASH_DEVICE int count_trailing(const Schedule& schedule, int tiles, float steps
 
 // A counting sort by the logarithm of a tile's cost. That is fine enough to balance the load, and
 // coarse enough to leave a sequence's tiles together.
-__global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant__ Setup setup) {
+__global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant__ ListJob job) {
+  const Setup& setup = job.setup;
   const auto& [problem, schedule] = setup;
   __shared__ int cursors[kCostClasses];
   __shared__ float steps[kCostClasses];  // only under a Mask
   if (threadIdx.x < kCostClasses) cursors[threadIdx.x] = 0, steps[threadIdx.x] = 0.f;
   ptx::admit_next_kernel();
-  await_inputs(setup);
+  if (job.runs_ahead) {
+    ptx::acquire_from_device();
+  } else {
+    await_inputs(job);
+  }
 
   const bool valid = __syncthreads_and(
       starts_seem_valid(problem, schedule.rows_of(problem), threadIdx.x, kListThreads));
@@ -96,12 +107,14 @@ __global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant
       const int trailing = count_trailing(schedule, count, steps[lane()]);
       if (lane() == kCostClasses - 1) schedule.list_size[1] = end - trailing;
     }
-    if (lane() == 0 && schedule.ticket_counter) *schedule.ticket_counter = 0;
+    if (lane() == 0 && schedule.ticket_counter && !schedule.counter_is_clear)
+      *schedule.ticket_counter = 0;
   }
   __syncthreads();
   for_each_tile([&](const Tile& tile, int cost) {
     setup.schedule.list[atomicAdd(&cursors[__clz(cost)], 1)] = tile;
   });
+  if (job.runs_ahead) ptx::follow_previous_kernel();  // since the next waits only for this one
 }
 
 __global__ void clear_counter(int* counter) {
@@ -237,7 +250,8 @@ __global__ void map_blocks(const __grid_constant__ Setup setup) {
 
 }  // namespace
 
-void set_up_schedule(const Problem& problem, const Schedule& schedule, Queue queue) {
+void set_up_schedule(const Problem& problem, const Schedule& schedule, Queue queue,
+                     bool runs_ahead) {
   const Setup setup{problem, schedule};
   if (schedule.maps.words) {
     const int64_t maps =
@@ -246,7 +260,7 @@ void set_up_schedule(const Problem& problem, const Schedule& schedule, Queue que
   }
   if (schedule.long_tiles.capacity) cut_long_tiles(problem, schedule, queue);
   if (schedule.list) {
-    launch(list_tiles, {1, kListThreads}, setup, queue);
+    launch(list_tiles, {1, kListThreads}, ListJob{setup, runs_ahead}, queue);
   } else if (schedule.ticket_counter && !schedule.counter_is_clear) {
     launch(clear_counter, {1, 1}, schedule.ticket_counter, queue);
   }

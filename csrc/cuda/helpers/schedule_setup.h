@@ -6,7 +6,10 @@
 
 namespace flash::cuda {
 
-// Launches nothing for a schedule that has no such parts.
-void set_up_schedule(const Problem& problem, const Schedule& schedule, Queue queue);
+// Launches nothing for a schedule that has no such parts. A list of tiles that `runs_ahead` is made
+// beside the previous kernel. An earlier kernel of the call must then have waited for the lengths,
+// and none may use the list's memory.
+void set_up_schedule(const Problem& problem, const Schedule& schedule, Queue queue,
+                     bool runs_ahead = false);
 
 }  // namespace flash::cuda

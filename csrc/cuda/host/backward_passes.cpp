@@ -35,6 +35,12 @@ bool may_overlap(const Route& route, const BackwardLauncher& launcher, const Pro
   return launcher.computes_delta(first) && !problem.mask.cells && !problem.keys.segment_ids;
 }
 
+// Whether each pass's list of tiles may be made beside the kernel before it. A Mask's lists need
+// its maps, and the widest heads' passes share their scratch, for their partial sums.
+bool may_list_ahead(const Route& route, const Problem& problem) {
+  return is_ragged(problem) && problem.queries.rows > 0 && !problem.mask.cells && route.size() <= 2;
+}
+
 // How many of the pass's thread blocks to give up, so that the rounding keeps pace with it.
 int blocks_for_rounding(const Problem& problem, int64_t tiles, int blocks) {
   constexpr int kKeysPerRounding = 32;  // whose GEMMs take as long as rounding their query's sums
@@ -53,12 +59,13 @@ struct Counters {
 class BackwardPasses {
  public:
   BackwardPasses(const BackwardLauncher& launcher, const BackwardArgs& args, Share share,
-                 Counters counters, const Call& call)
+                 Counters counters, bool lists_ahead, const Call& call)
       : launcher_(launcher),
         args_(args),
         problem_(args.problem),
         share_(share),
         counters_(counters),
+        lists_ahead_(lists_ahead),
         call_(call) {}
 
   // All three gradients, with delta before them.
@@ -130,6 +137,7 @@ class BackwardPasses {
     }
     part.share = share_;
     part.clear_counter = counters_.tickets;
+    part.lists_ahead = lists_ahead_;
 
     const int parts = group / part.heads_per_unit * part.ways;
     const int64_t units = problem_.heads / group * parts;
@@ -147,6 +155,8 @@ class BackwardPasses {
 
     launch(outputs, part, Call{call_.device, scratch, call_.queue});
     call_.workspace.make_room_for(scratch);
+    // The next pass's list is written while this one's is read.
+    if (lists_ahead_ && !keys_resident) call_.workspace.take<char>(scratch.size());
     if (!call_.queue) return;
     if (parts > 1) finish_parts(problem_, keys_resident, outputs, parts, *call_.queue);
     if (part.long_tiles.capacity) {
@@ -159,6 +169,7 @@ class BackwardPasses {
   const Problem& problem_;
   Share share_;
   Counters counters_;
+  bool lists_ahead_;
   const Call& call_;
 };
 
@@ -179,11 +190,12 @@ const float* enqueue_backward(const Route& route, const BackwardLauncher& launch
     find_residues(tiled, residues, call.device.multiprocessors, *call.queue,
                   {zeros, count, overlaps ? args.delta : nullptr});
   }
+  const bool lists_ahead = may_list_ahead(route, problem);
   int* next_zero = zeros;
   for (const auto& [kernel, share] : route) {
     const Counters counters{.tickets = problem.queries.rows > 0 ? next_zero++ : nullptr,
                             .finished = overlaps && is_single ? zeros + 1 : nullptr};
-    const BackwardPasses passes(launcher, args, share, counters, call);
+    const BackwardPasses passes(launcher, args, share, counters, lists_ahead, call);
     if (kernel->pass == Pass::kQueryGradient) {
       passes.over_queries(*kernel);
     } else if (is_single) {

@@ -17,6 +17,7 @@ struct Part {
   LongTiles long_tiles{};
   int* clear_counter = nullptr;  // a zero to count tickets from, which spares a launch
   int spare_blocks = 0;          // whose multiprocessors it leaves to the next kernel
+  bool lists_ahead = false;      // see set_up_schedule()
   bool is_set_up = false;        // whether the caller has launched set_up_schedule() itself
 };
 
@@ -51,7 +52,7 @@ struct Call {
   template <class Params>
   void launch(const Kernel& kernel, const Params& params, TileOrder order,
               const Part& part = {}) const {
-    if (!part.is_set_up) set_up_schedule(params.problem, params.schedule, *queue);
+    if (!part.is_set_up) set_up_schedule(params.problem, params.schedule, *queue, part.lists_ahead);
     int64_t blocks = work_bound(params.schedule);
     if (order.persistent)
       blocks = lesser<int64_t>(blocks, machine(kernel).resident_blocks - part.spare_blocks);
