@@ -20,8 +20,14 @@ double mean_keys_seen(const Problem& problem) {
 bool helpers_fit_beside(const Problem& problem, const Kernel& kernel, Machine machine) {
   constexpr int kFewestKeys = 384, kFewestWaves = 2;
   const int64_t tiles = tile_bound(problem, problem.keys, kernel.tile_rows) * problem.heads;
-  return mean_keys_seen(problem) >= kFewestKeys &&
-         tiles >= kFewestWaves * machine.resident_blocks && problem.statistic_count() <= kMaxRows;
+  if (mean_keys_seen(problem) < kFewestKeys || tiles < kFewestWaves * machine.resident_blocks ||
+      problem.statistic_count() > kMaxRows) {
+    return false;
+  }
+  // A part takes each of its blocks for all its heads, which may be too coarse to even that out.
+  constexpr int kMostHeads = 32;
+  const Part part = divide_tiles(problem, kernel, machine, /*may_interleave=*/true);
+  return part.ways == 1 || part.heads_per_unit <= kMostHeads;
 }
 
 // Whether the pass over keys may start before the kernel that computes delta has ended.

@@ -134,7 +134,9 @@ class StepWalker {
     is_blind_ = Config::kCells && Config::kKeysResident && classifier.range().empty();
     const Sight warp_sight = Config::kTiling.skips_idle_warps ? sight_of_lanes_warp(tile) : Sight{};
     Interval fast = Config::kFastLoop ? fast_blocks(tile, blocks, classifier) : Interval{};
-    const int heads = Config::kKeysResident ? schedule_.heads_per_unit : 1;
+    // A unit without a block of its own takes its hidden step only for the last of its heads.
+    const int run = Config::kKeysResident ? schedule_.heads_per_unit : 1;
+    const int heads = Config::kTakesParts && blocks.end > classifier.range().end ? 1 : run;
 
     // Downwards, so that causal tiles over keys stream the same queries together.
     int block = blocks.end;
@@ -145,7 +147,8 @@ class StepWalker {
     constexpr bool kStartsOnDiagonal = Config::kSoleAlibi && !Config::kBackward;
     if constexpr (kStartsOnDiagonal) block = diagonal_end(tile, blocks);
     const int last_after_wrap = block;
-    const int first_head = run_of(work()) * heads, notice = lesser(kNotice, blocks.size());
+    const int first_head = (run_of(work()) + 1) * run - heads,
+              notice = lesser(kNotice, blocks.size());
     bool is_first = true;
     int gap = 0;  // of blocks that a Mask hides, below the one at hand
     int fast_steps = 0;
