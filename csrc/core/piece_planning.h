@@ -66,8 +66,43 @@ inline bool has_like_tiles(const Problem& problem, const Schedule& schedule) {
          (!banded || problem.queries.rows <= 2 * schedule.block_columns);
 }
 
-inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share share,
-                                 TileShape shape, Machine machine, Workspace& workspace) {
+// Whether every tile has every block, unless a cache says where its sequences begin.
+inline bool has_equal_tiles(const Problem& problem) {
+  return !is_ragged(problem) && !has_band(problem) && !problem.attention_chunk &&
+         !problem.mask.cells && !problem.keys.segment_ids;
+}
+
+// In steps, to begin and end a piece.
+inline constexpr double kPieceSteps = 3.5;
+
+struct TimedWave {
+  LastWave cut;
+  double steps;  // of the whole call
+};
+
+// For equal tiles that fill at least one wave.
+inline TimedWave plan_last_wave(int64_t slots, int units, int blocks, int workers) {
+  constexpr int kFewestBlocks = 3, kMostPieces = 16;
+  constexpr double kMergeSteps = 5,
+                   kPartialSteps = 3;  // for any merge, and for each wave of pieces
+  const int64_t waves = slots * units / workers;
+  const int left = slots * units % workers, tiles = ceil_div(left, units);
+  const double full_waves = waves * (blocks + kPieceSteps);
+  TimedWave best{{}, full_waves + (left ? blocks + kPieceSteps : 0)};
+  for (int pieces = 2; pieces <= lesser(blocks / kFewestBlocks, kMostPieces); ++pieces) {
+    const double steps =
+        full_waves + kMergeSteps +
+        ceil_div(left * pieces, workers) * (ceil_div(blocks, pieces) + kPieceSteps) +
+        kPartialSteps * tiles * units * pieces / workers;
+    if (steps < best.steps) best = {{tiles, pieces}, steps};
+  }
+  return best;
+}
+
+inline PieceSchedule plan_pieces(const ForwardArgs& args, Share share, TileShape shape,
+                                 Machine machine, Workspace& workspace) {
+  const Problem& problem = args.problem;
+  const int num_splits = args.num_splits;
   const int heads = packed_heads(problem, shape.rows, num_splits > 0);
   const int tokens = shape.rows / heads, units = problem.heads / heads;
   const int64_t slots = tile_bound(problem, problem.queries, tokens);
@@ -95,6 +130,8 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
                  .tile_rows = lesser(tokens, problem.queries.rows) * heads,
                  .output_stride = shape.value_dim};
 
+  const bool cuts_last_wave = !plan.teams && !num_splits && has_equal_tiles(problem) &&
+                              !args.cache.first_slots && slots * units > machine.resident_blocks;
   int64_t partial_rows, extra_pieces = 0, split_tiles;
   if (plan.teams) {
     plan.workers = plan.teams * schedule.tiles_per_sequence * units;
@@ -105,6 +142,11 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
     const auto [pieces, partial_tokens] = FixedSplitBound::of(problem, num_splits, blocks);
     if (pieces > 1) extra_pieces = partial_tokens / tokens + int64_t{problem.batch} * pieces;
     partial_rows = partial_tokens * heads;
+  } else if (cuts_last_wave) {
+    plan.last_wave = plan_last_wave(slots, units, blocks, machine.resident_blocks).cut;
+    const auto [tiles, pieces] = plan.last_wave;
+    extra_pieces = tiles * (pieces - 1);
+    partial_rows = tiles * pieces * plan.tile_rows;
   } else {
     // A merge takes about as long as two steps, and tiles of a size balance once they are many.
     constexpr int kFewBlocks = 3, kPiecesPerWorker = 4;
@@ -122,7 +164,7 @@ inline PieceSchedule plan_pieces(const Problem& problem, int num_splits, Share s
     split_tiles = lesser(slots, extra_pieces);
     plan.workers = lesser<int64_t>(machine.resident_blocks, slots * units * greater(blocks, 1));
     plan.list = workspace.take<Piece>(slots + extra_pieces);
-    plan.keeps_order = extra_pieces == 0 && has_like_tiles(problem, schedule);
+    plan.keeps_order = cuts_last_wave || (extra_pieces == 0 && has_like_tiles(problem, schedule));
     plan.counts = workspace.take<PieceCounts>(1);
     plan.uncut_tiles = workspace.take<CutTile>(plan.keeps_order ? 0 : slots);
     plan.split_tiles = workspace.take<CutTile>(split_tiles);

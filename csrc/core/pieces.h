@@ -105,6 +105,12 @@ struct Teams {
   }
 };
 
+// Where equal tiles leave their last wave partly empty, only that wave's are cut.
+struct LastWave {
+  int tiles = 0;  // of each unit
+  int pieces = 1;
+};
+
 struct PiecePlan {
   int num_splits;
   int workers;       // thread blocks
@@ -116,7 +122,8 @@ struct PiecePlan {
 
   // With a list. The capacities are for each unit.
   Piece* list;
-  bool keeps_order;  // as every slot has a tile, and all are alike and stay whole
+  bool keeps_order;    // as every slot has a tile, and all are alike
+  LastWave last_wave;  // those of them that are cut
   PieceCounts* counts;
   CutTile *uncut_tiles, *split_tiles;  // while it is made
   int partial_capacity, extra_piece_capacity;

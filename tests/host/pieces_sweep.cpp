@@ -55,6 +55,17 @@ void draw(std::mt19937& random, bool is_ragged, Batch& batch) {
   batch.args.num_splits = is_ragged ? choose({0, 0, 0, 1, 5, 128}) : 0;
 }
 
+// A long call whose tiles are all equal.
+void draw_even(std::mt19937& random, Batch& batch) {
+  Problem& problem = batch.args.problem;
+  problem.value_dim = kShape.value_dim;
+  problem.batch = 1 + random() % 3;
+  problem.kv_heads = 1 + random() % 5;
+  problem.heads = problem.kv_heads * (1 + random() % 3);
+  problem.queries.rows = (17000 + random() % 50000) / (problem.batch * problem.heads);
+  problem.keys.rows = 2000 + random() % 20000;
+}
+
 // Takes up to `most` pieces, as the scheduler warp of thread block `block`.
 template <class Source, class Visit>
 void as_worker(const PieceParams& params, int block, int most, Visit visit) {
@@ -169,12 +180,15 @@ const char* check(const Batch& batch, const PieceParams& params, const std::vect
 int main() {
   emulator::gpu = {kMachine.resident_blocks, 0};
   std::mt19937 random;
-  for (int call = 0; call < 170; ++call) {
+  for (int call = 0; call < 190; ++call) {
     Batch batch;
-    draw(random, /*is_ragged=*/call < 150, batch);
+    if (call < 170) {
+      draw(random, /*is_ragged=*/call < 150, batch);
+    } else {
+      draw_even(random, batch);
+    }
     const auto plan_in = [&](Workspace& workspace) {
-      return plan_pieces(batch.args.problem, batch.args.num_splits, {}, kShape, kMachine,
-                         workspace);
+      return plan_pieces(batch.args, {}, kShape, kMachine, workspace);
     };
     Workspace sizing = Workspace::imaginary();
     plan_in(sizing);
@@ -195,9 +209,10 @@ int main() {
       steps += piece.blocks.size() + tiles.insert(key_of(piece.tile, piece.unit)).second;
     if (!params.plan.num_splits) {
       std::printf("%s %d %.1f\n",
-                  params.plan.teams         ? "teams"
-                  : params.plan.keeps_order ? "in-order"
-                                            : "list",
+                  params.plan.teams             ? "teams"
+                  : params.plan.last_wave.tiles ? "last-wave"
+                  : params.plan.keeps_order     ? "in-order"
+                                                : "list",
                   busiest, steps / kMachine.resident_blocks);
     }
   }

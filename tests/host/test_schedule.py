@@ -16,7 +16,7 @@ def test_pieces_cover_their_tiles_and_balance_the_load():
     assert "wrong" not in summary
     calls = [line.split() for line in summary.splitlines()]
     assert min(sum(kind == name for kind, *_ in calls) for name in ("teams", "list")) >= 30
-    assert sum(kind == "in-order" for kind, *_ in calls) >= 3
+    assert min(sum(kind == name for kind, *_ in calls) for name in ("in-order", "last-wave")) >= 3
     # In steps. A call of a few is over before balance could matter.
     losses = [int(busiest) / (float(even) + 4) for _, busiest, even in calls if float(even) > 4]
     assert max(losses) <= 1.25

@@ -138,6 +138,34 @@ def test_the_long_rows_of_a_mask_are_divided(run, options, mask_heads):
     assert launched is None or all(name.startswith("split") for name in launched)
 
 
+@pytest.mark.parametrize(
+    ("options", "kernel"),
+    [
+        ({"head_dim": 128, "sink": True}, "split_plain"),
+        ({"head_dim": 128, "fp8": "qkv"}, "split_plain"),
+        ({"head_dim": 256, "softcap": 3.0, "dtype": torch.float16}, "split_general"),
+        ({"head_dim": 512, "k_length": 1500}, "wide_wide"),
+    ],
+    ids=str,
+)
+def test_a_nearly_empty_last_wave_is_divided(run, options, kernel):
+    def check(device):
+        case = LONG.but(q_length=1100, k_length=5000, heads=1 if device == "cpu" else 15)
+        check_case(case.but(**options), "sm90", device, backward=False)
+
+    assert run(check, multiprocessors=8) in (None, {kernel})
+
+
+@pytest.mark.parametrize("options", [{}, {"head_dim": 128}, {"deterministic": True}], ids=str)
+def test_a_large_group_is_divided_among_more_parts_than_some_tiles_have_blocks(run, options):
+    def check(device):
+        length, heads = (600, 7) if device == "cpu" else (1500, 37)
+        case = Case("", length, length + 700, batch=1, heads=heads, kv_heads=1, causal=True)
+        check_case(case.but(**options), "sm90", device)
+
+    run(check, multiprocessors=13)
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32])
 def test_padded_keys_are_skipped(run, dtype):
     def check(device):

@@ -37,6 +37,8 @@ CASES = [
     Case("fp8-woven", 140, 1100, batch=9, heads=8, head_dim=128, fp8="qkv"),
     Case("beside-helpers", 130, 1100, batch=8, heads=4, head_dim=128),
     Case("bias-gradient-d256", 70, 200, head_dim=256, bias="11qk"),
+    Case("last-wave", 1100, 4200, batch=1, heads=15, kv_heads=1, head_dim=128),
+    Case("idle-parts", 1100, batch=1, heads=37, kv_heads=1, causal=True),
     Case("segments", 500, segments="sorted"),
 ]
 

@@ -87,11 +87,18 @@ double forward_time(const Problem& problem, const Kernel& kernel, int multiproce
   const double longest = steps(keys);
   const double shortest =
       problem.upper < kMaxRows ? steps(keys - queries + lesser<int64_t>(tokens, queries)) : longest;
-  const double overhead = splits ? 3.5 : kWholeTileSteps, waves = tiles / multiprocessors;
+  const double overhead = splits ? kPieceSteps : kWholeTileSteps, waves = tiles / multiprocessors;
   const double even = waves * ((longest + shortest) / 2 + overhead);
   double time =
       greater(greater(even, longest + overhead), std::ceil(waves) * (shortest + overhead));
-  if (splits) time = 1.03 * (waves < 4 ? lesser(time, 1.06 * even + 3) : time);
+  if (splits && waves > 1 && has_equal_tiles(problem)) {
+    const int units = problem.heads / heads;
+    time = plan_last_wave(tiles / units, units, longest, multiprocessors).steps;
+    if (kernel.head_dim < 128) time *= 1.15;  // which gain less from it
+  } else if (splits && waves < 4) {
+    time = lesser(time, 1.06 * even + 3);
+  }
+  if (splits) time *= 1.03;
 
   constexpr int kSoftmaxWidth = 112;  // below which the GEMMs no longer set the pace
   const double step = kernel.tile_rows / 128.0 * kernel.block_columns / 128 *

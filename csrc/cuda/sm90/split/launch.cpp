@@ -78,7 +78,7 @@ void enqueue_split(const Kernel& kernel, const ForwardArgs& args, Share share, c
   const Problem& problem = paged.problem;
   const TileShape shape{kernel.tile_rows, kernel.block_columns, kernel.value_dim};
   const PieceSchedule planned =
-      plan_pieces(problem, args.num_splits, share, shape, call.machine(kernel), call.workspace);
+      plan_pieces(paged, share, shape, call.machine(kernel), call.workspace);
   if (!call.queue) return;
 
   const auto& [schedule, plan] = planned;

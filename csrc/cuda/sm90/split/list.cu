@@ -214,20 +214,31 @@ __global__ void __launch_bounds__(kListThreads)
   lister.write();
 }
 
-// Tiles that are alike and stay whole need no sorting, so a thread lists each.
+// Tiles that are alike need no sorting, so a thread lists each.
 __global__ void __launch_bounds__(kListThreads)
     list_in_order(const __grid_constant__ PieceParams params) {
   const Schedule& schedule = params.schedule;
+  const PiecePlan& plan = params.plan;
+  const auto [cut_tiles, pieces] = plan.last_wave;
   ptx::admit_next_kernel();
   await_inputs(params);
   const int place = blockIdx.x * kListThreads + threadIdx.x;
   if (place >= schedule.list_capacity) return;
   const SlotReader slots(params.problem, schedule, true, params.cache.first_slots);
-  const CutTile cut = tile_in(params, slots, schedule.list_capacity - 1 - place);
-  params.plan.list[place] = cut.piece(schedule, 0);
+  CutTile cut = tile_in(params, slots, schedule.list_capacity - 1 - place);
+
+  const int among_cut = place - (schedule.list_capacity - cut_tiles);
+  if (among_cut >= 0) cut.pieces = pieces, cut.first_partial = among_cut * pieces * plan.tile_rows;
+  for (int index = 0; index < cut.pieces; ++index) {
+    plan.list[place + index * cut_tiles] = cut.piece(schedule, index);
+    if (among_cut < 0) break;
+    plan.merge_shares[among_cut * pieces + index] = {cut.tile, cut.first_partial, pieces, index};
+  }
   if (place > 0) return;
-  const int streamed = streams_alone(schedule, cut.tile) ? schedule.list_capacity : 0;
-  *params.plan.counts = {.listed = {schedule.list_capacity - streamed, streamed}};
+  const int listed = schedule.list_capacity + cut_tiles * (pieces - 1);
+  // No worker begins with the second queue, so there the pieces wait for every unit's whole tiles.
+  const int later = streams_alone(schedule, cut.tile) ? listed : cut_tiles * pieces;
+  *plan.counts = {.listed = {listed - later, later}, .merge_shares = cut_tiles * pieces};
 }
 
 }  // namespace

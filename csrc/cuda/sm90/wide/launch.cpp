@@ -89,8 +89,7 @@ void enqueue_wide(const Kernel& kernel, const ForwardArgs& args, Share share, co
                         kernel.value_dim};
   machine.resident_blocks /= members;
   machine = without_odd_teams(problem, shape, machine);
-  PieceSchedule planned =
-      plan_pieces(problem, args.num_splits, share, shape, machine, call.workspace);
+  PieceSchedule planned = plan_pieces(paged, share, shape, machine, call.workspace);
   if (!call.queue) return;
 
   PiecePlan& plan = planned.plan;
