@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 
@@ -46,7 +47,9 @@ def test_every_kernel_compiles(gpu):
     reports = compile_ahead(gpu, "--width", "64", "--kernels", *kernels)
     for kernel, report in zip(kernels, reports, strict=True):
         assert report["matrix"] == [MATRIX_INSTRUCTIONS[gpu]] * (kernel not in WITHOUT_PRODUCTS)
-        assert report["scratch"] == 0, report
+        # Triton 3.8 reserves a few words of scratch on gfx90a although no vector register spills.
+        only_spills = gpu == "gfx90a" and version("triton").startswith("3.8.")
+        assert report["spills" if only_spills else "scratch"] == 0, report
 
 
 @pytest.mark.slow
