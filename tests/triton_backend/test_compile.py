@@ -47,9 +47,11 @@ def test_every_kernel_compiles(gpu):
     reports = compile_ahead(gpu, "--width", "64", "--kernels", *kernels)
     for kernel, report in zip(kernels, reports, strict=True):
         assert report["matrix"] == [MATRIX_INSTRUCTIONS[gpu]] * (kernel not in WITHOUT_PRODUCTS)
-        # Triton 3.8 reserves a few words of scratch on gfx90a although no vector register spills.
-        only_spills = gpu == "gfx90a" and version("triton").startswith("3.8.")
-        assert report["spills" if only_spills else "scratch"] == 0, report
+    with_scratch = {report["kernel"]: report for report in reports if report["scratch"]}
+    is_known = gpu == "gfx90a" and version("triton").startswith("3.8.")
+    if is_known and list(with_scratch) == ["dkdv"] and with_scratch["dkdv"]["spills"] == 0:
+        pytest.xfail("Triton 3.8 reserves scratch for this kernel, though nothing spills to it")
+    assert not with_scratch
 
 
 @pytest.mark.slow
